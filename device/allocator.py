@@ -1,0 +1,85 @@
+"""The vendor's `aclrtMalloc`: padding, page sizes and capacity."""
+
+import bisect
+from enum import IntEnum
+
+from .chip import Chip
+from .errors import Code, OutOfMemoryError
+from .memory import Buffer
+from .units import round_up, show_bytes
+
+
+class MallocPolicy(IntEnum):
+    """An `aclrtMemMallocPolicy`. The P2P forms place memory as their plain forms do."""
+
+    HUGE_FIRST = 0
+    HUGE_ONLY = 1
+    NORMAL_ONLY = 2
+    HUGE_FIRST_P2P = 3
+    HUGE_ONLY_P2P = 4
+    NORMAL_ONLY_P2P = 5
+    HUGE1G_ONLY = 6
+    HUGE1G_ONLY_P2P = 7
+
+
+class Allocator:
+    """Addresses are never dealt out twice, so a stale one cannot name a newer allocation.
+
+    They are virtual on the chip as well, which is why free memory does not fragment.
+    """
+
+    def __init__(self, chip: Chip, base: int, capacity: int | None) -> None:
+        """A capacity of None means the host's pinned memory, which is neither padded nor capped."""
+        self._chip, self._next, self._capacity = chip, base, capacity
+        self.live: dict[int, Buffer] = {}
+        self.used = self.peak = 0
+
+    def place(self, buffer: Buffer, policy: MallocPolicy) -> None:
+        buffer.reserved = self._reservation(buffer, policy)
+        buffer.address = self._next
+        self._next += round_up(buffer.reserved + 1, self._chip.address_alignment)
+        self.live[buffer.address] = buffer
+        self.used += buffer.reserved
+        self.peak = max(self.peak, self.used)
+
+    def release(self, buffer: Buffer) -> None:
+        del self.live[buffer.address]
+        self.used -= buffer.reserved
+        buffer.freed, buffer.storage = True, None
+
+    def find(self, address: int) -> Buffer | None:
+        if address in self.live:
+            return self.live[address]
+        starts = list(self.live)  # ascending, as they were dealt out
+        if not (after := bisect.bisect(starts, address)):
+            return None
+        buffer = self.live[starts[after - 1]]
+        return buffer if address < buffer.address + buffer.nbytes else None
+
+    def _reservation(self, buffer: Buffer, policy: MallocPolicy) -> int:
+        if self._capacity is None or not buffer.nbytes:
+            return buffer.nbytes
+        free = self._capacity - self.used
+        for size in (sizes := self._sizes(buffer.nbytes, policy)):
+            if size <= free:
+                return size
+        raise OutOfMemoryError(
+            f"out of memory on device {buffer.device}: {buffer.name!r} needs "
+            f"{show_bytes(sizes[-1])} ({sizes[-1]} bytes), but {show_bytes(free)} "
+            f"of {show_bytes(self._capacity)} is free",
+            Code.OUT_OF_MEMORY,
+        )
+
+    def _sizes(self, nbytes: int, policy: MallocPolicy) -> list[int]:
+        """What the policy would reserve, in order of preference."""
+        chip = self._chip
+        normal = round_up(nbytes, chip.malloc_granule_bytes) + chip.malloc_padding_bytes
+        huge = round_up(normal, chip.huge_page_bytes)
+        match policy:
+            case MallocPolicy.HUGE1G_ONLY | MallocPolicy.HUGE1G_ONLY_P2P:
+                return [round_up(nbytes, chip.giant_page_bytes)]
+            case MallocPolicy.HUGE_ONLY | MallocPolicy.HUGE_ONLY_P2P:
+                return [huge]
+            case MallocPolicy.NORMAL_ONLY | MallocPolicy.NORMAL_ONLY_P2P:
+                return [normal]
+        return [huge, normal] if nbytes > chip.huge_above_bytes else [normal]

@@ -1,0 +1,167 @@
+"""Chip profiles: every constant of a chip, read from TOML, with where each comes from."""
+
+import difflib
+import os
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args
+
+import msgspec
+from msgspec import Meta, Struct
+
+from .errors import ArgumentError
+
+Basis = Literal["documented", "measured", "fitted", "assumed"]
+Count = Annotated[int, Meta(ge=1)]
+Cores = Annotated[int, Meta(ge=1, le=4096)]
+Extra = Annotated[int, Meta(ge=0, le=10**12)]
+Rate = Annotated[float, Meta(ge=1e-6, le=1e12)]
+"""In GB/s, which is bytes a nanosecond, unless the name says otherwise."""
+
+_BUILT_IN = Path(__file__).with_name("chips")
+
+
+class Chip(Struct, frozen=True, kw_only=True):
+    """Each constant is explained beside its value in chips/910B2.toml."""
+
+    name: str
+    basis: dict[str, Basis]
+
+    cube_cores: Cores
+    vector_cores: Cores
+    clock_mhz: Rate
+    max_streams: Count
+    queue_depth: Count
+    lowest_priority: Extra
+
+    memory_bytes: Count
+    l2_bytes: Count
+    ub_bytes: Count
+    l1_bytes: Count
+    l0c_bytes: Count
+    memory_gb_s: Rate
+    l2_gb_s: Rate
+
+    address_alignment: Count
+    malloc_granule_bytes: Count
+    malloc_padding_bytes: Extra
+    huge_above_bytes: Extra
+    huge_page_bytes: Count
+    giant_page_bytes: Count
+
+    h2d_engines: Cores
+    d2h_engines: Cores
+    d2d_engines: Cores
+    h2d_gb_s: Rate
+    d2h_gb_s: Rate
+    d2d_gb_s: Rate
+    h2d_start_ns: Extra
+    d2h_start_ns: Extra
+    d2d_start_ns: Extra
+    copy_burst_bytes: Count
+
+    kernel_start_ns: Extra
+    core_start_ns: Extra
+    core_share_bytes: Count
+    dma_start_ns: Extra
+    vector_load_gb_s: Rate
+    vector_store_gb_s: Rate
+    cube_load_gb_s: Rate
+    cube_store_gb_s: Rate
+    vector_bytes: Count
+    vector_start_cycles: Extra
+    vector_has_bfloat16: bool
+    gelu_cycles: Rate
+    cube_block: Count
+    cube_float32_depth: Count
+    cube_efficiency: Annotated[float, Meta(gt=0, le=1)]
+
+    launch_call_ns: Extra
+    operator_call_ns: Extra
+    copy_call_ns: Extra
+    blocking_copy_call_ns: Extra
+    record_call_ns: Extra
+    wait_call_ns: Extra
+    query_call_ns: Count  # at no cost, a polling loop would never see time pass
+    sync_call_ns: Extra
+    create_call_ns: Extra
+    destroy_call_ns: Extra
+    malloc_call_ns: Extra
+    free_call_ns: Extra
+    wake_ns: Extra
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+
+_CONSTANTS = [name for name in Chip.__struct_fields__ if name not in ("name", "basis")]
+
+
+def built_in_chips() -> list[str]:
+    return sorted(path.stem for path in _BUILT_IN.glob("*.toml"))
+
+
+def load_chip(chip: str | os.PathLike[str]) -> Chip:
+    """A built-in chip by name, or a profile by path."""
+    return _load(_locate(chip, Path()), ())
+
+
+def _locate(chip: object, folder: Path) -> Path:
+    if isinstance(chip, str):
+        name = chip.strip().upper().removeprefix("ASCEND").lstrip(" _-")
+        if name in built_in_chips():
+            return _BUILT_IN / f"{name}.toml"
+    if isinstance(chip, str | os.PathLike) and os.path.isfile(folder / chip):
+        return folder / chip
+    found = os.fspath(chip) if isinstance(chip, os.PathLike) else chip
+    raise ArgumentError(
+        f"unknown chip {found!r}: expected {', '.join(built_in_chips())} "
+        "or the path of a TOML profile"
+    )
+
+
+def _load(path: Path, extended_by: tuple[Path, ...]) -> Chip:
+    try:
+        if path.resolve() in extended_by:
+            raise ValueError("it extends itself")
+        table = tomllib.loads(path.read_text("utf-8-sig"))
+        fields: dict[str, Any] = {"basis": {}}
+        if "extends" in table:
+            parent = _locate(table.pop("extends"), path.parent)
+            fields = msgspec.structs.asdict(_load(parent, (*extended_by, path.resolve())))
+        fields["name"] = table.pop("name", path.stem)
+        for constant, (value, basis) in _marked(table).items():
+            fields[constant], fields["basis"][constant] = value, basis
+        if missing := [constant for constant in _CONSTANTS if constant not in fields]:
+            raise ValueError(
+                f"expected every constant, but {len(missing)} are missing, {missing[0]} first; "
+                'to change only some, begin with extends = "910B2"'
+            )
+        return msgspec.convert(fields, Chip)
+    except UnicodeDecodeError as error:
+        raise ArgumentError(f"chip profile {path}: expected UTF-8 text ({error})") from None
+    except (OSError, ValueError, msgspec.ValidationError) as error:
+        raise ArgumentError(f"chip profile {path}: {error}") from None
+
+
+def _marked(table: dict[str, Any]) -> dict[str, tuple[Any, str]]:
+    """Each constant's value and basis. One that stands under no heading is assumed."""
+    constants: dict[str, tuple[Any, str]] = {}
+    for key, value in table.items():
+        if isinstance(value, dict) and key not in get_args(Basis):
+            raise ValueError(f"expected one of {', '.join(get_args(Basis))}, found [{key}]")
+        basis, entries = (key, value) if isinstance(value, dict) else ("assumed", {key: value})
+        for constant, figure in entries.items():
+            if constant not in _CONSTANTS:
+                raise ValueError(f"unknown constant {constant!r}; {_hint(constant)}")
+            if constant in constants:
+                raise ValueError(f"{constant} is given twice")
+            constants[constant] = figure, basis
+    return constants
+
+
+def _hint(key: str) -> str:
+    if key in ("name", "extends"):
+        return "it belongs above the first heading"
+    close = difflib.get_close_matches(key.lower(), [*_CONSTANTS, "extends"], 1)
+    return f"did you mean {close[0]!r}?" if close else "`npuloop chips 910B2` lists them"

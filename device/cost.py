@@ -1,0 +1,62 @@
+"""What a task asks of the chip, and what copies and fills ask."""
+
+from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from .chip import Chip
+from .units import ceil_div
+
+Direction = Literal["h2d", "d2h", "d2d"]
+Resource = Literal["cube", "vector", "h2d", "d2h", "d2d"]
+CORES = ("cube", "vector")
+
+
+class Cost(Struct, frozen=True, array_like=True, gc=False):
+    ns: int
+    """The duration with the chip to itself."""
+    basis: Literal["given", "modelled"]
+    """Whether the program stated the duration, or the model worked it out."""
+    resource: Resource | None = None
+    units: int = 0
+    """How many of that resource's cores or engines it holds."""
+    memory_bytes: int = 0
+    """Traffic that reaches device memory, whose bandwidth running tasks share."""
+    copied_bytes: int = 0
+
+
+def resources(chip: Chip) -> dict[Resource, int]:
+    return {
+        "cube": chip.cube_cores,
+        "vector": chip.vector_cores,
+        "h2d": chip.h2d_engines,
+        "d2h": chip.d2h_engines,
+        "d2d": chip.d2d_engines,
+    }
+
+
+def copy_cost(chip: Chip, direction: Direction, nbytes: int, row_bytes: int) -> Cost:
+    start_ns, rate = {
+        "h2d": (chip.h2d_start_ns, chip.h2d_gb_s),
+        "d2h": (chip.d2h_start_ns, chip.d2h_gb_s),
+        "d2d": (chip.d2d_start_ns, chip.d2d_gb_s),
+    }[direction]
+    moved = _in_bursts(chip, nbytes, row_bytes)
+    traffic = 2 * moved if direction == "d2d" else moved
+    ns = start_ns + round(max(moved / rate, traffic / chip.memory_gb_s))
+    return Cost(ns, "modelled", direction, 1, traffic, nbytes)
+
+
+def fill_cost(chip: Chip, nbytes: int, row_bytes: int, pinned: bool) -> Cost:
+    """A fill reads nothing, so only the memory limits it, or the link if it is the host's."""
+    if pinned:
+        return replace(copy_cost(chip, "d2h", nbytes, row_bytes), memory_bytes=0, copied_bytes=0)
+    moved = _in_bursts(chip, nbytes, row_bytes)
+    return Cost(chip.d2d_start_ns + round(moved / chip.memory_gb_s), "modelled", "d2d", 1, moved)
+
+
+def _in_bursts(chip: Chip, nbytes: int, row_bytes: int) -> int:
+    if row_bytes >= min(nbytes, chip.copy_burst_bytes):
+        return nbytes
+    return ceil_div(nbytes, row_bytes) * chip.copy_burst_bytes

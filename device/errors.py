@@ -1,0 +1,85 @@
+"""The errors that npuloop raises, and the vendor's numbers for them."""
+
+import math
+import numbers
+from enum import Enum, IntEnum
+from typing import Any, TypeVar
+
+_Choice = TypeVar("_Choice", bound=Enum)
+
+
+class Code(IntEnum):
+    """The `aclError` values that have a counterpart here."""
+
+    INVALID_PARAM = 100000
+    UNSUPPORTED_DATA_TYPE = 100026
+    RT_PARAM_INVALID = 107000
+    INVALID_DEVICE = 107001
+    WRONG_CONTEXT = 107003
+    NO_TIMESTAMP = 107006
+    INVALID_HANDLE = 107017
+    OPERATOR_PARAM_INVALID = 161002
+    NOT_SUPPORTED = 207000
+    OUT_OF_MEMORY = 207001
+    NO_STREAM_LEFT = 207008
+    NEVER_RECORDED = 507000
+    CORE_FAULT = 507015
+
+
+class NpuError(Exception):
+    """The root of npuloop's errors. `code` is the vendor's number, where there is one."""
+
+    def __init__(self, message: str, code: int | None = None) -> None:
+        super().__init__(message)
+        self.code = None if code is None else int(code)
+
+
+class ArgumentError(NpuError, ValueError):
+    """A call was refused before it did anything."""
+
+
+class TensorIndexError(ArgumentError, IndexError):
+    """An index that numpy's basic indexing would refuse too."""
+
+
+class OutOfMemoryError(NpuError):
+    """The device has no room for an allocation."""
+
+
+class DeadlockError(NpuError):
+    """Everything is waiting, and nothing is left that could happen."""
+
+
+class TaskError(NpuError):
+    """A task failed on the device. Raised by the next wait for its stream."""
+
+
+class TraceError(NpuError):
+    """A trace cannot be read or written."""
+
+
+def whole_number(value: Any, what: str, least: int = 0, most: float = math.inf) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise ArgumentError(f"{what}: expected a whole number, found {value!r}", Code.INVALID_PARAM)
+    if not least <= int(value) <= most:
+        bounds = f"{least} or more" if most == math.inf else f"{least} to {most}"
+        raise ArgumentError(f"{what}: expected {bounds}, found {value}", Code.INVALID_PARAM)
+    return int(value)
+
+
+def expect(value: object, kind: type, what: str) -> None:
+    if not isinstance(value, kind):
+        raise ArgumentError(
+            f"{what}: expected {kind.__name__}, found {type(value).__name__}", Code.INVALID_PARAM
+        )
+
+
+def one_of(choices: type[_Choice], value: Any, what: str) -> _Choice:
+    """A member of an enumeration, given as itself, its number or its name in any letter case."""
+    try:
+        return choices[value.upper()] if isinstance(value, str) else choices(value)
+    except (KeyError, ValueError):
+        names = ", ".join(choices.__members__)
+        raise ArgumentError(
+            f"{what}: expected one of {names}, found {value!r}", Code.INVALID_PARAM
+        ) from None

@@ -1,0 +1,57 @@
+"""Allocations, and typed views of them."""
+
+import numpy as np
+from msgspec import Struct
+
+from .dtypes import Array, DataType, packed_bytes, poison, stored_as
+from .footprint import Footprint
+from .layout import Layout, Shape
+from .storage import Storage
+
+
+class Buffer:
+    """One allocation, on a device or pinned on the host (`device` is None)."""
+
+    def __init__(self, name: str, device: int | None, shape: Shape, dtype: DataType) -> None:
+        self.name, self.device = name, device
+        self.whole = Layout.dense(shape)
+        self.dtype = dtype
+        self.nbytes = packed_bytes(self.whole.size, dtype)
+        self.stored_bytes = self.whole.size * stored_as(dtype).itemsize
+        self.address = self.reserved = 0  # until an allocator places it
+        self.storage: Storage | None = None
+        self.freed = False
+        self.users = 0
+        """Queued tasks that read or write it."""
+        self.held = True
+        """Whether the program still has a tensor over it."""
+        self.used_ns = 0
+
+
+class View(Struct, frozen=True, gc=False):
+    buffer: Buffer
+    dtype: DataType
+    layout: Layout
+
+    @property
+    def nbytes(self) -> int:
+        return packed_bytes(self.layout.size, self.dtype)
+
+    def footprint(self) -> Footprint:
+        item, layout = stored_as(self.dtype).itemsize, self.layout
+        strides = tuple([stride * item for stride in layout.strides])
+        return Footprint.of(layout.offset * item, layout.shape, strides, item)
+
+    def array(self, overwrite: bool = False) -> Array:
+        """The live elements. `overwrite` promises to write them all, which saves poisoning them."""
+        buffer, layout, dtype = self.buffer, self.layout, stored_as(self.dtype)
+        if 0 in layout.shape:
+            return np.empty(layout.shape, dtype)
+        storage = buffer.storage = buffer.storage or Storage(
+            buffer.stored_bytes, poison(buffer.dtype)
+        )
+        if storage.has_fresh_pages:
+            storage.touch(self.footprint(), overwrite)
+        strides = [stride * dtype.itemsize for stride in layout.strides]
+        offset = layout.offset * dtype.itemsize
+        return np.ndarray(layout.shape, dtype, storage.bytes, offset, strides)

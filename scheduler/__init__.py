@@ -1,0 +1,1 @@
+"""Time and order: the clock, the event loop, streams, events, tensors and the trace."""

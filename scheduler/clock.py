@@ -1,0 +1,73 @@
+"""The one clock: integer nanoseconds, a heap of what is due, and the coroutines it steps."""
+
+import itertools
+import types
+from collections.abc import Callable, Coroutine, Generator
+from heapq import heappop, heappush
+from typing import Any
+
+Action = Callable[[], object]
+Suspension = int | Callable[[Action], object]
+"""A delay in nanoseconds, or a function that is handed the action that resumes the coroutine."""
+
+_LAST = 1 << 100
+
+
+@types.coroutine
+def suspend(until: Suspension) -> Generator[Suspension, None, None]:
+    yield until
+
+
+class Clock:
+    """Actions run by time, then in the order they were scheduled.
+
+    The clock steps device coroutines itself, at an eighth of what asyncio tasks would cost.
+    """
+
+    __slots__ = ("_due", "_order", "now")
+
+    def __init__(self) -> None:
+        self.now = 0
+        self._due: list[tuple[int, int, Action]] = []
+        self._order = itertools.count().__next__
+
+    @property
+    def next_ns(self) -> int | None:
+        return self._due[0][0] if self._due else None
+
+    def at(self, ns: int, action: Action) -> None:
+        heappush(self._due, (ns, self._order(), action))
+
+    def soon(self, action: Action) -> None:
+        self.at(self.now, action)
+
+    def last(self, action: Action) -> None:
+        """Run `action` at this instant, after everything else that happens in it."""
+        heappush(self._due, (self.now, _LAST + self._order(), action))
+
+    def advance(self, ns: int) -> None:
+        due = self._due
+        while due and due[0][0] <= ns:
+            self.now, _, action = heappop(due)
+            action()
+        self.now = ns
+
+    def step(self) -> bool:
+        """Move to the next instant at which something happens, if there is one."""
+        if not self._due:
+            return False
+        self.advance(self._due[0][0])
+        return True
+
+    def start(self, coroutine: Coroutine[Suspension, None, Any]) -> None:
+        """Step a coroutine that awaits only `suspend`, and never returns."""
+        send, due, order = coroutine.send, self._due, self._order
+
+        def resume() -> None:
+            until = send(None)
+            if isinstance(until, int):
+                heappush(due, (self.now + until, order(), resume))
+            else:
+                until(resume)
+
+        resume()

@@ -1,0 +1,120 @@
+"""A device, as the host sees it: where tensors, streams and events come from."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ..device.allocator import MallocPolicy
+from ..device.dtypes import Array, Format
+from ..device.errors import Code, NpuError, expect, one_of, whole_number
+from ..device.layout import ShapeLike
+from .event import Event
+from .host import Host
+from .stats import applying
+from .stream import Stream
+from .task import Task
+from .tensor import Tensor, allocate, to_array, view_on
+from .trace.model import Lane
+from .transfers import copy_task
+from .waitable import Waitable
+from .worker import Hardware, Worker
+
+
+class Device(Waitable):
+    """Waiting for a device waits for every one of its streams."""
+
+    _noun = "device"
+
+    def __init__(self, host: Host, index: int) -> None:
+        self.index, self._host = index, host
+        self._hardware = Hardware(host)
+        self.default_stream = Stream(self, "default", 0)
+        """An ordinary stream: unlike CUDA's, it is not ordered with any other."""
+        self._workers = [self.default_stream._worker]
+        self._streams_made = 0
+        self._blocking = Worker(host, self._hardware, Lane("blocking copy", "blocking", index))
+
+    def empty(
+        self,
+        shape: ShapeLike,
+        dtype: Any,
+        name: str | None = None,
+        *,
+        format: Format | str = Format.ND,
+        policy: MallocPolicy | str = MallocPolicy.HUGE_FIRST,
+    ) -> Tensor:
+        """A tensor that holds poison until it is written: NaN, or all ones."""
+        host = self._host
+        return allocate(
+            host,
+            self,
+            shape,
+            dtype,
+            name,
+            lambda: host.call("dev.empty", host.chip.malloc_call_ns),
+            one_of(Format, format, "dev.empty format"),
+            one_of(MallocPolicy, policy, "dev.empty policy"),
+        )
+
+    def tensor(self, array: ArrayLike, name: str | None = None) -> Tensor:
+        """A new tensor with the values of `array`, uploaded while the host blocks."""
+        source = to_array(array, "dev.tensor")
+        tensor = self.empty(source.shape, source.dtype, name)
+        self._copy_now("dev.tensor", copy_task(self, tensor._view, source))
+        return tensor
+
+    def stream(self, name: str | None = None, priority: int = 0) -> Stream:
+        """Priority 0 is the highest. One outside the chip's range is clamped."""
+        host = self._host
+        with applying(host.tally.streams):
+            if name is not None:
+                expect(name, str, "dev.stream name")
+            priority = whole_number(priority, "dev.stream priority", -(2**63))
+            if len(self._workers) >= host.chip.max_streams:
+                raise NpuError(
+                    f"dev.stream: device {self.index} has all its {host.chip.max_streams} streams; "
+                    "reuse them, or call stream.destroy()",
+                    Code.NO_STREAM_LEFT,
+                )
+            host.call("dev.stream", host.chip.create_call_ns)
+            self._streams_made += 1
+            priority = min(max(priority, 0), host.chip.lowest_priority)
+            stream = Stream(self, name or f"stream{self._streams_made}", priority)
+            self._workers.append(stream._worker)
+        return stream
+
+    def event(self) -> Event:
+        with applying(self._host.tally.events):
+            self._host.call("dev.event", self._host.chip.create_call_ns)
+            return Event(self)
+
+    def _download(self, tensor: Tensor, call: str) -> tuple[Task, Array]:
+        """A task that copies `tensor` out, and the array that it will fill."""
+        view = view_on(self, tensor, call, pinned=False)
+        if self._host.values:
+            array = np.empty(tensor.shape, tensor._numpy_dtype(call))
+        else:
+            array = tensor._zeros(call)
+        task = copy_task(self, array, view)
+        if not self._host.values:
+            task.run = None
+        return task, array
+
+    def _read(self, tensor: Tensor) -> Array:
+        task, array = self._download(tensor, "tensor.numpy")
+        self._copy_now("tensor.numpy", task)
+        return array
+
+    def _copy_now(self, call: str, task: Task) -> None:
+        """The vendor's synchronous copy: it queues for an engine, but waits for no stream."""
+        self._host.call(call, self._host.chip.blocking_copy_call_ns)
+        self._blocking.submit(task)
+        self._host.block(call, [task])
+        self._blocking.raise_failure()
+
+    def _outstanding(self, call: str) -> tuple[list[Task], list[Worker]]:
+        return [task for worker in self._workers for task in worker.tail], list(self._workers)
+
+    def __repr__(self) -> str:
+        return f"<Device {self.index}, a simulated {self._host.chip.name}>"

@@ -1,0 +1,66 @@
+"""Events: points in a stream that other streams and the host can wait for."""
+
+from typing import TYPE_CHECKING
+
+from ..device.errors import ArgumentError, Code, NpuError, expect
+from .stats import releasing
+from .task import Task
+from .waitable import Waitable
+from .worker import Worker
+
+if TYPE_CHECKING:
+    from .device import Device
+
+
+class Event(Waitable):
+    """A wait binds to the latest record made before it. With no record, it waits for nothing."""
+
+    _noun = "event"
+
+    def __init__(self, device: "Device") -> None:
+        self.device, self._host = device, device._host
+        self._record: Task | None = None
+        self._worker: Worker | None = None
+        self._destroyed = False
+
+    def elapsed_ns(self, end: "Event") -> int:
+        """The time from this event's record to that of `end`, negative if `end` came first."""
+        expect(end, Event, "event.elapsed_ns")
+        if end._host is not self._host:
+            raise ArgumentError("event.elapsed_ns: the events belong to different simulations")
+        return end._timestamp("the end event") - self._timestamp("the start event")
+
+    def destroy(self) -> None:
+        """Never blocks: whoever already waits for a pending record is still released by it."""
+        with releasing(self._host.tally.events):
+            self._check("event.destroy")
+            self._host.call("event.destroy", self._host.chip.destroy_call_ns)
+            self._destroyed = True
+
+    def _timestamp(self, which: str) -> int:
+        if self._record is None:
+            raise NpuError(f"event.elapsed_ns: {which} was never recorded", Code.NEVER_RECORDED)
+        if not self._record.done:
+            raise NpuError(
+                f"event.elapsed_ns: {which} has not been reached yet; wait for it first",
+                Code.NO_TIMESTAMP,
+            )
+        return self._record.end_ns
+
+    def _check(self, call: str) -> None:
+        if self._destroyed:
+            raise ArgumentError(f"{call}: the event has been destroyed", Code.INVALID_HANDLE)
+
+    def _outstanding(self, call: str) -> tuple[list[Task], list[Worker]]:
+        self._check(call)
+        return ([self._record], [self._worker]) if self._record and self._worker else ([], [])
+
+    def __del__(self) -> None:
+        if not self._destroyed:
+            with releasing(self._host.tally.events):
+                self._destroyed = True
+
+    def __repr__(self) -> str:
+        if self._record is None or self._worker is None:
+            return "<Event, never recorded>"
+        return f"<Event on {self._worker.name!r}, {'done' if self._record.done else 'pending'}>"

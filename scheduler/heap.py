@@ -1,0 +1,140 @@
+"""When memory is taken and when it returns."""
+
+import gc
+import threading
+from typing import Any
+
+from ..device.allocator import Allocator, MallocPolicy
+from ..device.chip import Chip
+from ..device.errors import OutOfMemoryError
+from ..device.memory import Buffer, View
+from ..device.units import show_bytes
+from .clock import Clock
+from .stats import Tally, releasing
+from .trace.model import MemoryChange
+from .trace.recorder import Recorder
+
+# Pinned memory and each device get this much address space, so an address tells where it is.
+_ADDRESS_BITS = 56
+
+
+class Lease:
+    """The program's hold on a buffer, shared by every tensor over it."""
+
+    __slots__ = ("_buffer", "_heap")
+
+    def __init__(self, heap: "Heap", buffer: Buffer) -> None:
+        self._heap, self._buffer = heap, buffer
+
+    def __del__(self) -> None:
+        self._heap.dropped(self._buffer)
+
+
+class Heap:
+    """A dropped buffer returns once the tasks that use it are done.
+
+    A finalizer can fire between any two bytecodes, so it only takes a note, which the next host
+    call acts on. What the cycle collector finds is set aside until memory runs out, because the
+    moment at which it runs must not show in the trace.
+    """
+
+    def __init__(
+        self, chip: Chip, devices: int, clock: Clock, recorder: Recorder, tally: Tally
+    ) -> None:
+        self._clock, self._recorder, self._tally = clock, recorder, tally
+        self._allocators: dict[int | None, Allocator] = {
+            None: Allocator(chip, 1 << _ADDRESS_BITS, None)
+        }
+        for device in range(devices):
+            base = (device + 2) << _ADDRESS_BITS
+            self._allocators[device] = Allocator(chip, base, chip.memory_bytes)
+        self.notes: list[tuple[Buffer, int]] = []
+        self._collected: list[Buffer] = []
+        self._collecting_thread: int | None = None
+        self.used = self.peak = 0
+
+    def open(self) -> None:
+        gc.callbacks.append(self._on_collection)
+
+    def close(self) -> None:
+        gc.callbacks.remove(self._on_collection)
+
+    def allocate(self, buffer: Buffer, policy: MallocPolicy, patient: bool) -> Lease:
+        """A patient allocation waits for dropped buffers that queued tasks still use."""
+        allocator = self._allocators[buffer.device]
+        try:
+            allocator.place(buffer, policy)
+        except OutOfMemoryError:
+            self.collect()
+            self._place_or_wait(buffer, policy, patient)
+        self._account(buffer, buffer.reserved, self._clock.now)
+        return Lease(self, buffer)
+
+    def _place_or_wait(self, buffer: Buffer, policy: MallocPolicy, patient: bool) -> None:
+        allocator = self._allocators[buffer.device]
+        while True:
+            try:
+                return allocator.place(buffer, policy)
+            except OutOfMemoryError as error:
+                returning = sum(b.reserved for b in allocator.live.values() if not b.held)
+                if not returning:
+                    raise error from None
+                if not (patient and self._clock.step()):
+                    raise OutOfMemoryError(
+                        f"{error}; {show_bytes(returning)} more returns once queued work is done",
+                        error.code,
+                    ) from None
+
+    def free(self, buffer: Buffer, ns: int) -> None:
+        self._allocators[buffer.device].release(buffer)
+        self._account(buffer, -buffer.reserved, ns)
+
+    def find(self, address: int) -> Buffer | None:
+        region = address >> _ADDRESS_BITS
+        allocator = self._allocators.get(None if region == 1 else region - 2)
+        return allocator.find(address) if allocator else None
+
+    def dropped(self, buffer: Buffer) -> None:
+        if self._collecting_thread == threading.get_ident():
+            self._collected.append(buffer)
+        else:
+            self.notes.append((buffer, self._clock.now))
+
+    def read_notes(self) -> None:
+        while self.notes:
+            buffer, dropped_ns = self.notes.pop()
+            buffer.held = False
+            if not buffer.users:
+                self._take_back(buffer, max(dropped_ns, buffer.used_ns))
+
+    def collect(self) -> None:
+        """Take back what only reference cycles hold."""
+        gc.collect()
+        self._collected.sort(key=lambda buffer: buffer.address)
+        self.notes += [(buffer, self._clock.now) for buffer in self._collected]
+        self._collected.clear()
+        self.read_notes()
+
+    def used_by_task(self, views: tuple[View, ...]) -> None:
+        """A task that had these views has run."""
+        for view in views:
+            buffer = view.buffer
+            buffer.users -= 1
+            buffer.used_ns = self._clock.now
+            if not buffer.users and not buffer.held:
+                self._take_back(buffer, buffer.used_ns)
+
+    def _take_back(self, buffer: Buffer, ns: int) -> None:
+        if not buffer.freed:
+            with releasing(self._tally.memory(buffer.device)):
+                self.free(buffer, ns)
+
+    def _account(self, buffer: Buffer, change: int, ns: int) -> None:
+        if buffer.device is not None:
+            self.used += change
+            self.peak = max(self.peak, self.used)
+            if self._recorder.on:
+                self._recorder.memory.append(MemoryChange(ns, buffer.device, change, buffer.name))
+
+    def _on_collection(self, phase: str, info: dict[str, Any]) -> None:
+        self._collecting_thread = threading.get_ident() if phase == "start" else None

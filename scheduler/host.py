@@ -1,0 +1,140 @@
+"""The host: each call costs it time, and it can block on the device or await it."""
+
+import asyncio
+from collections.abc import Callable, Iterable, Sequence
+
+from msgspec import Struct
+
+from ..device.chip import Chip
+from ..device.errors import DeadlockError, NpuError
+from .clock import Action, Clock
+from .heap import Heap
+from .sites import UNKNOWN, Sites
+from .stats import Tally
+from .task import Task
+from .trace.model import Lane, Span
+from .trace.recorder import Recorder
+
+
+class Wake(Struct, frozen=True, gc=False):
+    """Why something on the host's loop became ready to run."""
+
+    cause: str
+    after: tuple[int, ...]
+    queued_ns: int
+    ready_ns: int
+
+
+class Strand:
+    """One line of execution on the host: an asyncio task, or the code outside any."""
+
+    __slots__ = ("lane", "last_span", "name", "paused_ns")
+
+    def __init__(self, name: str, lane: int) -> None:
+        self.name, self.lane = name, lane
+        self.last_span: tuple[int, ...] = ()
+        self.paused_ns: int | None = None
+
+
+class Host:
+    def __init__(self, chip: Chip, devices: int, values: bool, recorder: Recorder) -> None:
+        self.chip, self.values, self.recorder = chip, values, recorder
+        self.clock, self.sites, self.tally = Clock(), Sites(), Tally()
+        self.heap = Heap(chip, devices, self.clock, recorder, self.tally)
+        self.strand = self.new_strand("host")
+        self.wake: Wake | None = None
+        """The cause of whatever is being made ready, when that is not the running strand."""
+        self.refusal: str | None = None
+        """Why no call can be made now."""
+        self.finished = False
+        self.site = UNKNOWN
+        """Where the latest call was made."""
+        self.call_id = 0
+
+    def new_strand(self, name: str) -> Strand:
+        return Strand(name, self.recorder.lane(Lane(name, "host")))
+
+    def admit(self, name: str) -> None:
+        if self.refusal:
+            raise NpuError(f"{name}: {self.refusal}")
+
+    def call(self, name: str, ns: int) -> None:
+        """Spend `ns` of host time in an API call, while the devices run on."""
+        if self.refusal:
+            self.admit(name)
+        if self.heap.notes:
+            self.heap.read_notes()
+        clock, recorder, strand = self.clock, self.recorder, self.strand
+        site, start = self.sites.caller(3), clock.now
+        clock.advance(start + ns)
+        self.site = site
+        self.call_id = call = recorder.next_id()
+        if recorder.on:
+            strand.last_span = (call,)
+            recorder.spans.append(Span(call, name, "host", strand.lane, start, start + ns, site))
+
+    def block(self, name: str, tasks: Sequence[Task]) -> None:
+        """Hold the host, loop and all, until it hears that `tasks` are done."""
+        heard: list[bool] = []
+        self._when_heard(tasks, lambda: heard.append(True))
+        self.stall(name, heard.__len__, "device", tasks)
+
+    def stall(self, name: str, over: Action, cause: str, tasks: Iterable[Task]) -> None:
+        clock, site, start = self.clock, self.site, self.clock.now
+        while not over():
+            if not clock.step():
+                raise DeadlockError(f"{name} at {self.sites.table[site].brief} can never return")
+        if clock.now > start:
+            after = tuple([task.id for task in tasks])
+            self.record(name, "blocked", site, start, Wake(cause, after, start, clock.now))
+
+    async def wait(self, name: str, tasks: Sequence[Task]) -> None:
+        """Let other host tasks run until the host hears that `tasks` are done."""
+        future, start = self._future(name), self.clock.now
+
+        def hear() -> None:
+            if not future.done():
+                after = tuple([task.id for task in tasks])
+                self.waking(Wake("device", after, start, self.clock.now), future.set_result, None)
+
+        self._when_heard(tasks, hear)
+        await future
+
+    def _future(self, name: str) -> asyncio.Future[None]:
+        loop = asyncio.get_running_loop()
+        if getattr(loop, "host", None) is not self:
+            raise NpuError(f"{name}: expected the loop of sim.run, found {type(loop).__name__}")
+        return loop.create_future()
+
+    def _when_heard(self, tasks: Sequence[Task], action: Action) -> None:
+        pending = [task for task in tasks if not task.done]
+
+        def check() -> None:
+            while pending:
+                if not (task := pending.pop()).done:
+                    return task.when_done(check)
+            heard_ns = max((task.end_ns + self.chip.wake_ns for task in tasks), default=0)
+            return self.clock.at(max(heard_ns, self.clock.now), action)
+
+        check()
+
+    def waking(self, wake: Wake, action: Callable[..., object], *args: object) -> None:
+        """Run `action`, and give `wake` as the cause of whatever it makes ready on the loop."""
+        outer, self.wake = self.wake, wake
+        try:
+            action(*args)
+        finally:
+            self.wake = outer
+
+    def record(self, name: str, kind: str, site: int, start: int, wake: Wake | None = None) -> None:
+        """Add a span that ends now to the running strand's lane."""
+        recorder, strand = self.recorder, self.strand
+        if not recorder.on:
+            return
+        fields = (recorder.next_id(), name, kind, strand.lane, start, self.clock.now, site)
+        strand.last_span = fields[:1]
+        if wake is None:
+            recorder.spans.append(Span(*fields))
+        else:
+            why = (wake.queued_ns, wake.ready_ns, wake.cause, wake.after)
+            recorder.spans.append(Span(*fields, None, *why))

@@ -1,0 +1,94 @@
+"""How running tasks share a device: its cores and copy engines, and its memory bandwidth."""
+
+import functools
+import math
+from heapq import heappop, heappush
+
+from msgspec import Struct
+
+from ..device.cost import Cost
+from .clock import Action, Clock, suspend
+from .task import Task
+
+
+class Units:
+    """The cores or the copy engines of one kind.
+
+    They go to ready tasks by priority, then to the task that was queued first. Nothing is
+    pre-empted, and no task overtakes a wider one that is waiting.
+    """
+
+    def __init__(self, clock: Clock, count: int) -> None:
+        self._clock = clock
+        self._free = list(range(count))
+        self._waiting: list[tuple[int, int, int, list[int], Action]] = []
+        self.released_by = 0
+        """The id of the task that last gave units back."""
+
+    async def acquire(self, task: Task, priority: int) -> list[int]:
+        granted: list[int] = []
+
+        def wait(resume: Action) -> None:
+            heappush(self._waiting, (priority, task.id, task.cost.units, granted, resume))
+
+        # Dealt out at the instant's end, when every task that becomes ready in it has asked.
+        self._clock.last(self._deal)
+        await suspend(wait)
+        return granted
+
+    def release(self, task: Task, units: list[int]) -> None:
+        self._free = sorted(self._free + units)
+        self.released_by = task.id
+        if self._waiting:
+            self._clock.last(self._deal)
+
+    def _deal(self) -> None:
+        while self._waiting and self._waiting[0][2] <= len(self._free):
+            _, _, count, granted, resume = heappop(self._waiting)
+            granted += self._free[:count]
+            del self._free[:count]
+            resume()
+
+
+class _Flow(Struct, eq=False):
+    rate: float
+    left_ns: float
+    """What remains of the task, at full speed."""
+    resume: Action
+    speed: float = 0
+    due_ns: int = 0
+
+
+class Bandwidth:
+    """Max-min fair sharing: a task that asks for little keeps its speed, and the rest slow down."""
+
+    def __init__(self, clock: Clock, gb_s: float) -> None:
+        self._clock, self._capacity = clock, gb_s
+        self._flows: list[_Flow] = []
+        self._shared_ns = 0
+
+    async def use(self, cost: Cost, ns: int) -> None:
+        def join(resume: Action) -> None:
+            self._flows.append(_Flow(min(cost.memory_bytes / ns, self._capacity), ns, resume))
+            self._share()
+
+        await suspend(join)
+
+    def _share(self) -> None:
+        now, capacity = self._clock.now, self._capacity
+        self._flows.sort(key=lambda flow: flow.rate)
+        for served, flow in enumerate(self._flows):
+            flow.left_ns -= (now - self._shared_ns) * flow.speed
+            grant = min(flow.rate, capacity / (len(self._flows) - served))
+            capacity -= grant
+            if (speed := grant / flow.rate) != flow.speed:
+                flow.speed = speed
+                flow.due_ns = now + max(math.ceil(flow.left_ns / speed - 1e-3), 0)
+                self._clock.at(flow.due_ns, functools.partial(self._finish, flow))
+        self._shared_ns = now
+
+    def _finish(self, flow: _Flow) -> None:
+        if flow.due_ns == self._clock.now and flow in self._flows:
+            self._flows.remove(flow)
+            self._share()
+            flow.resume()

@@ -1,0 +1,65 @@
+"""Which line of the user's program made a call."""
+
+import itertools
+import linecache
+import re
+import sys
+from types import CodeType, FrameType
+from typing import Any
+
+from .trace.model import Site
+
+_LIBRARIES = frozenset({"npuloop", "asyncio", "anyio", "contextlib", "numpy", "runpy"})
+_ASSIGNMENT = re.compile(rb"\s*([\w.]+)\s*(?::[^=]*)?=\s*")
+UNKNOWN = 0
+
+
+class Sites:
+    """Numbers call sites in the order they are first met."""
+
+    def __init__(self) -> None:
+        self.table = [Site("<unknown>", 0, "", "")]
+        # By id, since hashing a code object costs more than the rest of a launch.
+        self._numbers: dict[tuple[int, int], int] = {}
+        self._keep_ids_unique: list[CodeType] = []
+
+    def caller(self, depth: int) -> int:
+        """The nearest frame of user code, at least `depth` calls above this one."""
+        frame: FrameType | None = sys._getframe(depth)
+        while frame is not None:
+            if number := self._numbers.get((id(frame.f_code), frame.f_lasti)) or self._of(frame):
+                return number
+            frame = frame.f_back
+        return UNKNOWN
+
+    def awaiting(self, coroutine: Any) -> int:
+        """The innermost line of user code at which a coroutine is suspended."""
+        number = UNKNOWN
+        while frame := getattr(coroutine, "cr_frame", None):
+            number = self._of(frame) or number
+            coroutine = coroutine.cr_await
+        return number
+
+    def _of(self, frame: FrameType) -> int:
+        key = id(frame.f_code), frame.f_lasti
+        if key not in self._numbers:
+            self._keep_ids_unique.append(frame.f_code)
+            if is_library(frame):
+                self._numbers[key] = UNKNOWN
+            else:
+                self._numbers[key] = len(self.table)
+                self.table.append(_describe(frame))
+        return self._numbers[key]
+
+
+def is_library(frame: FrameType) -> bool:
+    module = str(frame.f_globals.get("__name__"))
+    return module.partition(".")[0] in _LIBRARIES and ".demos." not in module
+
+
+def _describe(frame: FrameType) -> Site:
+    code, line = frame.f_code, frame.f_lineno or 0
+    text = linecache.getline(code.co_filename, line)
+    _, _, column, _ = next(itertools.islice(code.co_positions(), max(frame.f_lasti, 0) // 2, None))
+    assigned = _ASSIGNMENT.fullmatch(text.encode()[: column or 0])
+    return Site(code.co_filename, line, text.strip(), assigned[1].decode() if assigned else "")

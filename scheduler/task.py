@@ -1,0 +1,38 @@
+"""The one shape of everything that runs on a stream."""
+
+from msgspec import Struct
+
+from ..device.cost import Cost
+from ..device.memory import View
+from ..device.stages import Pipeline
+from .clock import Action
+
+INSTANT = Cost(0, "modelled")
+
+
+class Task(Struct, eq=False):
+    name: str
+    kind: str
+    cost: Cost = INSTANT
+    reads: tuple[View, ...] = ()
+    writes: tuple[View, ...] = ()
+    run: Action | None = None
+    """Computes the values. Called at the task's end, so that a reader who is early sees none."""
+    awaits: "Task | None" = None
+    pipeline: Pipeline | None = None
+
+    # Set when it is queued.
+    id: int = 0
+    call: int = 0
+    site: int = 0
+    queued_ns: int = 0
+
+    # Set when it has run.
+    done: bool = False
+    end_ns: int = 0
+    waiters: list[Action] | None = None
+
+    def when_done(self, action: Action) -> None:
+        if self.waiters is None:
+            self.waiters = []
+        self.waiters.append(action)

@@ -1,0 +1,210 @@
+"""Tensors: typed, strided views of device or pinned memory."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..device.allocator import MallocPolicy
+from ..device.dtypes import BLOCKED_FORMATS, Array, DataType, Format
+from ..device.errors import ArgumentError, Code, NpuError, expect
+from ..device.layout import Layout, Shape, ShapeLike, to_shape
+from ..device.memory import Buffer, View
+from .heap import Lease
+from .host import Host
+from .stats import applying, releasing
+
+if TYPE_CHECKING:
+    from .device import Device
+
+
+class Tensor:
+    """Dropping the last tensor over an allocation is safe: it returns once queued work is done."""
+
+    __slots__ = ("__weakref__", "_host", "_lease", "_view", "device", "format")
+
+    def __init__(
+        self, host: Host, device: "Device | None", view: View, lease: Lease, format: Format
+    ) -> None:
+        self._host, self._view, self._lease = host, view, lease
+        self.device = device
+        """None for pinned host memory."""
+        self.format = format
+
+    @property
+    def name(self) -> str:
+        return self._view.buffer.name
+
+    @property
+    def shape(self) -> Shape:
+        return self._view.layout.shape
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """In elements, as the vendor counts them."""
+        return self._view.layout.strides
+
+    @property
+    def offset(self) -> int:
+        """In elements, from the start of the allocation."""
+        return self._view.layout.offset
+
+    @property
+    def dtype(self) -> Any:
+        """The numpy dtype, or the `DataType` where numpy has none."""
+        dtype = self._view.dtype
+        return dtype if dtype.numpy is None else dtype.numpy
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return self._view.layout.size
+
+    @property
+    def nbytes(self) -> int:
+        return self._view.nbytes
+
+    @property
+    def address(self) -> int:
+        """Of the byte that holds the first element."""
+        return self._view.buffer.address + self.offset * self._view.dtype.bits // 8
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a tensor with no axes has no length")
+        return self.shape[0]
+
+    def __getitem__(self, key: Any) -> "Tensor":
+        return self._with(self._view.layout.index(key))
+
+    def reshape(self, *shape: Any) -> "Tensor":
+        """A view, never a copy: a shape that the strides cannot express is refused."""
+        sizes = to_shape(shape[0] if len(shape) == 1 else shape, least=-1)
+        return self._with(self._view.layout.reshape(sizes))
+
+    def transpose(self, *axes: Any) -> "Tensor":
+        """As numpy's: a permutation of all the axes, which by default reverses them."""
+        order = axes[0] if len(axes) == 1 and isinstance(axes[0], tuple | list) else axes
+        return self._with(self._view.layout.transpose(order or range(self.ndim)[::-1]), True)
+
+    @property
+    def T(self) -> "Tensor":
+        return self.transpose()
+
+    def _with(self, layout: Layout, reordered: bool = False) -> "Tensor":
+        view, format = self._view, self.format
+        if format is not _ND and format not in BLOCKED_FORMATS:
+            format = _ND if reordered or len(layout.shape) != self.ndim else format
+        view = View(view.buffer, view.dtype, layout)
+        return Tensor(self._host, self.device, view, self._lease, format)
+
+    def numpy(self) -> Array:
+        """Pinned: a live view. Device: a blocking copy that waits for no stream."""
+        if self.device is not None:
+            return self.device._read(self)
+        return self._view.array() if self._host.values else self._zeros("tensor.numpy")
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        if self.device is not None:
+            raise ArgumentError(
+                f"{self!r} is in device memory: use `await stream.download(t)` or `t.numpy()`"
+            )
+        return np.array(self.numpy(), dtype, copy=copy)
+
+    def _numpy_dtype(self, call: str) -> np.dtype[Any]:
+        dtype = self._view.dtype
+        if dtype.numpy is None:
+            extra = "; install npuloop[hifloat8]" if dtype is DataType.HIFLOAT8 else ""
+            raise ArgumentError(
+                f"{call}: numpy has no type for {dtype}{extra}", Code.UNSUPPORTED_DATA_TYPE
+            )
+        return dtype.numpy
+
+    def _zeros(self, call: str) -> Array:
+        """What the host reads when there are no values."""
+        return np.broadcast_to(np.zeros((), self._numpy_dtype(call)), self.shape)
+
+    def free(self) -> None:
+        """Give the allocation back at once, without waiting for the tasks that use it."""
+        host, buffer = self._host, self._view.buffer
+        with releasing(host.tally.memory(buffer.device)):
+            if self.size != buffer.whole.size:
+                raise ArgumentError(
+                    f"tensor.free: expected a whole allocation, found a part of one, {self!r}",
+                    Code.INVALID_PARAM,
+                )
+            host.call("tensor.free", host.chip.free_call_ns)
+            if buffer.freed:
+                raise NpuError(f"tensor.free: {self.name!r} has been freed already")
+            host.heap.free(buffer, host.clock.now)
+
+    def __repr__(self) -> str:
+        layout = self._view.layout
+        parts = [f"{self._view.dtype}[{', '.join(map(str, self.shape))}]"]
+        parts.append("pinned" if self.device is None else f"on device {self.device.index}")
+        parts += [f"strides={layout.strides}"] * (not layout.contiguous)
+        parts += [f"offset={layout.offset}"] * bool(layout.offset)
+        parts += [self.format.name] * (self.format is not _ND)
+        parts += ["freed"] * self._view.buffer.freed
+        return f"<Tensor {self.name!r} {' '.join(parts)}>"
+
+
+_ND = Format.ND
+
+
+def allocate(
+    host: Host,
+    device: "Device | None",
+    shape: ShapeLike,
+    dtype: Any,
+    name: str | None,
+    call: Callable[[], None],
+    format: Format = _ND,
+    policy: MallocPolicy = MallocPolicy.HUGE_FIRST,
+    patient: bool = False,
+) -> Tensor:
+    """`call` spends the host's time, once the arguments have been found good."""
+    index = device.index if device else None
+    with applying(host.tally.memory(index)):
+        sizes, data_type = to_shape(shape), DataType(dtype)
+        if not data_type.bits:
+            raise ArgumentError(
+                f"dtype: expected a type of fixed width, found {data_type}",
+                Code.UNSUPPORTED_DATA_TYPE,
+            )
+        if name is not None:
+            expect(name, str, "name")
+        call()
+        name = name or host.sites.table[host.site].variable or "tensor"
+        buffer = Buffer(name, index, sizes, data_type)
+        lease = host.heap.allocate(buffer, policy, patient)
+    return Tensor(host, device, View(buffer, data_type, buffer.whole), lease, format)
+
+
+def view_on(device: "Device", tensor: Tensor, call: str, pinned: bool = True) -> View:
+    """The view behind a tensor, if `device` can use it."""
+    if not isinstance(tensor, Tensor):
+        hint = "; upload it with dev.tensor(array)" if isinstance(tensor, np.ndarray) else ""
+        raise ArgumentError(
+            f"{call}: expected a Tensor, found {type(tensor).__name__}{hint}", Code.INVALID_PARAM
+        )
+    if tensor.device is device:
+        return tensor._view
+    if tensor._host is not device._host:
+        which = "a finished" if tensor._host.finished else "another"
+        raise ArgumentError(f"{call}: {tensor!r} belongs to {which} simulation", Code.WRONG_CONTEXT)
+    if tensor.device is None and pinned:
+        return tensor._view
+    raise ArgumentError(
+        f"{call}: expected a tensor on device {device.index}, found {tensor!r}", Code.WRONG_CONTEXT
+    )
+
+
+def to_array(values: Any, call: str) -> Array:
+    try:
+        return np.asarray(values)
+    except ValueError as error:
+        raise ArgumentError(f"{call}: expected an array ({error})", Code.INVALID_PARAM) from None

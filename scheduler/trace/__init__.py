@@ -1,0 +1,1 @@
+"""What a run leaves behind: spans with their causes, and the file that holds them."""

@@ -1,0 +1,56 @@
+"""Collects a trace while a simulation runs."""
+
+import itertools
+from operator import attrgetter
+
+from ...device.stages import Pipeline
+from .model import Block, Header, Lane, MemoryChange, Site, Span
+from .trace import Trace
+
+
+class Recorder:
+    """Callers test `on` before they build a span, which keeps a run without a trace cheap."""
+
+    def __init__(self, on: bool, pipes: bool) -> None:
+        self.on, self.pipes = on, on and pipes
+        self.next_id = itertools.count(1).__next__
+        """Ids rise in the order of the host's calls, so they also tell which was queued first."""
+        self.spans: list[Span] = []
+        self.memory: list[MemoryChange] = []
+        self._lanes: list[Lane] = []
+        self._pipe_lanes: dict[Lane, int] = {}
+
+    def lane(self, lane: Lane) -> int:
+        if self.on:
+            self._lanes.append(lane)
+        return len(self._lanes) - 1
+
+    def add_pipes(self, task: Span, pipeline: Pipeline, cores: list[int]) -> None:
+        """Every core does the same work, stretched as the task was by sharing the memory."""
+        stretch = task.duration_ns / max(pipeline.cost.ns, 1)
+
+        def place(ns: float) -> int:
+            return min(task.start_ns + round(ns * stretch), task.end_ns)
+
+        stages = [(pipe, place(start), place(end)) for pipe, start, end in pipeline.stages()]
+        device = self._lanes[task.lane].device
+        for core in cores:
+            lanes = {
+                pipe: self._pipe_lane(Lane(f"{pipeline.plan.unit}{core}.{pipe}", "pipe", device))
+                for pipe in dict.fromkeys(stage[0] for stage in stages)
+            }
+            self.spans += (
+                Span(
+                    self.next_id(), pipe, "pipe", lanes[pipe], start, end, task.site, parent=task.id
+                )
+                for pipe, start, end in stages
+            )
+
+    def _pipe_lane(self, lane: Lane) -> int:
+        if lane not in self._pipe_lanes:
+            self._pipe_lanes[lane] = self.lane(lane)
+        return self._pipe_lanes[lane]
+
+    def snapshot(self, header: Header, sites: list[Site]) -> Trace:
+        memory = sorted(self.memory, key=attrgetter("ns"))
+        return Trace(header, Block(list(self._lanes), list(sites), list(self.spans), memory))

@@ -1,0 +1,131 @@
+"""Turns the arguments of a copy or a fill into a task."""
+
+import numbers
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..device.cost import Direction, copy_cost, fill_cost
+from ..device.dtypes import Array, DataType, packed_bytes, stored_as
+from ..device.errors import ArgumentError, Code
+from ..device.layout import Layout, Shape
+from ..device.memory import View
+from .data_buffer import DataBuffer
+from .task import Task
+from .tensor import Tensor, view_on
+
+if TYPE_CHECKING:
+    from .device import Device
+
+Memory = Tensor | DataBuffer | Array
+End = View | Array
+"""One end of a copy. An array is pageable host memory."""
+
+
+def copy_ends(device: "Device", dst: Memory, src: Memory, call: str) -> tuple[End, End]:
+    target, source = _end(device, dst, call), _end(device, src, call)
+    if isinstance(target, np.ndarray) and not target.flags.writeable:
+        raise ArgumentError(f"{call}: the destination array is read-only", Code.INVALID_PARAM)
+    if isinstance(dst, DataBuffer) or isinstance(src, DataBuffer):
+        source = _as_bytes(source, call)
+        target = _as_bytes(target, call, source.nbytes)
+    if (into := _type_of(target)) != (out_of := _type_of(source)):
+        raise ArgumentError(
+            f"{call}: expected one shape and dtype at both ends, "
+            f"found {out_of[1]}{list(out_of[0])} into {into[1]}{list(into[0])}",
+            Code.RT_PARAM_INVALID,
+        )
+    if not (_on_device(target) or _on_device(source)):
+        raise ArgumentError(
+            f"{call}: a stream cannot copy from host to host; assign to `numpy()` instead",
+            Code.NOT_SUPPORTED,
+        )
+    return target, source
+
+
+def copy_task(device: "Device", dst: End, src: End) -> Task:
+    direction: Direction = "d2h" if not _on_device(dst) else "d2d" if _on_device(src) else "h2d"
+    writes, reads = (((end,) if isinstance(end, View) else ()) for end in (dst, src))
+    views = writes + reads
+    row_bytes = min(_row_bytes(view) for view in views)
+    cost = copy_cost(device._host.chip, direction, views[0].nbytes, row_bytes)
+
+    def copy() -> None:
+        source = src.array() if isinstance(src, View) else src
+        np.copyto(dst.array(overwrite=True) if isinstance(dst, View) else dst, source)
+
+    if device._host.values:
+        return Task("memcpy", "copy", cost, reads, writes, copy)
+    zero = None if isinstance(dst, View) else lambda: dst.fill(0)
+    return Task("memcpy", "copy", cost, reads, writes, zero)
+
+
+def fill_task(device: "Device", tensor: Tensor, value: Any) -> Task:
+    view = view_on(device, tensor, "stream.fill")
+    element = to_element(value, tensor._numpy_dtype("stream.fill"), "stream.fill")
+    cost = fill_cost(device._host.chip, view.nbytes, _row_bytes(view), tensor.device is None)
+    run = (lambda: np.copyto(view.array(overwrite=True), element)) if device._host.values else None
+    return Task("fill", "fill", cost, (), (view,), run)
+
+
+def to_element(value: Any, dtype: np.dtype[Any], call: str) -> Array:
+    """`value` in `dtype`. A float may be rounded, but an integer must be exact."""
+    if isinstance(value, numbers.Number | np.generic) and not isinstance(value, str):
+        try:
+            with np.errstate(all="ignore"):
+                element = np.array(np.asarray(value).item(), dtype)
+            if "int" not in dtype.name or element.item() == value:
+                return element
+        except (TypeError, ValueError, OverflowError):
+            pass
+    raise ArgumentError(
+        f"{call}: expected a number that {dtype} can hold, found {value!r}", Code.INVALID_PARAM
+    )
+
+
+def _end(device: "Device", memory: Memory, call: str) -> End:
+    if isinstance(memory, np.ndarray):
+        return memory
+    if not isinstance(memory, DataBuffer):
+        return view_on(device, memory, call)
+    view = memory._bytes(device._host, call)
+    if view.buffer.device not in (None, device.index):
+        raise ArgumentError(
+            f"{call}: expected memory on device {device.index}, "
+            f"found {memory!r} on device {view.buffer.device}",
+            Code.WRONG_CONTEXT,
+        )
+    return view
+
+
+def _as_bytes(end: End, call: str, count: int | None = None) -> End:
+    """The first `count` bytes of one end, or all of them."""
+    count = end.nbytes if count is None else count
+    if count > end.nbytes:
+        raise ArgumentError(
+            f"{call}: the source has {count} bytes, but the destination only {end.nbytes}",
+            Code.RT_PARAM_INVALID,
+        )
+    if not (end.layout.contiguous if isinstance(end, View) else end.flags.c_contiguous):
+        raise ArgumentError(f"{call}: a DataBuffer pairs only with contiguous memory")
+    dtype = end.buffer.dtype if isinstance(end, View) else DataType(end.dtype)
+    if dtype.bits < 8:
+        raise ArgumentError(f"{call}: the packed bytes of {dtype} are not modelled")
+    if not isinstance(end, View):
+        return end.reshape(-1).view(np.uint8)[:count]
+    offset = end.layout.offset * stored_as(end.dtype).itemsize
+    return View(end.buffer, DataType.UINT8, Layout.dense((count,), offset))
+
+
+def _type_of(end: End) -> tuple[Shape, DataType]:
+    return (
+        (end.layout.shape, end.dtype) if isinstance(end, View) else (end.shape, DataType(end.dtype))
+    )
+
+
+def _on_device(end: End) -> bool:
+    return isinstance(end, View) and end.buffer.device is not None
+
+
+def _row_bytes(view: View) -> int:
+    return view.nbytes if view.layout.contiguous else packed_bytes(view.layout.row, view.dtype)

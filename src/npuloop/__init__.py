@@ -1,0 +1,49 @@
+"""An Ascend NPU that runs on a Python event loop."""
+
+from . import ops
+from .device.allocator import MallocPolicy
+from .device.dtypes import DataType, Format
+from .device.errors import (
+    ArgumentError,
+    DeadlockError,
+    NpuError,
+    OutOfMemoryError,
+    TaskError,
+    TraceError,
+)
+from .scheduler.api import annotate, get_device, host_work, pinned, pinned_empty
+from .scheduler.context import current
+from .scheduler.data_buffer import DataBuffer
+from .scheduler.device import Device
+from .scheduler.event import Event
+from .scheduler.simulation import Simulation, run
+from .scheduler.stream import Stream
+from .scheduler.tensor import Tensor
+from .scheduler.trace.trace import Trace
+
+__all__ = [
+    "ArgumentError",
+    "DataBuffer",
+    "DataType",
+    "DeadlockError",
+    "Device",
+    "Event",
+    "Format",
+    "MallocPolicy",
+    "NpuError",
+    "OutOfMemoryError",
+    "Simulation",
+    "Stream",
+    "TaskError",
+    "Tensor",
+    "Trace",
+    "TraceError",
+    "annotate",
+    "current",
+    "get_device",
+    "host_work",
+    "ops",
+    "pinned",
+    "pinned_empty",
+    "run",
+]

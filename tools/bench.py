@@ -1,0 +1,71 @@
+"""npuloop's own speed, as ratios of CPU time to a baseline that is measured in the same run."""
+
+import gc
+import statistics
+import time
+from collections.abc import Callable, Generator
+from typing import Any
+
+import simpy
+from rich.console import RenderableType
+
+from ..scheduler.api import get_device
+from ..scheduler.simulation import Simulation
+from .terminal import table
+
+_STREAMS, _STEPS = 8, 5000
+
+
+def _duration_us(step: int, stream: int) -> int:
+    return 100 + 7 * stream + step % 13
+
+
+def _bare_queues() -> None:
+    """The baseline: the same tasks in SimPy, with no host, values, checks or trace."""
+    world = simpy.Environment()
+    queues = [simpy.Store(world) for _ in range(_STREAMS)]
+
+    def serve(queue: simpy.Store) -> Generator[simpy.Event, Any, None]:
+        while True:
+            us = yield queue.get()
+            yield world.timeout(us)
+
+    for queue in queues:
+        world.process(serve(queue))
+    for step in range(_STEPS):
+        for index, queue in enumerate(queues):
+            queue.put(_duration_us(step, index))
+    world.run()
+
+
+async def _opaque_tasks() -> None:
+    device = get_device()
+    streams = [device.stream() for _ in range(_STREAMS)]
+    for step in range(_STEPS):
+        for index, stream in enumerate(streams):
+            stream.task("work", _duration_us(step, index))
+    await device
+
+
+_WORK: dict[str, Callable[[], object]] = {
+    "SimPy's bare queues": _bare_queues,
+    "npuloop, trace on": lambda: Simulation().run(_opaque_tasks),
+}
+
+
+def _cpu_seconds(work: Callable[[], object]) -> float:
+    gc.collect()
+    start = time.process_time()
+    work()
+    return time.process_time() - start
+
+
+def report(rounds: int) -> RenderableType:
+    # Interleaved, so that a machine that speeds up or slows down affects all alike.
+    samples = [[_cpu_seconds(work) for work in _WORK.values()] for _ in range(rounds)]
+    medians = [statistics.median(column) for column in zip(*samples, strict=True)]
+    tasks = _STREAMS * _STEPS
+    grid = table(f"{tasks:,} tasks on {_STREAMS} streams", ">CPU a task", ">ratio")
+    for name, seconds in zip(_WORK, medians, strict=True):
+        grid.add_row(name, f"{seconds / tasks * 1e6:.2f} us", f"{seconds / medians[0]:.2f}")
+    return grid

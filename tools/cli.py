@@ -1,0 +1,142 @@
+"""The `npuloop` command. Exit status: 0 clean, 1 findings or a failed program, 2 bad usage."""
+
+import importlib.util
+import io
+import shlex
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+import typer
+from typer import Argument, Option
+
+from ..device.chip import built_in_chips, load_chip
+from ..device.errors import ArgumentError, NpuError
+from ..scheduler.simulation import Simulation
+from ..scheduler.trace.summary import summarize
+from ..scheduler.trace.trace import Trace
+from . import demos
+from .reports import chip_report, chips_report, summary_report
+from .runner import describe, run_script
+from .terminal import console, printable
+from .timeline import Timeline
+
+app = typer.Typer(
+    help="An Ascend NPU that runs on a Python event loop.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+TracePath = Annotated[Path, Argument(metavar="TRACE", help="A file that a run saved.")]
+ChipName = Annotated[str | None, Option("--chip", help="A built-in chip, or a TOML profile.")]
+Output = Annotated[Path | None, Option("-o", "--output", help="Where to save the trace.")]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+
+
+@app.command()
+def demo(
+    name: Annotated[str, Argument(help=f"One of: {', '.join(demos.DEMOS)}.")] = "serve",
+    chip: ChipName = None,
+    output: Output = None,
+) -> None:
+    """Run a bundled program, show its timeline and save its trace."""
+    if name not in demos.DEMOS:
+        raise ArgumentError(f"unknown demo {name!r}: expected {' or '.join(demos.DEMOS)}")
+    _save(demos.DEMOS[name](console(), _given(chip=chip)), output or Path(f"{name}.npt"))
+
+
+@app.command()
+def run(
+    program: Annotated[Path, Argument(exists=True, dir_okay=False, help="A Python script.")],
+    arguments: Annotated[list[str] | None, Argument(help="For the script, after --.")] = None,
+    output: Output = None,
+    chip: ChipName = None,
+    devices: Annotated[int | None, Option(help="How many devices.")] = None,
+    seed: Annotated[int | None, Option(help="0 is the nominal schedule.")] = None,
+    values: Annotated[bool | None, Option(help="Compute values, or only time and order.")] = None,
+    pipes: Annotated[bool | None, Option(help="Trace the pipes of every core.")] = None,
+) -> None:
+    """Run a script. The options are the defaults of any Simulation that it opens."""
+    defaults = _given(chip=chip, devices=devices, seed=seed, values=values, pipes=pipes)
+    Simulation(**defaults)  # so that a bad option is bad usage, not the program's failure
+    if output and not output.parent.is_dir():
+        raise ArgumentError(f"cannot write {output}: there is no folder {output.parent}")
+    outcome = run_script(program, arguments or [], defaults)
+    traces = [each.trace for each in outcome.simulations if each._host.recorder.on]
+    traces = [trace for trace in traces if trace.select(kind="host")] or traces[:1]
+    if outcome.error:
+        print(describe(outcome.error), file=sys.stderr)
+    elif not traces:
+        print(f"{program} left no trace", file=sys.stderr)
+    for number, trace in enumerate(traces, 1):
+        if not outcome.error:
+            console(stderr=True).print(Timeline(trace))
+        if output:
+            _save(trace, output if number == 1 else output.with_stem(f"{output.stem}-{number}"))
+    raise typer.Exit(1 if outcome.error else 0)
+
+
+@app.command()
+def replay(path: TracePath) -> None:
+    """Show a trace's timeline: a lane for each host task, stream and engine."""
+    console().print(Timeline(Trace.load(path)))
+
+
+@app.command()
+def summary(path: TracePath, json: Json = False) -> None:
+    """Show where a trace's time went."""
+    figures = summarize(Trace.load(path))
+    if json:
+        _print_json(figures)
+    else:
+        console().print(summary_report(figures))
+
+
+@app.command()
+def chips(
+    name: Annotated[str | None, Argument(help="A built-in chip, or a TOML profile.")] = None,
+    json: Json = False,
+) -> None:
+    """List the built-in chips, or one chip's constants."""
+    found = [load_chip(each) for each in ([name] if name else built_in_chips())]
+    if json:
+        _print_json(found[0] if name else found)
+    else:
+        console().print(chip_report(found[0]) if name else chips_report(found))
+
+
+@app.command()
+def bench(rounds: Annotated[int, Option(min=1, help="Runs behind each median.")] = 7) -> None:
+    """Measure npuloop's own speed beside its baseline. Needs npuloop\\[bench]."""
+    if not importlib.util.find_spec("simpy"):
+        raise NpuError("the baseline is SimPy: install the `bench` extra, or run `make bench`")
+    from .bench import report
+
+    console().print(report(rounds))
+
+
+def _given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _save(trace: Trace, path: Path) -> None:
+    trace.save(path)
+    print(f"Saved the trace: npuloop replay {shlex.quote(str(path))}", file=sys.stderr)
+
+
+def _print_json(value: object) -> None:
+    print(msgspec.json.format(msgspec.json.encode(value)).decode())
+
+
+def main(arguments: list[str] | None = None) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+    arguments = sys.argv[1:] if arguments is None else arguments
+    try:
+        return app(arguments or ["--help"], prog_name="npuloop", standalone_mode=False) or 0
+    except (NpuError, typer.TyperException) as error:
+        message = error.format_message() if isinstance(error, typer.TyperException) else str(error)
+        print(f"npuloop: {printable(message)}", file=sys.stderr)
+        return 2

@@ -1,0 +1,5 @@
+"""Bundled programs. Each shows its result on a console, and returns the trace to keep."""
+
+from . import serve
+
+DEMOS = {"serve": serve.show}

@@ -1,0 +1,83 @@
+"""Runs a user's script as `__main__`, and gives it a simulation if it opens none."""
+
+import asyncio
+import contextlib
+import contextvars
+import functools
+import runpy
+import sys
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from ..device.errors import NpuError
+from ..scheduler.context import Launcher, current, launcher
+from ..scheduler.loop import VirtualLoop
+from ..scheduler.simulation import Simulation
+from ..scheduler.sites import is_library
+
+
+@dataclass
+class Outcome:
+    simulations: list[Simulation]
+    error: BaseException | None
+
+
+def run_script(path: Path, arguments: list[str], defaults: dict[str, Any]) -> Outcome:
+    return contextvars.copy_context().run(_run_script, path, arguments, defaults)
+
+
+def _run_script(path: Path, arguments: list[str], defaults: dict[str, Any]) -> Outcome:
+    provided = contextlib.ExitStack()
+
+    @functools.cache
+    def provide() -> Simulation:
+        # The first to ask may be any task, so the simulation is entered in no one's context.
+        return provided.enter_context(Simulation()._lifetime())
+
+    offer = Launcher(defaults, provide)
+    launcher.set(offer)
+    error = None
+    with (
+        mock.patch.object(sys, "argv", [str(path), *arguments]),
+        mock.patch.object(sys, "path", [str(path.resolve().parent), *sys.path]),
+        mock.patch.object(asyncio.events, "new_event_loop", lambda: VirtualLoop(current()._host)),
+    ):
+        try:
+            with provided:
+                _run_as_main(path)
+        except (Exception, SystemExit, asyncio.CancelledError) as raised:
+            error = raised
+    return Outcome(offer.opened, error)
+
+
+def _run_as_main(path: Path) -> None:
+    try:
+        runpy.run_path(str(path), run_name="__main__")
+    except SystemExit as exit:
+        if exit.code:
+            raise
+
+
+def _user_frames(error: BaseException) -> list[traceback.FrameSummary]:
+    frames = [
+        (frame, line)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if not is_library(frame)
+    ]
+    return traceback.StackSummary.extract(frames)
+
+
+def describe(error: BaseException) -> str:
+    """Our own errors say enough without a traceback. Others get the program's part of theirs."""
+    frames = _user_frames(error)
+    if isinstance(error, SystemExit):
+        return f"the program exited with {error.code!r}"
+    if isinstance(error, NpuError):
+        at = f"{frames[-1].filename}:{frames[-1].lineno}: " if frames else ""
+        return "\n".join([f"{at}{error}", *getattr(error, "__notes__", ())])
+    report = traceback.TracebackException.from_exception(error)
+    report.stack = traceback.StackSummary.from_list(frames)
+    return "".join(report.format()).rstrip()
