@@ -58,14 +58,17 @@ class Host:
         if self.refusal:
             raise NpuError(f"{name}: {self.refusal}")
 
-    def call(self, name: str, ns: int) -> None:
-        """Spend `ns` of host time in an API call, while the devices run on."""
+    def call(self, name: str, ns: int, own_frames: int = 1) -> None:
+        """Spend `ns` of host time in an API call, while the devices run on.
+
+        At least `own_frames` of the callers are ours, which shortens the search for the user's.
+        """
         if self.refusal:
             self.admit(name)
         if self.heap.notes:
             self.heap.read_notes()
         clock, recorder, strand = self.clock, self.recorder, self.strand
-        site, start = self.sites.caller(3), clock.now
+        site, start = self.sites.caller(2 + own_frames), clock.now
         clock.advance(start + ns)
         self.site = site
         self.call_id = call = recorder.next_id()

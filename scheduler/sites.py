@@ -10,6 +10,7 @@ from typing import Any
 from .trace.model import Site
 
 _LIBRARIES = frozenset({"npuloop", "asyncio", "anyio", "contextlib", "numpy", "runpy"})
+_BUNDLED_PROGRAMS = ("npuloop.tools.demos", "npuloop.tools.bench")
 _ASSIGNMENT = re.compile(rb"\s*([\w.]+)\s*(?::[^=]*)?=\s*")
 UNKNOWN = 0
 
@@ -54,7 +55,7 @@ class Sites:
 
 def is_library(frame: FrameType) -> bool:
     module = str(frame.f_globals.get("__name__"))
-    return module.partition(".")[0] in _LIBRARIES and ".demos." not in module
+    return module.partition(".")[0] in _LIBRARIES and not module.startswith(_BUNDLED_PROGRAMS)
 
 
 def _describe(frame: FrameType) -> Site:

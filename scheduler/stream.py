@@ -147,7 +147,7 @@ class Stream(Waitable):
     def _queue(self, call: str, call_ns: int, task: Task) -> None:
         if self._destroyed:
             self._check(call)
-        self._host.call(call, call_ns)
+        self._host.call(call, call_ns, 2)
         self._worker.submit(task)
 
     def _views(self, tensors: Iterable[Tensor]) -> tuple[View, ...]:

@@ -122,6 +122,7 @@ def _given(**options: Any) -> dict[str, Any]:
 
 def _save(trace: Trace, path: Path) -> None:
     trace.save(path)
+    sys.stdout.flush()
     print(f"Saved the trace: npuloop replay {shlex.quote(str(path))}", file=sys.stderr)
 
 

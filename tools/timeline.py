@@ -1,7 +1,7 @@
 """The timeline in the terminal. Shapes carry the meaning, and colour only repeats it."""
 
 import itertools
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
 
 from rich.cells import cell_len
@@ -117,7 +117,7 @@ class Timeline:
 
     def _bar(self, spans: Selection, width: int) -> Text:
         scale = width / self._duration_ns
-        columns: list[Counter[str]] = [Counter() for _ in range(width)]
+        columns = [defaultdict[str, float](float) for _ in range(width)]
         names = []
         for span in spans:
             start, end = (
@@ -146,10 +146,9 @@ def _look(span: Span) -> str:
     return _LOOK_OF_KIND.get(span.kind, "compute")
 
 
-def _mark(column: Counter[str]) -> tuple[str, str]:
-    """Any work in a column shows, however short."""
-    waiting = column.pop("waiting", 0)
-    if not column and not waiting:
-        return " ", ""
-    full, partial, colour = _LOOKS[column.most_common(1)[0][0] if column else "waiting"]
-    return full if column.total() >= 0.5 else partial, colour
+def _mark(column: dict[str, float]) -> tuple[str, str]:
+    """The first look that is in a column shows, however short, so no kernel hides among copies."""
+    for look, (full, partial, colour) in _LOOKS.items():
+        if look in column:
+            return full if column[look] >= 0.5 else partial, colour
+    return " ", ""

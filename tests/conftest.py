@@ -1,0 +1,55 @@
+import inspect
+import itertools
+import json
+from pathlib import Path
+
+import pytest
+
+import npuloop as npu
+
+ROUND = Path(__file__).with_name("round.toml")
+
+
+@pytest.fixture
+def round_chip(tmp_path):
+    """The path of round.toml, with some constants changed."""
+    numbers = itertools.count()
+
+    def chip(**changes):
+        path = tmp_path / f"chip{next(numbers)}.toml"
+        lines = [f"{k} = {json.dumps(v)}" for k, v in {"extends": str(ROUND), **changes}.items()]
+        path.write_text("\n".join(lines))
+        return path
+
+    return chip
+
+
+@pytest.fixture
+def simulate(round_chip):
+    """Runs `program(dev)`, async or not, on the round chip, and gives the finished simulation."""
+
+    def simulate(program, constants=None, **options):
+        sim = npu.Simulation(round_chip(**constants or {}), **options)
+        if inspect.iscoroutinefunction(program):
+            sim.run(lambda: program(npu.get_device()))
+        else:
+            with sim:
+                program(npu.get_device())
+        return sim
+
+    return simulate
+
+
+@pytest.fixture
+def dev(round_chip):
+    """The device of a blocking simulation of the round chip."""
+    with npu.Simulation(round_chip()):
+        yield npu.get_device()
+
+
+@pytest.fixture
+def times():
+    """The (start, end) of each selected span, in microseconds."""
+    return lambda sim, **which: [
+        (span.start_ns / 1000, span.end_ns / 1000) for span in sim.trace.select(**which)
+    ]

@@ -1,0 +1,97 @@
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+import npuloop as npu
+
+WORK = 'npu.get_device().default_stream.task("work", 10)'
+ASYNC_MAIN = f"async def main():\n    {WORK}\n    await asyncio.sleep(60)\n"
+
+
+def script(text):
+    Path("program.py").write_text(f"import asyncio, sys, anyio, npuloop as npu\n{text}\n")
+    return "program.py"
+
+
+def test_the_demo_overlaps_and_saves_its_trace(cli):
+    status, out, _ = cli("demo")
+    assert status == 0
+    assert "match numpy" in out
+    assert float(re.search(r"speed-up of ([\d.]+)x", out)[1]) > 1.5
+    trace = npu.Trace.load("serve.npt")
+    assert trace.select("compute").overlap(trace.select("upload")) > 0.8
+    assert trace.select("download").overlap(trace.select("upload")) > 0.7
+    assert "matmul" in cli("summary", "serve.npt")[1]
+    figures = json.loads(cli("summary", "serve.npt", "--json")[1])
+    assert (figures["duration_ns"], figures["communication_ns"]) == (trace.duration_ns, 0)
+    assert [stream["name"] for stream in figures["streams"]] == ["upload", "compute", "download"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        WORK,
+        f"{WORK}\nsys.exit(0)",
+        f"{ASYNC_MAIN}asyncio.run(main())",
+        f"{ASYNC_MAIN}anyio.run(main)",
+        f"{ASYNC_MAIN}npu.run(main)",
+        f"with npu.Simulation():\n    {WORK}",
+    ],
+)
+def test_run_gives_any_program_the_flags(cli, text):
+    status, _, err = cli("run", script(text), "--chip", "950pr", "-o", "out.npt")
+    trace = npu.Trace.load("out.npt")
+    assert (status, trace.chip["name"], len(trace.select(name="work"))) == (0, "Ascend950PR", 1)
+    assert "simulated time" in err
+
+
+def test_a_programs_own_arguments_win_and_each_simulation_is_saved(cli):
+    text = f"""
+print(__name__, sys.argv[1:])
+for arguments in ["910B1"], []:
+    with npu.Simulation(*arguments):
+        {WORK}"""
+    _, out, _ = cli("run", script(text), "--chip", "910B3", "-o", "t.npt", "--", "-x", "1")
+    assert out == "__main__ ['-x', '1']\n"
+    names = [npu.Trace.load(path).chip["name"] for path in ("t.npt", "t-2.npt")]
+    assert names == ["Ascend910B1", "Ascend910B3"]
+
+
+def test_a_failed_program_exits_with_1_and_keeps_its_trace(cli):
+    status, _, err = cli("run", script(f"{WORK}\n1 / 0"), "-o", "out.npt")
+    assert (status, err.count('File "'), "ZeroDivisionError" in err) == (1, 1, True)
+    assert npu.Trace.load("out.npt").select(name="work")
+    status, _, err = cli("run", script("npu.host_work(-1)"))
+    assert status == 1
+    assert re.fullmatch(r"program.py:2: host_work: expected a duration .*\n", err)
+    assert cli("run", script("sys.exit(3)"))[0] == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("replay absent.npt", "No such file"),
+        ("summary program.py", "expected an npuloop trace"),
+        ("replay .", "Is a directory"),
+        ("run absent.py", "does not exist"),
+        ("run program.py --chip 911", "unknown chip '911'"),
+        ("run program.py -o absent/out.npt", "no folder absent"),
+        ("run program.py --seed x", "--seed"),
+        ("demo absent", "unknown demo"),
+        ("chips program.py", "chip profile program.py"),
+        ("frobnicate", "No such command"),
+    ],
+)
+def test_bad_usage_is_one_line_and_status_2(cli, arguments, message):
+    script(WORK)
+    status, out, err = cli(*arguments.split())
+    assert (status, out, err.count("\n")) == (2, "", 1)
+    assert message in err
+
+
+def test_chips(cli):
+    assert len(re.findall("^Ascend", cli("chips")[1], re.MULTILINE)) == 5
+    assert re.search(r"d2h_gb_s +23.0 +assumed", cli("chips", "910b2")[1])
+    assert json.loads(cli("chips", "910b4", "--json")[1])["clock_mhz"] == 1650
