@@ -28,8 +28,7 @@ class Allocator:
     They are virtual on the chip as well, which is why free memory does not fragment.
     """
 
-    def __init__(self, chip: Chip, base: int, capacity: int | None) -> None:
-        """A capacity of None means the host's pinned memory, which is neither padded nor capped."""
+    def __init__(self, chip: Chip, base: int, capacity: int) -> None:
         self._chip, self._next, self._capacity = chip, base, capacity
         self.live: dict[int, Buffer] = {}
         self.used = self.peak = 0
@@ -57,14 +56,13 @@ class Allocator:
         return buffer if address < buffer.address + buffer.nbytes else None
 
     def _reservation(self, buffer: Buffer, policy: MallocPolicy) -> int:
-        if self._capacity is None or not buffer.nbytes:
-            return buffer.nbytes
-        free = self._capacity - self.used
-        for size in (sizes := self._sizes(buffer.nbytes, policy)):
+        free, plain = self._capacity - self.used, buffer.device is None or not buffer.nbytes
+        for size in (sizes := [buffer.nbytes] if plain else self._sizes(buffer.nbytes, policy)):
             if size <= free:
                 return size
+        where = "the host" if buffer.device is None else f"device {buffer.device}"
         raise OutOfMemoryError(
-            f"out of memory on device {buffer.device}: {buffer.name!r} needs "
+            f"out of memory on {where}: {buffer.name!r} needs "
             f"{show_bytes(sizes[-1])} ({sizes[-1]} bytes), but {show_bytes(free)} "
             f"of {show_bytes(self._capacity)} is free",
             Code.OUT_OF_MEMORY,

@@ -24,12 +24,15 @@ class DataType(Enum):
     bits: int
     """The true width of an element."""
     numpy: np.dtype[Any] | None
+    stored: np.dtype[Any]
+    """How elements lie in host RAM. Sub-byte ones are kept a byte each, though accounted packed."""
 
     def __new__(cls, number: Any, size: int = 0, bits: int = 0, numpy: Any = None) -> Self:
         member = object.__new__(cls)
         member._value_ = number
         member.size, member.bits = size, bits
         member.numpy = None if numpy is None else np.dtype(numpy)
+        member.stored = np.dtype(numpy or np.uint8)
         return member
 
     UNDEFINED = -1, 0, 0, None
@@ -82,11 +85,6 @@ class DataType(Enum):
 
 
 _BY_NUMPY = {member.numpy: member for member in DataType if member.numpy is not None}
-
-
-def stored_as(dtype: DataType) -> np.dtype[Any]:
-    """How elements lie in host RAM. Sub-byte ones are kept a byte each, though accounted packed."""
-    return np.dtype(np.uint8) if dtype.numpy is None else dtype.numpy
 
 
 def packed_bytes(count: int, dtype: DataType) -> int:

@@ -1,31 +1,46 @@
-"""The exact bytes that a strided view covers."""
+"""The exact bytes that a strided view covers, and arithmetic on runs of bytes."""
 
 import functools
+import math
 from collections.abc import Sequence
 
 import numpy as np
 from msgspec import Struct
+from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
 Offsets = NDArray[np.int64]
+Runs = tuple[Offsets, Offsets]
+"""Starts and stops, ascending and apart."""
+Repeats = tuple[tuple[int, int], ...]
+
+MOST_RUNS = 2**20
+_ORIGIN = np.empty(1, np.uint8)
 
 
 class Footprint(Struct, frozen=True, gc=False):
-    """Runs of `run` bytes, the first at `start` and the last ending at `stop`.
-
-    `repeats` holds a (stride, count) pair for each axis that steps from run to run, finest first.
-    """
+    """Runs of `run` bytes, the first at `start` and the last ending at `stop`."""
 
     start: int
     stop: int
     run: int
-    repeats: tuple[tuple[int, int], ...] = ()
+    repeats: Repeats = ()
+    """A (stride, count) pair for each axis that steps from run to run, finest first."""
+    period: int = 0
+    """What divides all those strides."""
 
     @staticmethod
-    def of(offset: int, shape: Sequence[int], strides: Sequence[int], item: int) -> "Footprint":
-        """`offset` and `strides` count bytes."""
-        shift, extent, run, repeats = _pattern(shape, strides, item)
-        return Footprint(offset + shift, offset + shift + extent, run, repeats)
+    def of(
+        offset: int, shape: Sequence[int], strides: Sequence[int], item: int, unit: int = 1
+    ) -> "Footprint":
+        """`offset` and `strides` count `unit` bytes."""
+        shift, extent, run, repeats, period = _pattern(shape, strides, item, unit)
+        start = offset * unit + shift
+        return Footprint(start, start + extent, run, repeats, period)
+
+    @property
+    def count(self) -> int:
+        return math.prod(count for _, count in self.repeats)
 
     def runs(self, bridge: int = 0) -> tuple[Offsets, int]:
         """Where each run starts, and their length. Gaps under `bridge` bytes count as covered."""
@@ -37,14 +52,30 @@ class Footprint(Struct, frozen=True, gc=False):
                 starts = np.add.outer(np.arange(count) * stride, starts).ravel()
         return starts, run
 
+    def intervals(self) -> Runs:
+        """The runs, or their hull if there are more than `MOST_RUNS`."""
+        if not self.repeats or self.count > MOST_RUNS:
+            return np.array([self.start]), np.array([self.stop])
+        starts, run = self.runs()
+        return merge([(starts, starts + run)])
+
+    def overlaps(self, other: "Footprint") -> bool:
+        if self.start >= other.stop or other.start >= self.stop:
+            return False
+        if not (self.repeats or other.repeats):
+            return bool(self.run and other.run)
+        return _interlock(
+            other.start - self.start, self.run, self.repeats, other.run, other.repeats
+        )
+
 
 @functools.lru_cache(maxsize=4096)
 def _pattern(
-    shape: Sequence[int], strides: Sequence[int], item: int
-) -> tuple[int, int, int, tuple[tuple[int, int], ...]]:
+    shape: Sequence[int], strides: Sequence[int], item: int, unit: int
+) -> tuple[int, int, int, Repeats, int]:
     if 0 in shape:
-        return 0, 0, 0, ()
-    axes = [(stride, size) for stride, size in zip(strides, shape, strict=True) if size > 1]
+        return 0, 0, 0, (), 0
+    axes = [(stride * unit, size) for stride, size in zip(strides, shape, strict=True) if size > 1]
     shift = sum(stride * (size - 1) for stride, size in axes if stride < 0)
     run, repeats = item, list[tuple[int, int]]()
     for stride, size in sorted((abs(stride), size) for stride, size in axes):
@@ -55,4 +86,43 @@ def _pattern(
         else:
             repeats.append((stride, size))
     extent = run + sum(stride * (count - 1) for stride, count in repeats)
-    return shift, extent, run, tuple(repeats)
+    return shift, extent, run, tuple(repeats), math.gcd(*(stride for stride, _ in repeats))
+
+
+@functools.lru_cache(maxsize=4096)
+def _interlock(shift: int, run: int, repeats: Repeats, other_run: int, others: Repeats) -> bool:
+    """numpy solves this exactly, from the strides alone: the stand-ins are never read."""
+
+    def stand_in(start: int, run: int, repeats: Repeats) -> NDArray[np.uint8]:
+        strides, shape = zip((start, 2), *repeats, (1, run), strict=True)
+        return as_strided(_ORIGIN, shape, strides)[1:]
+
+    return np.shares_memory(stand_in(0, run, repeats), stand_in(shift, other_run, others))
+
+
+def merge(parts: Sequence[Runs]) -> Runs:
+    """The union of runs that may be in any order, and may overlap."""
+    starts, stops = (
+        np.sort(np.concatenate(ends), kind="stable") for ends in zip(*parts, strict=True)
+    )
+    apart = starts[1:] > stops[:-1]
+    return starts[np.append(True, apart)], stops[np.append(apart, True)]
+
+
+def intersect(first: Runs, second: Runs) -> Runs:
+    low = np.searchsorted(second[1], first[0], "right")
+    counts = np.searchsorted(second[0], first[1], "left") - low
+    mine = np.repeat(np.arange(len(low)), counts)
+    theirs = np.arange(len(mine)) + np.repeat(low - (np.cumsum(counts) - counts), counts)
+    return np.maximum(first[0][mine], second[0][theirs]), np.minimum(
+        first[1][mine], second[1][theirs]
+    )
+
+
+def gaps(wanted: Runs, covered: Runs) -> Runs:
+    """The parts of `wanted` that `covered` leaves out."""
+    return intersect(wanted, (np.append(-1, covered[1]), np.append(covered[0], 2**62)))
+
+
+def common(first: Footprint, second: Footprint) -> Runs:
+    return intersect(first.intervals(), second.intervals())

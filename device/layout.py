@@ -13,10 +13,12 @@ from .errors import ArgumentError, Code, TensorIndexError, whole_number
 
 Shape = tuple[int, ...]
 ShapeLike = int | Sequence[int]
+_MOST_AXES = 32  # as many as numpy can broadcast
 
 
 def to_shape(shape: ShapeLike, least: int = 0) -> Shape:
     sizes = shape if isinstance(shape, tuple | list) else (shape,)
+    whole_number(len(sizes), "the number of axes", 0, _MOST_AXES)
     return tuple(whole_number(size, f"shape {shape!r}", least) for size in sizes)
 
 

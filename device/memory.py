@@ -1,9 +1,11 @@
 """Allocations, and typed views of them."""
 
+from typing import Any
+
 import numpy as np
 from msgspec import Struct
 
-from .dtypes import Array, DataType, packed_bytes, poison, stored_as
+from .dtypes import Array, DataType, packed_bytes, poison
 from .footprint import Footprint
 from .layout import Layout, Shape
 from .storage import Storage
@@ -17,7 +19,7 @@ class Buffer:
         self.whole = Layout.dense(shape)
         self.dtype = dtype
         self.nbytes = packed_bytes(self.whole.size, dtype)
-        self.stored_bytes = self.whole.size * stored_as(dtype).itemsize
+        self.stored_bytes = self.whole.size * dtype.stored.itemsize
         self.address = self.reserved = 0  # until an allocator places it
         self.storage: Storage | None = None
         self.freed = False
@@ -26,6 +28,11 @@ class Buffer:
         self.held = True
         """Whether the program still has a tensor over it."""
         self.used_ns = 0
+        self.site = self.made_by = 0
+        """Where it was allocated, and the id of that call."""
+        self.may_leak = False
+        self.history: Any = None
+        """The checker's notes."""
 
 
 class View(Struct, frozen=True, gc=False):
@@ -38,13 +45,12 @@ class View(Struct, frozen=True, gc=False):
         return packed_bytes(self.layout.size, self.dtype)
 
     def footprint(self) -> Footprint:
-        item, layout = stored_as(self.dtype).itemsize, self.layout
-        strides = tuple([stride * item for stride in layout.strides])
-        return Footprint.of(layout.offset * item, layout.shape, strides, item)
+        item, layout = self.dtype.stored.itemsize, self.layout
+        return Footprint.of(layout.offset, layout.shape, layout.strides, item, item)
 
     def array(self, overwrite: bool = False) -> Array:
         """The live elements. `overwrite` promises to write them all, which saves poisoning them."""
-        buffer, layout, dtype = self.buffer, self.layout, stored_as(self.dtype)
+        buffer, layout, dtype = self.buffer, self.layout, self.dtype.stored
         if 0 in layout.shape:
             return np.empty(layout.shape, dtype)
         storage = buffer.storage = buffer.storage or Storage(

@@ -2,6 +2,7 @@
 
 import mmap
 import sys
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,10 +19,10 @@ _VAST = 2**28
 _MAP_NORESERVE = 0x4000  # Linux's value: the mmap module names it only from Python 3.13
 
 
-def _untouched(size: int) -> NDArray[np.uint8]:
+def _untouched(size: int, small: Callable[..., NDArray[np.uint8]] = np.empty) -> NDArray[np.uint8]:
     if size >= _VAST and sys.platform == "linux":
         return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE | _MAP_NORESERVE), np.uint8)
-    return np.empty(size, np.uint8)
+    return small(size, np.uint8)
 
 
 class Storage:
@@ -35,6 +36,14 @@ class Storage:
         else:
             self._fresh = np.ones(ceil_div(size, _PAGE), np.bool_)
             self.bytes = _untouched(len(self._fresh) * _PAGE)
+
+    @staticmethod
+    def of_zeros(size: int) -> "Storage":
+        """Read-only, and so never backed by RAM."""
+        zeros = Storage(0, 0)
+        zeros.bytes = _untouched(size, np.zeros)
+        zeros.bytes.flags.writeable = False
+        return zeros
 
     @property
     def has_fresh_pages(self) -> bool:

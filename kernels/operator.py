@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..device.chip import Chip
-from ..device.dtypes import BLOCKED_FORMATS, Array, DataType, stored_as
+from ..device.dtypes import BLOCKED_FORMATS, Array, DataType
 from ..device.errors import ArgumentError, Code, expect, whole_number
 from ..device.layout import Shape
 from ..device.memory import View
@@ -118,7 +118,7 @@ def _solve(operator: Operator, problem: Problem) -> tuple[Shape, Pipeline]:
 
 
 def item_bytes(problem: Problem) -> int:
-    return stored_as(problem.dtype).itemsize
+    return problem.dtype.stored.itemsize
 
 
 def scalar(value: Any, call: str) -> Array:

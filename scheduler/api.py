@@ -57,6 +57,8 @@ def pinned(array: ArrayLike, name: str | None = None) -> Tensor:
     """A page-locked copy of `array`."""
     source = to_array(array, "pinned")
     tensor = pinned_empty(source.shape, source.dtype, name)
+    if checker := tensor._host.checker:
+        checker.written_at_birth(tensor._view.buffer)
     if tensor._host.values:
         np.copyto(tensor._view.array(overwrite=True), source)
     return tensor

@@ -19,17 +19,17 @@ def suspend(until: Suspension) -> Generator[Suspension, None, None]:
 
 
 class Clock:
-    """Actions run by time, then in the order they were scheduled.
+    """Actions run by time, then in the order they were scheduled, unless `tie` ranks them.
 
     The clock steps device coroutines itself, at an eighth of what asyncio tasks would cost.
     """
 
     __slots__ = ("_due", "_order", "now")
 
-    def __init__(self) -> None:
+    def __init__(self, tie: Callable[[], int] | None = None) -> None:
         self.now = 0
         self._due: list[tuple[int, int, Action]] = []
-        self._order = itertools.count().__next__
+        self._order = tie or itertools.count().__next__
 
     @property
     def next_ns(self) -> int | None:

@@ -23,6 +23,7 @@ class Launcher:
 
 running: ContextVar["Simulation | None"] = ContextVar("npuloop.running", default=None)
 launcher: ContextVar[Launcher | None] = ContextVar("npuloop.launcher", default=None)
+exploring: ContextVar[bool] = ContextVar("npuloop.exploring", default=False)
 
 
 def current() -> "Simulation":

@@ -4,6 +4,7 @@ from ..device.dtypes import DataType
 from ..device.errors import ArgumentError, Code, whole_number
 from ..device.layout import Layout
 from ..device.memory import View
+from .check.findings import allowed
 from .context import current
 from .host import Host
 from .stats import applying, releasing
@@ -17,6 +18,9 @@ class DataBuffer:
         self._destroyed = False
         with applying(self._host.tally.data_buffers):
             self.update(address, size)
+        self._number = self._host.tally.data_buffers.apply_total
+        if self._host.checker and "leak" not in allowed.get():
+            self._host.data_buffers[self._number] = self._host.sites.caller(2)
 
     @property
     def address(self) -> int:
@@ -46,6 +50,7 @@ class DataBuffer:
         with releasing(self._host.tally.data_buffers):
             self._check("DataBuffer.destroy")
             self._destroyed = True
+            self._host.data_buffers.pop(self._number, None)
 
     def _check(self, call: str) -> None:
         if self._destroyed:

@@ -31,6 +31,7 @@ class Device(Waitable):
         self._hardware = Hardware(host)
         self.default_stream = Stream(self, "default", 0)
         """An ordinary stream: unlike CUDA's, it is not ordered with any other."""
+        self.default_stream._worker.actor.variable = "dev.default_stream"
         self._workers = [self.default_stream._worker]
         self._streams_made = 0
         self._blocking = Worker(host, self._hardware, Lane("blocking copy", "blocking", index))
@@ -81,6 +82,8 @@ class Device(Waitable):
             self._streams_made += 1
             priority = min(max(priority, 0), host.chip.lowest_priority)
             stream = Stream(self, name or f"stream{self._streams_made}", priority)
+            if not name and (variable := host.sites.table[host.site].variable):
+                stream._worker.actor.variable = variable
             self._workers.append(stream._worker)
         return stream
 

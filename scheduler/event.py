@@ -1,8 +1,12 @@
 """Events: points in a stream that other streams and the host can wait for."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from ..device.errors import ArgumentError, Code, NpuError, expect
+from .check import advice
+from .check.findings import allowed
 from .stats import releasing
 from .task import Task
 from .waitable import Waitable
@@ -22,6 +26,8 @@ class Event(Waitable):
         self._record: Task | None = None
         self._worker: Worker | None = None
         self._destroyed = False
+        self._unseen_records = 0
+        """How many records were made since anyone last waited."""
 
     def elapsed_ns(self, end: "Event") -> int:
         """The time from this event's record to that of `end`, negative if `end` came first."""
@@ -54,6 +60,18 @@ class Event(Waitable):
     def _outstanding(self, call: str) -> tuple[list[Task], list[Worker]]:
         self._check(call)
         return ([self._record], [self._worker]) if self._record and self._worker else ([], [])
+
+    @contextlib.contextmanager
+    def _waiting(self, call: str, tasks: list[Task], workers: list[Worker]) -> Iterator[None]:
+        host, checker = self._host, self._host.checker
+        overtaken, self._unseen_records = self._unseen_records > 1, 0
+        if not tasks:
+            advice.unrecorded_wait(host, call)
+        before = (host.site, host.clock.now, checker.host_actor.known if checker else {})
+        with super()._waiting(call, tasks, workers):
+            yield
+        if checker and overtaken:
+            checker.waits.ended(checker.host_actor, *before, allowed.get(), tasks[0])
 
     def __del__(self) -> None:
         if not self._destroyed:

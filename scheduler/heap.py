@@ -16,18 +16,19 @@ from .trace.recorder import Recorder
 
 # Pinned memory and each device get this much address space, so an address tells where it is.
 _ADDRESS_BITS = 56
+_PINNED_BYTES = 2**42  # more than any host has
 
 
 class Lease:
     """The program's hold on a buffer, shared by every tensor over it."""
 
-    __slots__ = ("_buffer", "_heap")
+    __slots__ = ("_heap", "buffer")
 
     def __init__(self, heap: "Heap", buffer: Buffer) -> None:
-        self._heap, self._buffer = heap, buffer
+        self._heap, self.buffer = heap, buffer
 
     def __del__(self) -> None:
-        self._heap.dropped(self._buffer)
+        self._heap.dropped(self.buffer)
 
 
 class Heap:
@@ -43,7 +44,7 @@ class Heap:
     ) -> None:
         self._clock, self._recorder, self._tally = clock, recorder, tally
         self._allocators: dict[int | None, Allocator] = {
-            None: Allocator(chip, 1 << _ADDRESS_BITS, None)
+            None: Allocator(chip, 1 << _ADDRESS_BITS, _PINNED_BYTES)
         }
         for device in range(devices):
             base = (device + 2) << _ADDRESS_BITS
@@ -93,6 +94,9 @@ class Heap:
         region = address >> _ADDRESS_BITS
         allocator = self._allocators.get(None if region == 1 else region - 2)
         return allocator.find(address) if allocator else None
+
+    def held(self) -> list[Buffer]:
+        return [b for each in self._allocators.values() for b in each.live.values() if b.held]
 
     def dropped(self, buffer: Buffer) -> None:
         if self._collecting_thread == threading.get_ident():

@@ -5,13 +5,17 @@ import contextlib
 import functools
 import inspect
 import os
-from collections.abc import Awaitable, Callable, Iterator
-from typing import Any, Self, TypeVar, cast
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from typing import Any, Literal, Self, TypeVar, cast
 
 import msgspec
 
 from ..device.chip import load_chip
-from ..device.errors import ArgumentError, NpuError, TraceError, whole_number
+from ..device.errors import ArgumentError, NpuError, TraceError, expect, whole_number
+from .cancellation import Canceller
+from .check import advice
+from .check.checker import Checker
+from .check.findings import ADVICE, CheckError, Finding, report, to_kinds
 from .context import launcher, running
 from .device import Device
 from .host import Host
@@ -20,7 +24,6 @@ from .stats import Stats
 from .trace.model import Header
 from .trace.recorder import Recorder
 from .trace.trace import Trace
-from .worker import Worker
 
 _Result = TypeVar("_Result")
 _Init = TypeVar("_Init", bound=Callable[..., None])
@@ -52,15 +55,30 @@ class Simulation:
         seed: int = 0,
         values: bool = True,
         pipes: bool = False,
-        *,
+        check: Literal["raise", "collect", "off"] = "raise",
         trace: bool = True,
+        *,
+        strict: bool | str | Iterable[str] = False,
+        cancel_at: int | None = None,
     ) -> None:
-        """`chip` is a built-in name or a profile's path. `values=False` models only time and
-        order. `pipes=True` traces the pipes of every core."""
+        """`chip` is a built-in name or a profile's path. A `seed` other than 0 perturbs the
+        schedule. `values=False` models only time and order. `pipes=True` traces the pipes of every
+        core. `strict` names the advice that fails the run, or is True for all. `cancel_at=k`
+        cancels the task that makes the k-th await."""
         count = whole_number(devices, "devices", 1, _MOST_DEVICES)
         self.seed = whole_number(seed, "seed", 0, 2**63 - 1)
-        self._host = Host(load_chip(chip), count, values, Recorder(trace, pipes))
-        self._devices = [Device(self._host, index) for index in range(count)]
+        for name, flag in {"values": values, "pipes": pipes, "trace": trace}.items():
+            expect(flag, bool, name)
+        [self._check] = to_kinds([check], ("raise", "collect", "off"), "check")
+        forbidden = to_kinds(
+            ADVICE * strict if isinstance(strict, bool) else strict, ADVICE, "strict"
+        )
+        host = self._host = Host(load_chip(chip), count, self.seed, values, Recorder(trace, pipes))
+        if check != "off":
+            host.checker = Checker(host, forbidden)
+        if cancel_at is not None:
+            host.canceller = Canceller(whole_number(cancel_at, "cancel_at"))
+        self._devices = [Device(host, index) for index in range(count)]
         self._open = False
         self._entries: list[contextlib.ExitStack] = []
         self._final_trace: Trace | None = None
@@ -79,6 +97,11 @@ class Simulation:
             raise TraceError("there is no trace: the simulation was made with trace=False")
         header = Header(msgspec.to_builtins(host.chip), len(self._devices), self.seed)
         return host.recorder.snapshot(header, host.sites.table)
+
+    @property
+    def findings(self) -> list[Finding]:
+        """The errors and the advice so far, in the order they were found."""
+        return list(self._host.checker.findings) if self._host.checker else []
 
     @property
     def stats(self) -> Stats:
@@ -102,8 +125,12 @@ class Simulation:
             return await awaitable
 
         name = program.__name__ = getattr(main, "__name__", "main")
+        ends_the_run = not self._open
         with self:
-            return cast(_Result, VirtualLoop(self._host).run_main(program(), self._drain))
+            result: _Result = VirtualLoop(self._host).run_main(program())
+            if ends_the_run:
+                advice.leaks(self._host, result)
+            return result
 
     def __enter__(self) -> Self:
         """Entering again, as `sim.run` does under `with sim:`, continues the same run."""
@@ -127,26 +154,52 @@ class Simulation:
         self._open = True
         host.heap.open()
         try:
-            try:
-                yield self
-            except Exception:
-                self._drain()
+            yield self
+            self._settle()
+        except (Exception, asyncio.CancelledError) as error:
+            self._attach_findings(error)
+            victim = host.canceller and host.canceller.victim
+            if not (victim and isinstance(error, asyncio.CancelledError) and self._raises()):
                 raise
-            self._drain()
+        else:
+            advice.data_buffer_leaks(host)
         finally:
             self._open, host.finished, host.refusal = False, True, "its simulation has finished"
             self._final_trace = self.trace if host.recorder.on else None
             host.heap.close()
-        for worker in self._workers():
+        if failing := self._raises():
+            raise self._with_victim(CheckError(failing))
+
+    def _settle(self) -> None:
+        """Let the devices finish, and raise a failure that no wait has seen."""
+        self._host.drain()
+        if self._host.checker:
+            self._host.checker.settle()
+        for worker in self._host.workers:
             worker.raise_failure()
 
-    def _workers(self) -> list[Worker]:
-        return [worker for device in self._devices for worker in device._workers]
+    def _failing(self) -> list[Finding]:
+        return self._host.checker.findings.failing() if self._host.checker else []
 
-    def _drain(self) -> None:
-        for worker in self._workers():
-            while worker.pending and self._host.clock.step():
-                pass
+    def _raises(self) -> list[Finding]:
+        return self._failing() if self._check == "raise" else []
+
+    def _attach_findings(self, error: BaseException) -> None:
+        """A race is often the cause of the program's own exception, so it travels with it."""
+        try:
+            self._settle()
+        except NpuError as unseen:
+            error.add_note(f"npuloop: {unseen}")
+        self._with_victim(error)
+        if self.findings and not hasattr(error, "findings"):
+            vars(error)["findings"] = self.findings
+        if failing := self._failing():
+            error.add_note(f"npuloop found, in the same run:\n{report(failing)}")
+
+    def _with_victim(self, error: BaseException) -> BaseException:
+        if self._host.canceller and self._host.canceller.victim:
+            error.add_note(f"This run cancelled {self._host.canceller.victim}")
+        return error
 
     def __repr__(self) -> str:
         return f"<Simulation of {len(self._devices)} x {self._host.chip.name} at {self.now_ns} ns>"

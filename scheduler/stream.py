@@ -11,6 +11,7 @@ from ..device.dtypes import Array
 from ..device.errors import ArgumentError, Code, expect, whole_number
 from ..device.memory import View
 from ..device.units import to_ns
+from .check import advice
 from .clock import Action
 from .event import Event
 from .stats import applying, releasing
@@ -23,6 +24,8 @@ from .worker import Worker
 
 if TYPE_CHECKING:
     from .device import Device
+
+_NONE: tuple[Tensor, ...] = ()
 
 
 class Stream(Waitable):
@@ -41,8 +44,8 @@ class Stream(Waitable):
         self,
         name: str,
         us: float,
-        reads: Iterable[Tensor] = (),
-        writes: Iterable[Tensor] = (),
+        reads: Iterable[Tensor] = _NONE,
+        writes: Iterable[Tensor] = _NONE,
         run: Callable[..., object] | None = None,
         cores: int = 0,
     ) -> None:
@@ -59,9 +62,9 @@ class Stream(Waitable):
             cores = whole_number(cores, "stream.task cores", 0, chip.vector_cores)
             cost = Cost(ns, "given", "vector", cores)
         task = Task(name, "kernel", cost)
-        if reads != ():
+        if reads is not _NONE:
             task.reads = self._views(reads)
-        if writes != ():
+        if writes is not _NONE:
             task.writes = self._views(writes)
         if run is not None:
             _expect_plain_function(run, "stream.task run")
@@ -76,8 +79,10 @@ class Stream(Waitable):
         if all(isinstance(end, View) for end in ends):
             self._queue(call, host.chip.copy_call_ns, task)
         else:
+            start_ns = host.clock.now
             self._queue(call, host.chip.blocking_copy_call_ns, task)
             host.block(call, [task])
+            advice.pageable_copy(host, self.name, task.cost.copied_bytes, start_ns)
             self._worker.raise_failure()
 
     def download(self, tensor: Tensor) -> Coroutine[Any, Any, Array]:
@@ -116,6 +121,7 @@ class Stream(Waitable):
             with applying(host.tally.events):
                 event = Event(self.device)
         event._record, event._worker = task, self._worker
+        event._unseen_records += 1
         return event
 
     def wait(self, other: "Event | Stream") -> None:
@@ -127,6 +133,9 @@ class Stream(Waitable):
         self._check_event(other, "stream.wait")
         task = Task("wait", "wait", awaits=other._record)
         self._queue("stream.wait", self._host.chip.wait_call_ns, task)
+        other._unseen_records = 0
+        if other._record is None:
+            advice.unrecorded_wait(self._host, "stream.wait")
 
     def destroy(self) -> None:
         """Block until the stream's work is done, then give the stream up."""
@@ -151,7 +160,9 @@ class Stream(Waitable):
         self._worker.submit(task)
 
     def _views(self, tensors: Iterable[Tensor]) -> tuple[View, ...]:
-        if isinstance(tensors, Tensor | np.ndarray) or not hasattr(tensors, "__iter__"):
+        if type(tensors) is not list and (
+            isinstance(tensors, np.ndarray) or not hasattr(tensors, "__iter__")
+        ):
             tensors = (tensors,)  # type: ignore[assignment]
         return tuple([view_on(self.device, tensor, "stream.task") for tensor in tensors])
 

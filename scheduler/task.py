@@ -1,19 +1,24 @@
 """The one shape of everything that runs on a stream."""
 
+from typing import cast
+
 from msgspec import Struct
 
 from ..device.cost import Cost
 from ..device.memory import View
 from ..device.stages import Pipeline
+from .check.findings import Kinds
+from .check.order import HOST, Actor, Known
 from .clock import Action
 
-INSTANT = Cost(0, "modelled")
+_INSTANT = Cost(0, "modelled")
+_NOBODY = Actor(HOST, "host", "", None)
 
 
 class Task(Struct, eq=False):
     name: str
     kind: str
-    cost: Cost = INSTANT
+    cost: Cost = _INSTANT
     reads: tuple[View, ...] = ()
     writes: tuple[View, ...] = ()
     run: Action | None = None
@@ -26,6 +31,10 @@ class Task(Struct, eq=False):
     call: int = 0
     site: int = 0
     queued_ns: int = 0
+    actor: Actor = _NOBODY
+    allowed: Kinds = frozenset()
+    known: Known = cast(Known, None)
+    """What the host knew then. Once the task has run, all that came before it."""
 
     # Set when it has run.
     done: bool = False

@@ -10,9 +10,12 @@ from ..device.dtypes import BLOCKED_FORMATS, Array, DataType, Format
 from ..device.errors import ArgumentError, Code, NpuError, expect
 from ..device.layout import Layout, Shape, ShapeLike, to_shape
 from ..device.memory import Buffer, View
+from ..device.storage import Storage
+from .check.findings import allowed
 from .heap import Lease
 from .host import Host
-from .stats import applying, releasing
+from .host_array import HostArray, as_read
+from .stats import applying
 
 if TYPE_CHECKING:
     from .device import Device
@@ -105,14 +108,20 @@ class Tensor:
         """Pinned: a live view. Device: a blocking copy that waits for no stream."""
         if self.device is not None:
             return self.device._read(self)
-        return self._view.array() if self._host.values else self._zeros("tensor.numpy")
+        self._numpy_dtype("tensor.numpy")
+        host, buffer = self._host, self._view.buffer
+        if not host.values and not buffer.storage:
+            buffer.storage = Storage.of_zeros(buffer.stored_bytes)
+        if host.checker:
+            host.checker.expose(buffer)
+        return HostArray.of(self, self._view.array())
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if self.device is not None:
             raise ArgumentError(
                 f"{self!r} is in device memory: use `await stream.download(t)` or `t.numpy()`"
             )
-        return np.array(self.numpy(), dtype, copy=copy)
+        return np.array(as_read(self.numpy(), "array") if copy else self.numpy(), dtype, copy=copy)
 
     def _numpy_dtype(self, call: str) -> np.dtype[Any]:
         dtype = self._view.dtype
@@ -130,16 +139,21 @@ class Tensor:
     def free(self) -> None:
         """Give the allocation back at once, without waiting for the tasks that use it."""
         host, buffer = self._host, self._view.buffer
-        with releasing(host.tally.memory(buffer.device)):
-            if self.size != buffer.whole.size:
-                raise ArgumentError(
-                    f"tensor.free: expected a whole allocation, found a part of one, {self!r}",
-                    Code.INVALID_PARAM,
-                )
-            host.call("tensor.free", host.chip.free_call_ns)
-            if buffer.freed:
-                raise NpuError(f"tensor.free: {self.name!r} has been freed already")
+        counters = host.tally.memory(buffer.device)
+        counters.release_total += 1
+        if self.size != buffer.whole.size:
+            raise ArgumentError(
+                f"tensor.free: expected a whole allocation, found a part of one, {self!r}",
+                Code.INVALID_PARAM,
+            )
+        host.call("tensor.free", host.chip.free_call_ns)
+        if host.checker:
+            host.checker.free(buffer)
+        elif buffer.freed:
+            raise NpuError(f"tensor.free: {self.name!r} has been freed already")
+        if not buffer.freed:
             host.heap.free(buffer, host.clock.now)
+            counters.release_succ += 1
 
     def __repr__(self) -> str:
         layout = self._view.layout
@@ -180,6 +194,8 @@ def allocate(
         call()
         name = name or host.sites.table[host.site].variable or "tensor"
         buffer = Buffer(name, index, sizes, data_type)
+        buffer.site, buffer.made_by = host.site, host.call_id
+        buffer.may_leak = "leak" in allowed.get()
         lease = host.heap.allocate(buffer, policy, patient)
     return Tensor(host, device, View(buffer, data_type, buffer.whole), lease, format)
 
@@ -205,6 +221,6 @@ def view_on(device: "Device", tensor: Tensor, call: str, pinned: bool = True) ->
 
 def to_array(values: Any, call: str) -> Array:
     try:
-        return np.asarray(values)
+        return np.asarray(as_read(values, call))
     except ValueError as error:
         raise ArgumentError(f"{call}: expected an array ({error})", Code.INVALID_PARAM) from None

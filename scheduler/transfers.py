@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..device.cost import Direction, copy_cost, fill_cost
-from ..device.dtypes import Array, DataType, packed_bytes, stored_as
+from ..device.dtypes import Array, DataType, packed_bytes
 from ..device.errors import ArgumentError, Code
 from ..device.layout import Layout, Shape
 from ..device.memory import View
 from .data_buffer import DataBuffer
+from .host_array import HostArray
 from .task import Task
 from .tensor import Tensor, view_on
 
@@ -47,8 +48,7 @@ def copy_task(device: "Device", dst: End, src: End) -> Task:
     direction: Direction = "d2h" if not _on_device(dst) else "d2d" if _on_device(src) else "h2d"
     writes, reads = (((end,) if isinstance(end, View) else ()) for end in (dst, src))
     views = writes + reads
-    row_bytes = min(_row_bytes(view) for view in views)
-    cost = copy_cost(device._host.chip, direction, views[0].nbytes, row_bytes)
+    cost = copy_cost(device._host.chip, direction, views[0].nbytes, _row_bytes(*views))
 
     def copy() -> None:
         source = src.array() if isinstance(src, View) else src
@@ -84,6 +84,8 @@ def to_element(value: Any, dtype: np.dtype[Any], call: str) -> Array:
 
 
 def _end(device: "Device", memory: Memory, call: str) -> End:
+    if isinstance(memory, HostArray) and (tensor := memory.as_tensor()) is not None:
+        memory = tensor  # it is still pinned memory
     if isinstance(memory, np.ndarray):
         return memory
     if not isinstance(memory, DataBuffer):
@@ -113,7 +115,7 @@ def _as_bytes(end: End, call: str, count: int | None = None) -> End:
         raise ArgumentError(f"{call}: the packed bytes of {dtype} are not modelled")
     if not isinstance(end, View):
         return end.reshape(-1).view(np.uint8)[:count]
-    offset = end.layout.offset * stored_as(end.dtype).itemsize
+    offset = end.layout.offset * end.dtype.stored.itemsize
     return View(end.buffer, DataType.UINT8, Layout.dense((count,), offset))
 
 
@@ -127,5 +129,11 @@ def _on_device(end: End) -> bool:
     return isinstance(end, View) and end.buffer.device is not None
 
 
-def _row_bytes(view: View) -> int:
-    return view.nbytes if view.layout.contiguous else packed_bytes(view.layout.row, view.dtype)
+def _row_bytes(first: View, *others: View) -> int:
+    """The longest stretch that is in one piece at every end, walking the first in memory order."""
+    layouts = [view.layout for view in (first, *others)]
+    if not all(layout.contiguous for layout in layouts):
+        strides = first.layout.strides
+        axes = sorted(range(len(strides)), key=lambda axis: -abs(strides[axis]))
+        layouts = [layout.transpose(axes) for layout in layouts]
+    return packed_bytes(min(layout.row for layout in layouts), first.dtype)

@@ -1,6 +1,7 @@
 """The three ways to learn that device work is done: await it, block on it, or poll it."""
 
-from collections.abc import Generator
+import contextlib
+from collections.abc import Generator, Iterator
 from typing import Any
 
 from .host import Host
@@ -24,22 +25,28 @@ class Waitable:
         call = f"await {self._noun}"
         tasks, workers = self._outstanding(call)
         self._host.call(call, self._host.chip.sync_call_ns)
-        await self._host.wait(call, tasks)
-        for worker in workers:
-            worker.raise_failure()
+        with self._waiting(call, tasks, workers):
+            await self._host.wait(call, tasks)
 
     def synchronize(self) -> None:
         """Block the host, and with it the event loop, until the work queued so far is done."""
         call = f"{self._noun}.synchronize"
         tasks, workers = self._outstanding(call)
         self._host.call(call, self._host.chip.sync_call_ns)
-        self._host.block(call, tasks)
-        for worker in workers:
-            worker.raise_failure()
+        with self._waiting(call, tasks, workers):
+            self._host.block(call, tasks)
 
     def query(self) -> bool:
         """Whether the work queued so far is done."""
         call = f"{self._noun}.query"
         tasks, _ = self._outstanding(call)
         self._host.call(call, self._host.chip.query_call_ns)
-        return all(task.done for task in tasks)
+        if done := all(task.done for task in tasks):
+            self._host.hear(tasks)
+        return done
+
+    @contextlib.contextmanager
+    def _waiting(self, call: str, tasks: list[Task], workers: list[Worker]) -> Iterator[None]:
+        yield
+        for worker in workers:
+            worker.raise_failure()

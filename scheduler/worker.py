@@ -4,6 +4,8 @@ from collections import deque
 
 from ..device.cost import CORES, Resource, resources
 from ..device.errors import Code, TaskError
+from .check.findings import allowed
+from .check.order import HOST, Actor
 from .clock import Action, suspend
 from .host import Host, Wake
 from .resources import Bandwidth, Units
@@ -28,6 +30,9 @@ class Worker:
         self.name, self._priority = lane.name, lane.priority
         self._stream = lane.name if lane.kind == "stream" else None
         self._lane = host.recorder.lane(lane)
+        checker = host.checker
+        self.actor = checker.new_actor(lane) if checker else Actor(HOST, lane.kind, lane.name, None)
+        host.workers.append(self)
         self.pending: deque[Task] = deque()
         self.last: Task | None = None
         self._failure: TaskError | None = None
@@ -45,9 +50,13 @@ class Worker:
         host, pending = self._host, self.pending
         if len(pending) >= host.chip.queue_depth:
             oldest = pending[0]
-            host.stall(f"queue of {self.name!r}", lambda: oldest.done, "queue full", (oldest,))
+            host.stall("a full queue", lambda: oldest.done, "queue full", (oldest,))
         task.id, task.call, task.site = host.recorder.next_id(), host.call_id, host.site
-        task.queued_ns = host.clock.now
+        task.queued_ns, task.actor = host.clock.now, self.actor
+        if checker := host.checker:
+            task.known, task.allowed = checker.host_actor.known, allowed.get()
+            if task.kind == "copy":
+                checker.queued_copy(task)
         for view in task.reads + task.writes:
             view.buffer.users += 1
         pending.append(task)
@@ -62,10 +71,13 @@ class Worker:
 
     def close(self) -> None:
         self._coroutine.close()
+        self._host.workers.remove(self)
+        if self._host.checker:
+            self._host.checker.retire(self.actor)
 
     async def _work(self) -> None:
         host, pending = self._host, self.pending
-        clock, recorder = host.clock, host.recorder
+        clock, recorder, chance, checker = host.clock, host.recorder, host.chance, host.checker
         previous: tuple[int, ...] = ()
         while True:
             cause, after = "stream order", previous
@@ -86,10 +98,11 @@ class Worker:
                 if (start := clock.now) > ready:
                     cause = "cores" if cost.resource in CORES else "copy engine"
                     after = (units.released_by,)
-            if cost.memory_bytes and cost.ns:
-                await self._hardware.bandwidth.use(cost, cost.ns)
-            elif cost.ns:
-                await suspend(cost.ns)
+            ns = chance.latency(cost.ns) if chance else cost.ns
+            if cost.memory_bytes and ns:
+                await self._hardware.bandwidth.use(cost, ns)
+            elif ns:
+                await suspend(ns)
             if cores:
                 units.release(task, cores)
             if recorder.on:
@@ -101,6 +114,8 @@ class Worker:
                 recorder.spans.append(span)
                 if recorder.pipes and task.pipeline and cores:
                     recorder.add_pipes(span, task.pipeline, cores)
+            if checker:
+                checker.ran(task, ready)
             self._finish(task)
 
     def _finish(self, task: Task) -> None:
@@ -119,10 +134,12 @@ class Worker:
 
     def _run(self, task: Task, run: Action) -> None:
         host = self._host
-        outer, host.refusal = host.refusal, _IN_TASK
+        outer, host.refusal, host.in_task = host.refusal, _IN_TASK, task
         try:
             host.waking(Wake("device", (task.id,), task.queued_ns, host.clock.now), run)
-        except Exception as error:
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:
             site = host.sites.table[task.site]
             self._failure = TaskError(
                 f"{task.name!r} failed on {self.name!r}: {type(error).__name__}: {error}\n"
@@ -131,4 +148,4 @@ class Worker:
             )
             self._failure.__cause__ = error
         finally:
-            host.refusal = outer
+            host.refusal, host.in_task = outer, None

@@ -29,7 +29,7 @@ def simulate(round_chip):
     """Runs `program(dev)`, async or not, on the round chip, and gives the finished simulation."""
 
     def simulate(program, constants=None, **options):
-        sim = npu.Simulation(round_chip(**constants or {}), **options)
+        sim = npu.Simulation(round_chip(**constants or {}), **{"check": "collect"} | options)
         if inspect.iscoroutinefunction(program):
             sim.run(lambda: program(npu.get_device()))
         else:
@@ -43,7 +43,7 @@ def simulate(round_chip):
 @pytest.fixture
 def dev(round_chip):
     """The device of a blocking simulation of the round chip."""
-    with npu.Simulation(round_chip()):
+    with npu.Simulation(round_chip(), check="collect"):
         yield npu.get_device()
 
 

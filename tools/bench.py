@@ -47,9 +47,21 @@ async def _opaque_tasks() -> None:
     await device
 
 
+async def _tasks_that_write() -> None:
+    device = get_device()
+    streams = [device.stream() for _ in range(_STREAMS)]
+    rows = device.empty((_STEPS * _STREAMS, 64), "float32")
+    for step in range(_STEPS):
+        for index, stream in enumerate(streams):
+            stream.task("work", _duration_us(step, index), writes=[rows[step * _STREAMS + index]])
+    await device
+
+
 _WORK: dict[str, Callable[[], object]] = {
     "SimPy's bare queues": _bare_queues,
-    "npuloop, trace on": lambda: Simulation().run(_opaque_tasks),
+    "npuloop, trace on": lambda: Simulation(check="off").run(_opaque_tasks),
+    "  and checks on": lambda: Simulation().run(_opaque_tasks),
+    "  and a new row written by each": lambda: Simulation().run(_tasks_that_write),
 }
 
 

@@ -16,9 +16,8 @@ from ..device.errors import ArgumentError, NpuError
 from ..scheduler.simulation import Simulation
 from ..scheduler.trace.summary import summarize
 from ..scheduler.trace.trace import Trace
-from . import demos
+from . import demos, runs
 from .reports import chip_report, chips_report, summary_report
-from .runner import describe, run_script
 from .terminal import console, printable
 from .timeline import Timeline
 
@@ -56,25 +55,31 @@ def run(
     seed: Annotated[int | None, Option(help="0 is the nominal schedule.")] = None,
     values: Annotated[bool | None, Option(help="Compute values, or only time and order.")] = None,
     pipes: Annotated[bool | None, Option(help="Trace the pipes of every core.")] = None,
+    check: Annotated[str | None, Option(help="raise, collect or off.")] = None,
+    strict: Annotated[bool | None, Option("--strict", help="Fail on advice too.")] = None,
+    cancel_at: Annotated[int | None, Option(help="Cancel the task at this await.")] = None,
+    explore: Annotated[int | None, Option(min=1, help="Run under this many seeds.")] = None,
+    cancel: Annotated[bool, Option("--cancel", help="Explore cancelling each await.")] = False,
+    jobs: Annotated[int, Option(min=1, help="Processes to explore with.")] = 1,
 ) -> None:
     """Run a script. The options are the defaults of any Simulation that it opens."""
     defaults = _given(chip=chip, devices=devices, seed=seed, values=values, pipes=pipes)
+    defaults |= _given(check=check, strict=strict, cancel_at=cancel_at)
     Simulation(**defaults)  # so that a bad option is bad usage, not the program's failure
-    if output and not output.parent.is_dir():
-        raise ArgumentError(f"cannot write {output}: there is no folder {output.parent}")
-    outcome = run_script(program, arguments or [], defaults)
-    traces = [each.trace for each in outcome.simulations if each._host.recorder.on]
-    traces = [trace for trace in traces if trace.select(kind="host")] or traces[:1]
-    if outcome.error:
-        print(describe(outcome.error), file=sys.stderr)
-    elif not traces:
-        print(f"{program} left no trace", file=sys.stderr)
-    for number, trace in enumerate(traces, 1):
-        if not outcome.error:
-            console(stderr=True).print(Timeline(trace))
-        if output:
-            _save(trace, output if number == 1 else output.with_stem(f"{output.stem}-{number}"))
-    raise typer.Exit(1 if outcome.error else 0)
+    if explore or cancel:
+        if output or seed is not None or cancel_at is not None:
+            raise ArgumentError("-o, --seed and --cancel-at are for one run, not for exploring")
+        failed = runs.explore(program, arguments or [], defaults, explore or 1, cancel, jobs)
+    else:
+        if output and (output.is_dir() or output.resolve() == program.resolve()):
+            raise ArgumentError(f"cannot write {output}: it is a folder, or the program itself")
+        if output and not output.parent.is_dir():
+            raise ArgumentError(f"cannot write {output}: there is no folder {output.parent}")
+        failed, traces = runs.once(program, arguments or [], defaults)
+        for number, trace in enumerate(traces, 1):
+            if output:
+                _save(trace, output.with_stem(f"{output.stem}-{number}") if number > 1 else output)
+    raise typer.Exit(failed)
 
 
 @app.command()

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import contextvars
 import functools
+import io
 import runpy
 import sys
 import traceback
@@ -12,8 +13,10 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from ..device.errors import NpuError
+from ..device.errors import DeadlockError, NpuError
+from ..scheduler.check.findings import CheckError
 from ..scheduler.context import Launcher, current, launcher
+from ..scheduler.explore import verdict
 from ..scheduler.loop import VirtualLoop
 from ..scheduler.simulation import Simulation
 from ..scheduler.sites import is_library
@@ -43,7 +46,9 @@ def _run_script(path: Path, arguments: list[str], defaults: dict[str, Any]) -> O
     with (
         mock.patch.object(sys, "argv", [str(path), *arguments]),
         mock.patch.object(sys, "path", [str(path.resolve().parent), *sys.path]),
-        mock.patch.object(asyncio.events, "new_event_loop", lambda: VirtualLoop(current()._host)),
+        mock.patch.object(asyncio.events, "new_event_loop", _new_loop),
+        mock.patch.object(asyncio, "new_event_loop", _new_loop),
+        contextlib.chdir("."),
     ):
         try:
             with provided:
@@ -51,6 +56,19 @@ def _run_script(path: Path, arguments: list[str], defaults: dict[str, Any]) -> O
         except (Exception, SystemExit, asyncio.CancelledError) as raised:
             error = raised
     return Outcome(offer.opened, error)
+
+
+def _new_loop() -> VirtualLoop:
+    return VirtualLoop(current()._host)
+
+
+def attempt(
+    path: Path, arguments: list[str], defaults: dict[str, Any], seed: int, cancel_at: int | None
+) -> tuple[BaseException | None, int]:
+    """One run of an exploration, with the program's own output set aside."""
+    with contextlib.redirect_stdout(io.StringIO()):
+        outcome = run_script(path, arguments, defaults | {"seed": seed, "cancel_at": cancel_at})
+    return verdict(outcome.simulations, outcome.error)
 
 
 def _run_as_main(path: Path) -> None:
@@ -72,12 +90,17 @@ def _user_frames(error: BaseException) -> list[traceback.FrameSummary]:
 
 def describe(error: BaseException) -> str:
     """Our own errors say enough without a traceback. Others get the program's part of theirs."""
-    frames = _user_frames(error)
+    frames, notes = _user_frames(error), getattr(error, "__notes__", ())
     if isinstance(error, SystemExit):
-        return f"the program exited with {error.code!r}"
+        return (
+            f"the program exited with {error.code}" if isinstance(error.code, int) else str(error)
+        )
+    if isinstance(error, BaseExceptionGroup):
+        return "\n".join([*map(describe, error.exceptions), *notes])
     if isinstance(error, NpuError):
-        at = f"{frames[-1].filename}:{frames[-1].lineno}: " if frames else ""
-        return "\n".join([f"{at}{error}", *getattr(error, "__notes__", ())])
+        placed = not frames or isinstance(error, CheckError | DeadlockError)
+        at = "" if placed else f"{frames[-1].filename}:{frames[-1].lineno}: "
+        return "\n".join([f"{at}{error}", *notes])
     report = traceback.TracebackException.from_exception(error)
     report.stack = traceback.StackSummary.from_list(frames)
     return "".join(report.format()).rstrip()

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from rich.cells import cell_len
+from rich.columns import Columns
 from rich.console import Console, ConsoleOptions, RenderResult
 from rich.text import Text
 
@@ -38,7 +39,8 @@ class Timeline:
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         trace = self._trace
         chip = printable(str(trace.chip.get("name")))
-        yield Text(f"{show_time(trace.duration_ns)} of simulated time on {chip}", "bold")
+        bent = f", perturbed by seed {trace.seed}" if trace.seed else ""
+        yield Text(f"{show_time(trace.duration_ns)} of simulated time on {chip}{bent}", "bold")
         groups = {
             "host": list(self._host_rows()),
             "streams": list(self._stream_rows()),
@@ -64,7 +66,7 @@ class Timeline:
                 yield line.append(percent(spans.busy_ns, trace.duration_ns).rjust(_SHARE_WIDTH))
         key = [f"{full} {look}" for look, (full, _, _) in _LOOKS.items()]
         scale = f"▄ ░ ╌ under half of a {show_time(self._duration_ns / width)} column"
-        yield Text("  ".join([*key, scale]), "dim")
+        yield Columns([Text(entry, "dim") for entry in (*key, scale)], padding=(0, 2))
 
     def _host_rows(self) -> Iterator[Row]:
         lanes = self._by_lane("host", "blocked")

@@ -1,8 +1,12 @@
 """A set of spans, and the time that they cover."""
 
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from .model import WAITS, Span
+
+if TYPE_CHECKING:
+    from .trace import Trace
 
 Intervals = list[tuple[int, int]]
 
@@ -10,7 +14,7 @@ Intervals = list[tuple[int, int]]
 class Selection(tuple[Span, ...]):
     """Spans, in the order they start."""
 
-    __slots__ = ()
+    trace: "Trace | None" = None
 
     @property
     def busy_ns(self) -> int:

@@ -20,7 +20,7 @@ class _Named(Protocol):
 class Trace:
     def __init__(self, header: Header, body: Block) -> None:
         self._header, self._body = header, body
-        self.chip, self.devices = header.chip, header.devices
+        self.chip, self.devices, self.seed = header.chip, header.devices, header.seed
         self.lanes, self.sites, self.memory = body.lanes, body.sites, body.memory
 
     @staticmethod
@@ -52,7 +52,7 @@ class Trace:
     ) -> Selection:
         """The spans that match everything given. A stream is matched by its name."""
         stream = getattr(stream, "name", stream)
-        return Selection(
+        selection = Selection(
             span
             for span in self.spans
             if (stream is None or span.stream == stream)
@@ -60,6 +60,8 @@ class Trace:
             and (name is None or span.name == name)
             and (device is None or self.lanes[span.lane].device == device)
         )
+        selection.trace = self
+        return selection
 
     def __repr__(self) -> str:
         return f"<Trace of {len(self.spans)} spans over {show_time(self.duration_ns)}>"

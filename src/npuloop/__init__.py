@@ -12,10 +12,12 @@ from .device.errors import (
     TraceError,
 )
 from .scheduler.api import annotate, get_device, host_work, pinned, pinned_empty
+from .scheduler.check.findings import CheckError, Finding, allow
 from .scheduler.context import current
 from .scheduler.data_buffer import DataBuffer
 from .scheduler.device import Device
 from .scheduler.event import Event
+from .scheduler.explore import explore
 from .scheduler.simulation import Simulation, run
 from .scheduler.stream import Stream
 from .scheduler.tensor import Tensor
@@ -23,11 +25,13 @@ from .scheduler.trace.trace import Trace
 
 __all__ = [
     "ArgumentError",
+    "CheckError",
     "DataBuffer",
     "DataType",
     "DeadlockError",
     "Device",
     "Event",
+    "Finding",
     "Format",
     "MallocPolicy",
     "NpuError",
@@ -38,8 +42,10 @@ __all__ = [
     "Tensor",
     "Trace",
     "TraceError",
+    "allow",
     "annotate",
     "current",
+    "explore",
     "get_device",
     "host_work",
     "ops",

@@ -61,7 +61,7 @@ def test_what_was_never_written_is_nan(simulate, dtype, size):
 def test_host_ram_follows_what_is_written():
     program = """
 import numpy as np, npuloop as npu
-with npu.Simulation():
+with npu.Simulation(check="collect"):
     dev = npu.get_device()
     x = dev.empty((60, 2**28), np.float32)
     dev.default_stream.fill(x[:, 12345], 2)

@@ -1,0 +1,1 @@
+"""Finds races and other faults from the order of tasks, never from their timing."""

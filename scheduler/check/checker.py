@@ -1,0 +1,188 @@
+"""Judges each access to memory against the order that the program set up.
+
+A task is checked when it runs, against what the host knew when it queued it.
+"""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ...device.dtypes import DataType, poison
+from ...device.footprint import Footprint, Runs
+from ...device.layout import Layout
+from ...device.memory import Buffer, View
+from ..task import Task
+from ..trace.model import Lane
+from .findings import Findings, Kinds, allowed
+from .history import Access, History, history_of
+from .order import HOST, Actor, Known, merged
+from .snapshots import Snapshots
+from .waits import Waits
+from .wording import Reporter
+
+if TYPE_CHECKING:
+    from ..host import Host
+
+
+class Checker:
+    def __init__(self, host: "Host", strict: Kinds) -> None:
+        self._host, self._clock = host, host.clock
+        self.findings = Findings(strict)
+        self._reporter = Reporter(self.findings, host.sites.table)
+        self._snapshots = Snapshots(self._reporter)
+        self.host_actor = Actor(HOST, "host", "host", None)
+        self._slots = 0
+        self._spare_slots: list[int] = []
+        self.waits = Waits(host, self.findings, self.host_actor)
+
+    def new_actor(self, lane: Lane) -> Actor:
+        if not self._spare_slots:
+            self._slots += 1
+            self._spare_slots.append(self._slots)
+        return Actor(self._spare_slots.pop(), lane.kind, lane.name, lane.device)
+
+    def retire(self, actor: Actor) -> None:
+        """The host has heard all that `actor` did, so whoever takes its slot comes after it."""
+        self.waits.conclude(actor)
+        self._spare_slots.append(actor.slot)
+
+    def queued_copy(self, task: Task) -> None:
+        for view in task.reads:
+            if view.buffer.device is None and self._host.values and view.layout.size:
+                history_of(view.buffer)
+                self._snapshots.queued(view, self._access_by(task, view.footprint(), False))
+
+    def ran(self, task: Task, ready_ns: int) -> None:
+        actor = task.actor
+        if task.known is not actor.from_host:
+            actor.inherit(task.known)
+        if awaited := task.awaits:
+            self.waits.ended(actor, task.site, ready_ns, actor.known, task.allowed, awaited)
+            actor.follow(awaited.known, awaited.actor.slot, awaited.id)
+        elif self.waits.open:
+            self.waits.task_ran(task, ready_ns)
+        actor.latest, task.known = task.id, actor.known
+        for view in task.reads:
+            self._check(view.buffer, self._access_by(task, view.footprint(), False), actor.known)
+            if view.buffer in self._snapshots.open:
+                self._snapshots.ran(view.buffer, task.id)
+        for view in task.writes:
+            self._check(view.buffer, self._access_by(task, view.footprint(), True), actor.known)
+        if task.cost.ns:
+            self.waits.last_work[actor.slot] = task
+        if task.kind == "callback":  # it runs on the host, and may tell any task there
+            self._learn([task])
+
+    def heard(self, tasks: Sequence[Task]) -> None:
+        """The host knows that `tasks` are done."""
+        if self.waits.open and any(task.actor.kind == "stream" for task in tasks):
+            self.waits.conclude(self.host_actor)
+        self._learn(tasks)
+
+    def _learn(self, tasks: Sequence[Task]) -> None:
+        for task in tasks:
+            self.host_actor.follow(task.known, task.actor.slot, task.id)
+        if self._snapshots.open:
+            self._snapshots.heard(self.host_actor.known)
+
+    def abandoned(self, tasks: Sequence[Task], site: int) -> None:
+        for task in tasks:
+            self._reporter.abandoned[task.actor.slot] = task.id, site
+
+    def host_access(self, buffer: Buffer, footprint: Footprint, writes: bool, name: str) -> None:
+        host, now, known = self._host, self._clock.now, self.host_actor.known
+        site = host.sites.caller(2)
+        if task := host.in_task:
+            access = Access(footprint, writes, task.actor, task.id, name, site, now, task.allowed)
+            known = merged(known, task.known) | {HOST: host.recorder.next_id()}
+        else:
+            id = host.recorder.next_id()
+            access = Access(footprint, writes, self.host_actor, id, name, site, now, allowed.get())
+            self.waits.host_accessed(buffer, access)
+        # Every task that is queued from now on comes after it, so only those pending can race.
+        self._check(buffer, access, known, keep=buffer.users > 0)
+
+    def written_at_birth(self, buffer: Buffer) -> None:
+        history_of(buffer).written.whole = True
+
+    def expose(self, buffer: Buffer) -> None:
+        if (history := history_of(buffer)).exposed_at is None:
+            history.exposed_at = self._host.sites.caller(2)
+            self._snapshots.exposed(buffer)
+
+    def free(self, buffer: Buffer) -> None:
+        host, history, size = self._host, history_of(buffer), buffer.stored_bytes
+        free = Access(
+            Footprint(0, size, size), True, self.host_actor, host.call_id, "free", host.site,
+            self._clock.now, allowed.get(),
+        )  # fmt: skip
+        if history.freed_by:
+            return self._reporter.use_after_free(buffer, free, history.freed_by)
+        for index in (history.writes, history.reads):
+            for use in index.unordered(free, self.host_actor.known):
+                self._reporter.use_after_free(buffer, use, free)
+        buffer.history = History(size)
+        buffer.history.freed_by = free
+        return None
+
+    def settle(self) -> None:
+        """Report what was waiting for more evidence."""
+        self._snapshots.heard(None)
+        for actor in list(self.waits.open):
+            self.waits.conclude(actor)
+
+    def _access_by(self, task: Task, footprint: Footprint, writes: bool) -> Access:
+        now = self._clock.now
+        return Access(
+            footprint, writes, task.actor, task.id, task.name, task.site, now, task.allowed
+        )
+
+    def _check(self, buffer: Buffer, access: Access, known: Known, keep: bool = True) -> None:
+        history, footprint = buffer.history or history_of(buffer), access.footprint
+        if not footprint.run:
+            return
+        if history.freed_by:
+            self._reporter.use_after_free(buffer, access, history.freed_by)
+            return
+        rivals = history.writes.unordered(access, known)
+        if access.writes:
+            index = history.writes
+            if history.reads.size:
+                rivals += history.reads.unordered(access, known)
+            if not history.written.whole:
+                history.written.add(footprint)
+            if buffer in self._snapshots.open:
+                self._snapshots.written(buffer, footprint)
+        else:
+            index = history.reads
+            if (missing := history.written.missing(footprint)) and _unwritten(buffer, missing):
+                access.unwritten = self._reporter.uninitialized(buffer, access, missing)
+        for rival in rivals:
+            self._reporter.race(buffer, rival, access)
+            if rival.unwritten and not history.written.missing(rival.footprint):
+                self.findings.withdraw(rival.unwritten)  # the read was merely early
+        if keep:
+            index.add(access)
+            if index.size > history.prune_at:
+                history.prune(self._known_to_all())
+
+    def _known_to_all(self) -> Known:
+        """What every pending task, and so every future one, is known to come after."""
+        heads = [worker.pending[0] for worker in self._host.workers if worker.pending]
+        if not heads:
+            return self.host_actor.known
+        oldest = min(heads, key=lambda task: task.id)
+        from_host = oldest.actor.from_host if oldest.actor.latest == oldest.id else oldest.known
+        return (from_host or {}) | {HOST: oldest.id}
+
+
+def _unwritten(buffer: Buffer, missing: Runs) -> bool:
+    """With a view out, the host may have written unseen. Only a NaN of poison disproves it."""
+    if buffer.history.exposed_at is None:
+        return True
+    if buffer.storage is None or "float" not in str(buffer.dtype) or buffer.dtype.bits < 16:
+        return False
+    start, stop = int(missing[0][0]), int(missing[1][0])
+    first_gap = View(buffer, DataType.UINT8, Layout.dense((stop - start,), start))
+    return bool(np.all(first_gap.array() == poison(buffer.dtype)))

@@ -1,0 +1,53 @@
+"""Which bytes of an allocation have ever been written."""
+
+import numpy as np
+
+from ...device.footprint import MOST_RUNS, Footprint, Runs, gaps, merge
+
+_NOTHING: Runs = np.empty(0, np.int64), np.empty(0, np.int64)
+_FEWEST_TO_FOLD = 1024
+
+
+class Coverage:
+    """A footprint of over `MOST_RUNS` runs errs towards silence: as a write it covers its gaps
+    too, and as a read it passes once anything has been written."""
+
+    __slots__ = ("_recent", "_runs", "_size", "whole")
+
+    def __init__(self, size: int) -> None:
+        self._size, self.whole = size, False
+        self._runs = _NOTHING
+        # Folded into the runs only when a read needs it, since most reads repeat some write.
+        self._recent: set[Footprint] = set()
+
+    def add(self, footprint: Footprint) -> None:
+        if footprint.run == self._size:
+            self.whole = True
+            return
+        self._recent.add(footprint)
+        if len(self._recent) > _FEWEST_TO_FOLD + len(self._runs[0]):
+            self._fold()
+
+    def missing(self, footprint: Footprint) -> Runs | None:
+        if self.whole or footprint in self._recent:
+            return None
+        self._fold()
+        if self.whole or (footprint.count > MOST_RUNS and len(self._runs[0])):
+            return None
+        missing = gaps(footprint.intervals(), self._runs)
+        return missing if len(missing[0]) else None
+
+    def _fold(self) -> None:
+        if not self._recent:
+            return
+        plain = [footprint for footprint in self._recent if not footprint.repeats]
+        starts = np.array([footprint.start for footprint in plain], np.int64)
+        stops = np.array([footprint.stop for footprint in plain], np.int64)
+        parts = [self._runs, (starts, stops)]
+        for footprint in sorted(self._recent.difference(plain), key=lambda each: each.start):
+            parts.append(footprint.intervals())
+            if sum(len(part[0]) for part in parts[2:]) > MOST_RUNS or len(parts) > 64:
+                parts = [merge(parts), _NOTHING]
+        self._runs = merge(parts)
+        self._recent.clear()
+        self.whole = self._runs[1][0] - self._runs[0][0] == self._size

@@ -1,0 +1,158 @@
+"""The accesses to one allocation that a later access could still race with."""
+
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+from msgspec import Struct
+
+from ...device.footprint import Footprint
+from ...device.memory import Buffer
+from .coverage import Coverage
+from .findings import Finding, Kinds
+from .order import HOST, Actor, Known
+
+_Cell = TypeVar("_Cell")
+_FIRST_PRUNING = 64
+
+
+class Access(Struct, gc=False):
+    footprint: Footprint
+    writes: bool
+    actor: Actor
+    id: int
+    name: str
+    site: int
+    ns: int
+    allowed: Kinds
+    unwritten: Finding | None = None
+    """The report that this read came before any write, which a race may yet explain."""
+
+
+class Index:
+    """Accesses, found by the bytes that they touch, at a cost that does not grow with their number.
+
+    Each is filed in a grid whose cells are just larger than it is. A strided one is filed again by
+    where it falls within its period, so that the columns of a matrix land in different cells.
+    """
+
+    __slots__ = ("_grids", "latest", "size")
+
+    def __init__(self) -> None:
+        self._grids: dict[tuple[int, int, int], dict[int, dict[object, Access]]] = {}
+        self.latest: Known = {}
+        self.size = 0
+
+    def add(self, access: Access) -> None:
+        footprint, slot = access.footprint, access.actor.slot
+        start, period, run = footprint.start, footprint.period, footprint.run
+        shape = period, (footprint.stop - start - 1).bit_length(), (run - 1).bit_length()
+        number = start >> shape[1]
+        if period:
+            number = number * period + (start % period >> shape[2])
+        if (grid := self._grids.get(shape)) is None:
+            grid = self._grids[shape] = {}
+        self.latest[slot] = access.id
+        # An access stands in for an earlier one that it covers, from the same actor and line:
+        # whatever races with that races with this.
+        key: object = start, footprint.repeats, slot, access.site
+        if (cell := grid.get(number)) is None:
+            grid[number] = {key: access}
+            self.size += 1
+            return
+        if (earlier := cell.get(key)) and earlier.footprint.run > run:
+            earlier = cell.get(key := (key, run))
+        self.size += earlier is None
+        cell[key] = access
+
+    def overlapping(self, footprint: Footprint) -> list[Access]:
+        start, stop, found = footprint.start, footprint.stop, []
+        for (period, extent_bits, run_bits), grid in self._grids.items():
+            numbers = range(
+                start - (1 << extent_bits) + 1 >> extent_bits, (stop - 1 >> extent_bits) + 1
+            )
+            if period:
+                cells = _folded(grid, numbers, footprint, period, run_bits)
+            else:
+                cells = map(grid.get, numbers) if len(numbers) < len(grid) else grid.values()
+            for cell in cells:
+                if cell:
+                    for access in cell.values():
+                        other = access.footprint
+                        if other.start < stop and start < other.stop and footprint.overlaps(other):
+                            found.append(access)
+        return found
+
+    def unordered(self, access: Access, known: Known) -> list[Access]:
+        """The overlapping accesses that are not known to come before `access`."""
+        for slot, id in self.latest.items():
+            if not _before(slot, id, access, known):
+                return [
+                    other
+                    for other in self.overlapping(access.footprint)
+                    if not _before(other.actor.slot, other.id, access, known)
+                ]
+        return []
+
+    def without(self, known: Known) -> "Index":
+        if not self.latest.keys() & known.keys():
+            return self
+        kept = Index()
+        accesses = [a for grid in self._grids.values() for c in grid.values() for a in c.values()]
+        for access in sorted(accesses, key=lambda access: access.id):
+            if access.id > known.get(access.actor.slot, 0):
+                kept.add(access)
+        return kept
+
+
+def _before(slot: int, id: int, access: Access, known: Known) -> bool:
+    if slot == access.actor.slot or (slot == HOST and id < access.id):
+        return True
+    return id <= known.get(slot, 0)
+
+
+def _folded(
+    grid: dict[int, _Cell], numbers: range, footprint: Footprint, period: int, run_bits: int
+) -> Iterable[_Cell | None]:
+    """The cells among `numbers` that could hold something at `footprint`'s place in the period."""
+    reach = footprint.run + sum(
+        stride * (count - 1) for stride, count in footprint.repeats if stride % period
+    )
+    first = (footprint.start - (1 << run_bits) + 1) % period
+    last = first + min(reach + (1 << run_bits) - 2, period - 1)
+    places = [range(first >> run_bits, (min(last, period - 1) >> run_bits) + 1)]
+    places += [range((last - period >> run_bits) + 1)] * (last >= period)
+    if len(numbers) * sum(map(len, places)) >= len(grid):
+        return grid.values()
+    each = {place for stretch in places for place in stretch}
+    return [grid.get(number * period + place) for number in numbers for place in sorted(each)]
+
+
+class History:
+    __slots__ = ("exposed_at", "freed_by", "prune_at", "reads", "writes", "written")
+
+    def __init__(self, size: int) -> None:
+        self.reads, self.writes = Index(), Index()
+        self.written = Coverage(size)
+        self.freed_by: Access | None = None
+        self.exposed_at: int | None = None
+        """Where the host first took a numpy view, through which it may act unseen."""
+        self.prune_at = _FIRST_PRUNING
+
+    def conflicts(self, footprint: Footprint, writes: bool) -> Iterator[Access]:
+        """The accesses that one of `footprint` must be ordered with, whether it is or not."""
+        yield from self.writes.overlapping(footprint)
+        if writes:
+            yield from self.reads.overlapping(footprint)
+
+    def prune(self, known_to_all: Known) -> None:
+        self.reads, self.writes = (
+            self.reads.without(known_to_all),
+            self.writes.without(known_to_all),
+        )
+        self.prune_at = max(2 * max(self.reads.size, self.writes.size), _FIRST_PRUNING)
+
+
+def history_of(buffer: Buffer) -> History:
+    history: History = buffer.history or History(buffer.stored_bytes)
+    buffer.history = history
+    return history

@@ -1,0 +1,86 @@
+"""The backstop for host writes that go round the checker, as through `np.asarray`.
+
+Once a view of pinned memory is out, the source of each copy from it is fingerprinted when the copy
+is queued, and must be the same when the copy runs and when the host hears that it has.
+"""
+
+import zlib
+from collections import defaultdict, deque
+
+import numpy as np
+from msgspec import Struct
+
+from ...device.footprint import Footprint
+from ...device.memory import Buffer, View
+from .history import Access
+from .order import Known
+from .wording import Reporter
+
+# A host that never waits must not make the list grow for ever.
+_MOST_DONE = 64
+
+
+class _Snapshot(Struct, eq=False):
+    view: View
+    copy: Access
+    fingerprint: int | None = None
+
+
+class Snapshots:
+    def __init__(self, reporter: Reporter) -> None:
+        self._reporter = reporter
+        self.open: dict[Buffer, dict[int, _Snapshot]] = {}
+        """By source, then by the copy's id."""
+        self._done: dict[int, deque[_Snapshot]] = defaultdict(deque)
+
+    def queued(self, view: View, copy: Access) -> None:
+        snapshot = self.open.setdefault(view.buffer, {})[copy.id] = _Snapshot(view, copy)
+        if view.buffer.history.exposed_at is not None:
+            snapshot.fingerprint = _fingerprint(view)
+
+    def exposed(self, buffer: Buffer) -> None:
+        for snapshot in self.open.get(buffer, {}).values():
+            snapshot.fingerprint = _fingerprint(snapshot.view)
+
+    def written(self, buffer: Buffer, footprint: Footprint) -> None:
+        """A write that the checker saw is judged by order, and must not be blamed here too."""
+        for snapshot in list(self.open[buffer].values()):
+            if snapshot.copy.footprint.overlaps(footprint):
+                self._close(snapshot)
+
+    def ran(self, buffer: Buffer, id: int) -> None:
+        if snapshot := self.open[buffer].get(id):
+            self._compare(snapshot)
+            done = self._done[snapshot.copy.actor.slot]
+            done.append(snapshot)
+            if len(done) > _MOST_DONE:
+                self._settle(done.popleft())
+
+    def heard(self, known: Known | None) -> None:
+        """The host has heard of the copies that `known` covers, or the run is over."""
+        for slot, done in self._done.items():
+            while done and (known is None or done[0].copy.id <= known.get(slot, 0)):
+                self._settle(done.popleft())
+
+    def _settle(self, snapshot: _Snapshot) -> None:
+        if snapshot.copy.id in self.open.get(snapshot.view.buffer, ()):
+            self._compare(snapshot)
+            self._close(snapshot)
+
+    def _compare(self, snapshot: _Snapshot) -> None:
+        buffer = snapshot.view.buffer
+        if snapshot.fingerprint is None or buffer.freed:
+            return
+        if snapshot.fingerprint != _fingerprint(snapshot.view):
+            snapshot.fingerprint = None
+            self._reporter.unseen_write(buffer, snapshot.copy, buffer.history.exposed_at)
+
+    def _close(self, snapshot: _Snapshot) -> None:
+        snapshots = self.open[snapshot.view.buffer]
+        del snapshots[snapshot.copy.id]
+        if not snapshots:
+            del self.open[snapshot.view.buffer]
+
+
+def _fingerprint(view: View) -> int:
+    return zlib.crc32(np.ascontiguousarray(view.array()).reshape(-1).view(np.uint8).data)

@@ -1,0 +1,127 @@
+"""The words of the reports on memory: what happened to which bytes, and what would fix it."""
+
+import numpy as np
+
+from ...device.dtypes import packed_bytes
+from ...device.footprint import Runs, common
+from ...device.memory import Buffer
+from ..trace.model import Site
+from .findings import Finding, Findings, Party
+from .history import Access
+from .order import Actor
+
+
+def region(buffer: Buffer, runs: Runs) -> str:
+    """The smallest slice of the tensor that holds `runs`, and their bytes."""
+    item, shape = buffer.dtype.stored.itemsize, buffer.whole.shape or (1,)
+    firsts, lasts = runs[0] // item, (runs[1] - 1) // item
+    slices, wrapped = [], False
+    for size, low, high in zip(
+        shape, np.unravel_index(firsts, shape), np.unravel_index(lasts, shape), strict=True
+    ):
+        slices.append(f"0:{size}" if wrapped else f"{low.min()}:{high.max() + 1}")
+        wrapped = wrapped or bool((low != high).any())
+    start, stop = int(runs[0].min()), int(runs[1].max())
+    if buffer.dtype.bits < 8:
+        start, stop = start * buffer.dtype.bits // 8, packed_bytes(stop, buffer.dtype)
+    within = "within " if len(firsts) > 1 else ""
+    return f"{buffer.name}[{', '.join(slices)}] ({within}bytes {start}-{stop})"
+
+
+def place(actor: Actor) -> str:
+    if actor.kind == "stream":
+        return f"on {actor.name!r}"
+    return "by the host" if actor.kind == "host" else "by a blocking copy"
+
+
+def host_wait(actor: Actor) -> str:
+    return f"await {actor.variable} (or {actor.variable}.synchronize())"
+
+
+class Reporter:
+    def __init__(self, findings: Findings, sites: list[Site]) -> None:
+        self._findings, self._sites = findings, sites
+        self.abandoned: dict[int, tuple[int, int]] = {}
+        """By slot: the id and the site of the latest await for that actor that was cancelled."""
+
+    def race(self, buffer: Buffer, one: Access, other: Access) -> None:
+        first, second = sorted((one, other), key=lambda access: access.id)
+        kind = "race" if first.actor.kind == second.actor.kind == "stream" else "host-race"
+        if kind in first.allowed or kind in second.allowed:
+            return
+        parties = [self._party(first), self._party(second)]
+        fix = self._ordering(first, second)
+        if found := self._findings.find(kind, (site for *_, site in parties)):
+            found.count += 1
+            # A loop can race both ways round, and each way needs its own wait.
+            if [site for *_, site in found._parties] != [site for *_, site in parties]:
+                found._fixes[1:] = found._fixes[1:] or [fix]
+            return
+        headline = (
+            f"{region(buffer, common(first.footprint, second.footprint))} is {_verb(second)} "
+            f"{place(second.actor)} with no order after its {parties[0][0]} {place(first.actor)}"
+        )
+        self._findings.add(kind, headline, parties, fix)
+
+    def _ordering(self, first: Access, second: Access) -> str:
+        earlier, later = first.actor, second.actor
+        before = f"before {self._sites[second.site].brief}, add"
+        if later.kind == "stream" and earlier.device == later.device:
+            alike = later.variable == earlier.variable  # both were made by one line
+            waiter, waited = (each.name if alike else each.variable for each in (later, earlier))
+            return f"{before} {waiter}.wait({waited}.record())"
+        awaited, site = self.abandoned.get(earlier.slot, (0, 0))
+        if first.id <= awaited:
+            return (
+                f"{before} {host_wait(earlier)}. The await at {self._sites[site].brief} was "
+                "cancelled, but the work ran on: wait again, shielded, before giving the memory up"
+            )
+        return f"{before} {host_wait(earlier)}"
+
+    def use_after_free(self, buffer: Buffer, use: Access, free: Access) -> None:
+        if "use-after-free" in use.allowed | free.allowed:
+            return
+        bytes_used, at = region(buffer, use.footprint.intervals()), self._sites[free.site].brief
+        parties = [self._party(free), self._party(use)]
+        if use.name == free.name == "free":
+            headline = f"{buffer.name} is freed twice"
+            fix = "remove one of the two calls"
+        elif use.id > free.id:
+            headline = f"{bytes_used} is {_verb(use)} {place(use.actor)} after it was freed"
+            fix = f"remove the free at {at}: a dropped tensor returns once its work is done"
+        else:
+            parties.reverse()
+            headline = (
+                f"{bytes_used} is freed with no order after its {parties[0][0]} {place(use.actor)}"
+            )
+            fix = f"{self._ordering(use, free)}, or drop the tensor instead of freeing it"
+        self._findings.add("use-after-free", headline, parties, fix)
+
+    def uninitialized(self, buffer: Buffer, read: Access, missing: Runs) -> Finding | None:
+        if "uninitialized" in read.allowed:
+            return None
+        return self._findings.add(
+            "uninitialized",
+            f"{region(buffer, missing)} is read {place(read.actor)}, but was never written",
+            [self._party(read)],
+            f"before {self._sites[read.site].brief}, write those elements, or read only the rest; "
+            "a stream.task that writes them must list the tensor in writes=",
+        )
+
+    def unseen_write(self, buffer: Buffer, copy: Access, exposed_at: int) -> None:
+        if "host-race" not in copy.allowed:
+            self._findings.add(
+                "host-race",
+                f"{region(buffer, copy.footprint.intervals())} was changed through a numpy view "
+                f"with no order after its read {place(copy.actor)}",
+                [self._party(copy), ("write", "view", self._sites[exposed_at])],
+                f"before writing to {buffer.name} again, add {host_wait(copy.actor)}",
+            )
+
+    def _party(self, access: Access) -> Party:
+        role = "free" if access.name == "free" else "write" if access.writes else "read"
+        return role, access.name, self._sites[access.site]
+
+
+def _verb(access: Access) -> str:
+    return "written" if access.writes else "read"

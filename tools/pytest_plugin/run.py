@@ -1,0 +1,117 @@
+"""The simulation of one marked test, from its first fixture to its last teardown."""
+
+import asyncio
+import contextlib
+import functools
+import inspect
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Any
+
+import pytest
+
+from ...device.errors import DeadlockError
+from ...scheduler.check import advice
+from ...scheduler.check.findings import Finding, report
+from ...scheduler.context import exploring
+from ...scheduler.loop import VirtualLoop
+from ...scheduler.simulation import Simulation
+
+_Outcome = tuple[Any, BaseException | None]
+
+
+class MarkedRun:
+    """The fixtures and the test run in one task, so that a fixture can hold a cancel scope open."""
+
+    def __init__(self, options: dict[str, Any], explores: bool) -> None:
+        self._fails = options.get("check", "raise") == "raise"
+        if self._fails:
+            options = options | {"check": "collect"}  # so that the test fails, not its teardown
+        self.simulation = Simulation(**options)
+        self._reported: list[Finding] = []
+        self._jobs = asyncio.Queue[tuple[Awaitable[Any], asyncio.Future[_Outcome]]]()
+        self._driver: asyncio.Task[None] | None = None
+        self._scope = contextlib.ExitStack()
+        self._scope.callback(exploring.reset, exploring.set(explores))
+        self._scope.enter_context(self.simulation)
+
+    def as_plain_test(self, test: Callable[..., Any]) -> Callable[..., Any]:
+        def plain(**arguments: Any) -> Any:
+            __tracebackhide__ = True
+            began = self.simulation._host.call_id
+            try:
+                result = test(**arguments)
+                result = self._drive(result) if inspect.isawaitable(result) else result
+                self.simulation._settle()
+            except (Exception, pytest.fail.Exception) as error:
+                self.simulation._attach_findings(error)
+                self._reported += self.simulation.findings
+                raise
+            advice.leaks(self.simulation._host, list(arguments.values()), began)
+            self._fail_on_findings()
+            return result
+
+        return plain
+
+    def as_plain_fixture(self, fixture: Callable[..., Any]) -> Callable[..., Iterator[Any]]:
+        def plain(**arguments: Any) -> Iterator[Any]:
+            __tracebackhide__ = True
+            if not inspect.isasyncgen(made := fixture(**arguments)):
+                yield self._drive(made)
+                return
+            yield self._drive(anext(made))
+            with contextlib.suppress(StopAsyncIteration):
+                self._drive(anext(made))
+                pytest.fail(f"fixture {fixture.__name__} has more than one yield", pytrace=False)
+
+        return plain
+
+    def close(self) -> None:
+        __tracebackhide__ = True
+        with self._scope:
+            if self._driver:
+                self._loop.shut_down()
+        self._fail_on_findings()
+
+    @functools.cached_property
+    def _loop(self) -> VirtualLoop:
+        return VirtualLoop(self.simulation._host)
+
+    def _drive(self, awaitable: Awaitable[Any]) -> Any:
+        __tracebackhide__ = True
+        loop = self._loop
+        if not self._driver:
+            self._driver = loop.create_task(self._serve(), name="test")
+        outcome: asyncio.Future[_Outcome] = loop.create_future()
+        self._jobs.put_nowait((awaitable, outcome))
+        try:
+            result, error = loop.run_until_complete(outcome)
+        except DeadlockError as deadlock:
+            self._driver.cancel()  # which frees it for the teardown
+            with contextlib.suppress(DeadlockError):
+                loop.run_until_complete(outcome)
+            raise deadlock.with_traceback(None) from None
+        if error:
+            raise error
+        return result
+
+    async def _serve(self) -> None:
+        __tracebackhide__ = True
+        while True:
+            awaitable, outcome = await self._jobs.get()
+            try:
+                outcome.set_result((await awaitable, None))
+            except GeneratorExit:
+                raise
+            except BaseException as error:  # pytest's own outcomes are not Exceptions
+                outcome.set_result((None, error))
+                while self._driver and self._driver.uncancel():
+                    pass
+            del awaitable, outcome
+
+    def _fail_on_findings(self) -> None:
+        __tracebackhide__ = True
+        if new := [
+            f for f in self.simulation._failing() if self._fails and f not in self._reported
+        ]:
+            self._reported += new
+            pytest.fail(report(new), pytrace=False)
