@@ -30,13 +30,10 @@ class Footprint(Struct, frozen=True, gc=False):
     """What divides all those strides."""
 
     @staticmethod
-    def of(
-        offset: int, shape: Sequence[int], strides: Sequence[int], item: int, unit: int = 1
-    ) -> "Footprint":
-        """`offset` and `strides` count `unit` bytes."""
-        shift, extent, run, repeats, period = _pattern(shape, strides, item, unit)
-        start = offset * unit + shift
-        return Footprint(start, start + extent, run, repeats, period)
+    def of(offset: int, shape: Sequence[int], strides: Sequence[int], item: int) -> "Footprint":
+        """`offset` and `strides` count bytes."""
+        start, stop, run, repeats, period = pattern(shape, strides, item, 1)
+        return Footprint(offset + start, offset + stop, run, repeats, period)
 
     @property
     def count(self) -> int:
@@ -70,9 +67,10 @@ class Footprint(Struct, frozen=True, gc=False):
 
 
 @functools.lru_cache(maxsize=4096)
-def _pattern(
+def pattern(
     shape: Sequence[int], strides: Sequence[int], item: int, unit: int
 ) -> tuple[int, int, int, Repeats, int]:
+    """The fields of a footprint at offset 0, for strides that count `unit` bytes."""
     if 0 in shape:
         return 0, 0, 0, (), 0
     axes = [(stride * unit, size) for stride, size in zip(strides, shape, strict=True) if size > 1]
@@ -86,7 +84,7 @@ def _pattern(
         else:
             repeats.append((stride, size))
     extent = run + sum(stride * (count - 1) for stride, count in repeats)
-    return shift, extent, run, tuple(repeats), math.gcd(*(stride for stride, _ in repeats))
+    return shift, shift + extent, run, tuple(repeats), math.gcd(*(stride for stride, _ in repeats))
 
 
 @functools.lru_cache(maxsize=4096)

@@ -6,7 +6,7 @@ import numpy as np
 from msgspec import Struct
 
 from .dtypes import Array, DataType, packed_bytes, poison
-from .footprint import Footprint
+from .footprint import Footprint, pattern
 from .layout import Layout, Shape
 from .storage import Storage
 
@@ -46,7 +46,9 @@ class View(Struct, frozen=True, gc=False):
 
     def footprint(self) -> Footprint:
         item, layout = self.dtype.stored.itemsize, self.layout
-        return Footprint.of(layout.offset, layout.shape, layout.strides, item, item)
+        start, stop, run, repeats, period = pattern(layout.shape, layout.strides, item, item)
+        offset = layout.offset * item
+        return Footprint(offset + start, offset + stop, run, repeats, period)
 
     def array(self, overwrite: bool = False) -> Array:
         """The live elements. `overwrite` promises to write them all, which saves poisoning them."""

@@ -3,7 +3,7 @@
 from .errors import ArgumentError, Code
 
 # About 30 years, which keeps sums of durations inside the trace's 64-bit integers.
-_LONGEST_US = 1e15
+_LONGEST_US = 10**15
 
 
 def to_ns(us: float, what: str) -> int:

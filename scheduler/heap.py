@@ -7,7 +7,7 @@ from typing import Any
 from ..device.allocator import Allocator, MallocPolicy
 from ..device.chip import Chip
 from ..device.errors import OutOfMemoryError
-from ..device.memory import Buffer, View
+from ..device.memory import Buffer
 from ..device.units import show_bytes
 from .clock import Clock
 from .stats import Tally, releasing
@@ -109,7 +109,7 @@ class Heap:
             buffer, dropped_ns = self.notes.pop()
             buffer.held = False
             if not buffer.users:
-                self._take_back(buffer, max(dropped_ns, buffer.used_ns))
+                self.take_back(buffer, max(dropped_ns, buffer.used_ns))
 
     def collect(self) -> None:
         """Take back what only reference cycles hold."""
@@ -119,16 +119,7 @@ class Heap:
         self._collected.clear()
         self.read_notes()
 
-    def used_by_task(self, views: tuple[View, ...]) -> None:
-        """A task that had these views has run."""
-        for view in views:
-            buffer = view.buffer
-            buffer.users -= 1
-            buffer.used_ns = self._clock.now
-            if not buffer.users and not buffer.held:
-                self._take_back(buffer, buffer.used_ns)
-
-    def _take_back(self, buffer: Buffer, ns: int) -> None:
+    def take_back(self, buffer: Buffer, ns: int) -> None:
         if not buffer.freed:
             with releasing(self._tally.memory(buffer.device)):
                 self.free(buffer, ns)

@@ -101,12 +101,12 @@ class Host:
             self.heap.read_notes()
         clock, recorder, strand = self.clock, self.recorder, self.strand
         site, start = self.sites.caller(2 + own_frames), clock.now
-        clock.advance(start + ns)
+        clock.advance(end := start + ns)
         self.site = site
         self.call_id = call = recorder.next_id()
         if recorder.on:
             strand.last_span = (call,)
-            recorder.spans.append(Span(call, name, "host", strand.lane, start, start + ns, site))
+            recorder.spans.append(Span(call, name, "host", strand.lane, start, end, site))
 
     def block(self, name: str, tasks: Sequence[Task]) -> None:
         """Hold the host, loop and all, until it hears that `tasks` are done."""

@@ -30,8 +30,7 @@ _SOME_ELEMENTS = {
 
 
 def _address(array: Array) -> int:
-    address: int = array.__array_interface__["data"][0]
-    return address
+    return array.ctypes.data
 
 
 class HostArray(np.ndarray[Any, Any]):

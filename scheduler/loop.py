@@ -250,6 +250,8 @@ class VirtualLoop(asyncio.SelectorEventLoop):
 
     def most_delayed(self, since_ns: int) -> tuple[str, int]:
         """Which other task has been ready for longest since `since_ns`, and for how long."""
+        if not self._timers and not self._ready:
+            return "", 0
         now = self._clock.now
         ready = [(due, t.strand) for due, _, t in self._timers if due < now and not t.cancelled()]
         for handle in list(self._ready):

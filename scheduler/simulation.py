@@ -167,6 +167,8 @@ class Simulation:
             self._open, host.finished, host.refusal = False, True, "its simulation has finished"
             self._final_trace = self.trace if host.recorder.on else None
             host.heap.close()
+            for worker in list(host.workers):
+                worker.close()
         if failing := self._raises():
             raise self._with_victim(CheckError(failing))
 

@@ -56,11 +56,11 @@ class Stream(Waitable):
         if type(name) is not str:
             expect(name, str, "stream.task name")
         ns, chip = to_ns(us, "stream.task"), self._host.chip
-        if cores == 0:
+        if type(cores) is int and not cores:
             cost = Cost(ns, "given")
         else:
             cores = whole_number(cores, "stream.task cores", 0, chip.vector_cores)
-            cost = Cost(ns, "given", "vector", cores)
+            cost = Cost(ns, "given", "vector" if cores else None, cores)
         task = Task(name, "kernel", cost)
         if reads is not _NONE:
             task.reads = self._views(reads)
@@ -69,7 +69,10 @@ class Stream(Waitable):
         if run is not None:
             _expect_plain_function(run, "stream.task run")
             task.run = _with_arrays(run, task.reads, task.writes) if self._host.values else None
-        self._queue("stream.task", chip.launch_call_ns, task)
+        if self._destroyed:
+            self._check("stream.task")
+        self._host.call("stream.task", chip.launch_call_ns)  # not `_queue`: this is the hot path
+        self._worker.submit(task)
 
     def memcpy(self, dst: Memory, src: Memory) -> None:
         """Queue a copy. With a plain ndarray at either end, the host blocks until it is done."""
@@ -164,7 +167,11 @@ class Stream(Waitable):
             isinstance(tensors, np.ndarray) or not hasattr(tensors, "__iter__")
         ):
             tensors = (tensors,)  # type: ignore[assignment]
-        return tuple([view_on(self.device, tensor, "stream.task") for tensor in tensors])
+        views, device = [], self.device
+        for tensor in tensors:
+            plain = type(tensor) is Tensor and tensor.device is device
+            views.append(tensor._view if plain else view_on(device, tensor, "stream.task"))
+        return tuple(views)
 
     def _check(self, call: str) -> None:
         if self._destroyed:

@@ -15,7 +15,9 @@ _INSTANT = Cost(0, "modelled")
 _NOBODY = Actor(HOST, "host", "", None)
 
 
-class Task(Struct, eq=False):
+class Task(Struct, eq=False, gc=False):
+    """Hidden from the cycle collector for speed: `forget` drops all that could lead back to it."""
+
     name: str
     kind: str
     cost: Cost = _INSTANT
@@ -40,6 +42,9 @@ class Task(Struct, eq=False):
     done: bool = False
     end_ns: int = 0
     waiters: list[Action] | None = None
+
+    def forget(self) -> None:
+        self.run = self.awaits = self.waiters = None
 
     def when_done(self, action: Action) -> None:
         if self.waiters is None:

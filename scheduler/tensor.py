@@ -81,7 +81,11 @@ class Tensor:
         return self.shape[0]
 
     def __getitem__(self, key: Any) -> "Tensor":
-        return self._with(self._view.layout.index(key))
+        view = self._view
+        if self.format is not _ND:
+            return self._with(view.layout.index(key))
+        part = View(view.buffer, view.dtype, view.layout.index(key))
+        return Tensor(self._host, self.device, part, self._lease, _ND)
 
     def reshape(self, *shape: Any) -> "Tensor":
         """A view, never a copy: a shape that the strides cannot express is refused."""

@@ -28,6 +28,7 @@ class Worker:
     def __init__(self, host: Host, hardware: Hardware, lane: Lane) -> None:
         self._host, self._hardware = host, hardware
         self.name, self._priority = lane.name, lane.priority
+        self._depth = host.chip.queue_depth
         self._stream = lane.name if lane.kind == "stream" else None
         self._lane = host.recorder.lane(lane)
         checker = host.checker
@@ -48,7 +49,7 @@ class Worker:
     def submit(self, task: Task) -> None:
         """Queue a task, as the last step of the host call that made it."""
         host, pending = self._host, self.pending
-        if len(pending) >= host.chip.queue_depth:
+        if len(pending) >= self._depth:
             oldest = pending[0]
             host.stall("a full queue", lambda: oldest.done, "queue full", (oldest,))
         task.id, task.call, task.site = host.recorder.next_id(), host.call_id, host.site
@@ -71,6 +72,8 @@ class Worker:
 
     def close(self) -> None:
         self._coroutine.close()
+        for task in self.pending:
+            task.forget()
         self._host.workers.remove(self)
         if self._host.checker:
             self._host.checker.retire(self.actor)
@@ -105,10 +108,11 @@ class Worker:
                 await suspend(ns)
             if cores:
                 units.release(task, cores)
+            task.end_ns = end = clock.now
             if recorder.on:
                 previous = (task.id,)
                 span = Span(
-                    task.id, task.name, task.kind, self._lane, start, clock.now, task.site,
+                    task.id, task.name, task.kind, self._lane, start, end, task.site,
                     self._stream, task.queued_ns, ready, cause, after, task.call, cost,
                 )  # fmt: skip
                 recorder.spans.append(span)
@@ -123,14 +127,17 @@ class Worker:
         if task.run:
             self._run(task, task.run)
         self.pending.popleft()
-        task.done, task.end_ns = True, host.clock.now
-        if task.reads or task.writes:
-            host.heap.used_by_task(task.reads + task.writes)
+        task.done = True
+        for view in task.reads + task.writes:
+            buffer = view.buffer
+            buffer.users, buffer.used_ns = buffer.users - 1, task.end_ns
+            if not buffer.held and not buffer.users:
+                host.heap.take_back(buffer, task.end_ns)
         if task.waiters:
             for waiter in task.waiters:
                 host.clock.soon(waiter)
-        # An event keeps its record, which must not keep the past alive.
-        task.run = task.awaits = task.waiters = None
+        if task.run or task.awaits or task.waiters:
+            task.forget()
 
     def _run(self, task: Task, run: Action) -> None:
         host = self._host

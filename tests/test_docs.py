@@ -23,8 +23,11 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 def test_example(code, printed, tmp_path):
     (tmp_path / "example.py").write_text(code, "utf-8")
     command = [sys.executable, "example.py"]
+    if is_test := "def test_" in code:
+        command[1:1] = ["-m", "pytest"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, encoding="utf-8")
-    assert (result.returncode, result.stderr, result.stdout) == (0, "", printed)
+    assert (result.returncode, result.stderr) == (0, ""), result.stdout
+    assert is_test or result.stdout == printed
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -79,7 +79,7 @@ def run(
         for number, trace in enumerate(traces, 1):
             if output:
                 _save(trace, output.with_stem(f"{output.stem}-{number}") if number > 1 else output)
-    raise typer.Exit(failed)
+    raise typer.Exit(int(failed))
 
 
 @app.command()

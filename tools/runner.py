@@ -5,6 +5,7 @@ import contextlib
 import contextvars
 import functools
 import io
+import linecache
 import runpy
 import sys
 import traceback
@@ -42,6 +43,7 @@ def _run_script(path: Path, arguments: list[str], defaults: dict[str, Any]) -> O
 
     offer = Launcher(defaults, provide)
     launcher.set(offer)
+    linecache.checkcache(str(path))
     error = None
     with (
         mock.patch.object(sys, "argv", [str(path), *arguments]),

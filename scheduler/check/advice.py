@@ -34,11 +34,11 @@ def blocked(host: "Host", call: str, site: int, start_ns: int) -> None:
     if not host.checker or not host.loop or stall < WORTH_SAYING_NS:
         return
     victim, delay = host.loop.most_delayed(start_ns)
+    if delay < WORTH_SAYING_NS and (stall < _LONE_STALL_NS or not call.endswith("synchronize")):
+        return
     headline = f"{call} blocked the event loop for {show_time(stall)}"
     if delay >= WORTH_SAYING_NS:
         headline += f", and delayed {victim!r} by {show_time(delay)}"
-    elif stall < _LONE_STALL_NS or not call.endswith("synchronize"):
-        return
     fix = _INSTEAD.get(call.rpartition(".")[2], _PIN)
     _advise(host, "blocking-call", headline, ("call", call, host.sites.table[site]), fix)
 

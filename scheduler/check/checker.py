@@ -51,7 +51,7 @@ class Checker:
         for view in task.reads:
             if view.buffer.device is None and self._host.values and view.layout.size:
                 history_of(view.buffer)
-                self._snapshots.queued(view, self._access_by(task, view.footprint(), False))
+                self._snapshots.queued(view, _access(task, view.footprint(), False))
 
     def ran(self, task: Task, ready_ns: int) -> None:
         actor = task.actor
@@ -64,14 +64,14 @@ class Checker:
             self.waits.task_ran(task, ready_ns)
         actor.latest, task.known = task.id, actor.known
         for view in task.reads:
-            self._check(view.buffer, self._access_by(task, view.footprint(), False), actor.known)
+            self._check(view.buffer, _access(task, view.footprint(), False), actor.known)
             if view.buffer in self._snapshots.open:
                 self._snapshots.ran(view.buffer, task.id)
         for view in task.writes:
-            self._check(view.buffer, self._access_by(task, view.footprint(), True), actor.known)
+            self._check(view.buffer, _access(task, view.footprint(), True), task.known)
         if task.cost.ns:
             self.waits.last_work[actor.slot] = task
-        if task.kind == "callback":  # it runs on the host, and may tell any task there
+        elif task.kind == "callback":  # it runs on the host, and may tell any task there
             self._learn([task])
 
     def heard(self, tasks: Sequence[Task]) -> None:
@@ -132,12 +132,6 @@ class Checker:
         for actor in list(self.waits.open):
             self.waits.conclude(actor)
 
-    def _access_by(self, task: Task, footprint: Footprint, writes: bool) -> Access:
-        now = self._clock.now
-        return Access(
-            footprint, writes, task.actor, task.id, task.name, task.site, now, task.allowed
-        )
-
     def _check(self, buffer: Buffer, access: Access, known: Known, keep: bool = True) -> None:
         history, footprint = buffer.history or history_of(buffer), access.footprint
         if not footprint.run:
@@ -175,6 +169,12 @@ class Checker:
         oldest = min(heads, key=lambda task: task.id)
         from_host = oldest.actor.from_host if oldest.actor.latest == oldest.id else oldest.known
         return (from_host or {}) | {HOST: oldest.id}
+
+
+def _access(task: Task, footprint: Footprint, writes: bool) -> Access:
+    return Access(
+        footprint, writes, task.actor, task.id, task.name, task.site, task.end_ns, task.allowed
+    )
 
 
 def _unwritten(buffer: Buffer, missing: Runs) -> bool:

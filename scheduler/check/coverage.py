@@ -12,24 +12,26 @@ class Coverage:
     """A footprint of over `MOST_RUNS` runs errs towards silence: as a write it covers its gaps
     too, and as a read it passes once anything has been written."""
 
-    __slots__ = ("_recent", "_runs", "_size", "whole")
+    __slots__ = ("_fold_at", "_recent", "_runs", "_size", "whole")
 
     def __init__(self, size: int) -> None:
         self._size, self.whole = size, False
         self._runs = _NOTHING
         # Folded into the runs only when a read needs it, since most reads repeat some write.
-        self._recent: set[Footprint] = set()
+        self._recent: dict[int, Footprint] = {}
+        self._fold_at = _FEWEST_TO_FOLD
 
     def add(self, footprint: Footprint) -> None:
         if footprint.run == self._size:
             self.whole = True
             return
-        self._recent.add(footprint)
-        if len(self._recent) > _FEWEST_TO_FOLD + len(self._runs[0]):
+        earlier = self._recent.setdefault(footprint.start, footprint)
+        if len(self._recent) > self._fold_at if earlier is footprint else earlier != footprint:
             self._fold()
+            self._recent[footprint.start] = footprint
 
     def missing(self, footprint: Footprint) -> Runs | None:
-        if self.whole or footprint in self._recent:
+        if self.whole or self._recent.get(footprint.start) == footprint:
             return None
         self._fold()
         if self.whole or (footprint.count > MOST_RUNS and len(self._runs[0])):
@@ -40,14 +42,16 @@ class Coverage:
     def _fold(self) -> None:
         if not self._recent:
             return
-        plain = [footprint for footprint in self._recent if not footprint.repeats]
+        plain = [footprint for footprint in self._recent.values() if not footprint.period]
         starts = np.array([footprint.start for footprint in plain], np.int64)
         stops = np.array([footprint.stop for footprint in plain], np.int64)
         parts = [self._runs, (starts, stops)]
-        for footprint in sorted(self._recent.difference(plain), key=lambda each: each.start):
+        unmerged = 0
+        for footprint in (each for each in self._recent.values() if each.period):
             parts.append(footprint.intervals())
-            if sum(len(part[0]) for part in parts[2:]) > MOST_RUNS or len(parts) > 64:
-                parts = [merge(parts), _NOTHING]
+            if (unmerged := unmerged + len(parts[-1][0])) > MOST_RUNS + len(parts[0][0]):
+                parts, unmerged = [merge(parts)], 0
         self._runs = merge(parts)
         self._recent.clear()
+        self._fold_at = _FEWEST_TO_FOLD + len(self._runs[0])
         self.whole = self._runs[1][0] - self._runs[0][0] == self._size

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from ...device.errors import ArgumentError, NpuError
@@ -27,6 +27,12 @@ class Finding:
     _fixes: list[str]
     count: int = 1
     """How often these lines made this fault."""
+    _step: int = field(default=0, compare=False)
+
+    def _again(self, step: int) -> None:
+        """A task or a call counts once, however many of its operands are at fault."""
+        self.count += not step or step != self._step
+        self._step = step
 
     @property
     def severity(self) -> Literal["error", "advice"]:
@@ -85,10 +91,13 @@ class Findings:
     def find(self, kind: str, sites: Iterable[Site]) -> Finding | None:
         return self._found.get((kind, frozenset(map(str, sites))))
 
-    def add(self, kind: str, headline: str, parties: Sequence[Party], fix: str) -> Finding:
-        new = Finding(kind, headline, parties, [fix])
+    def add(
+        self, kind: str, headline: str, parties: Sequence[Party], fix: str, step: int = 0
+    ) -> Finding:
+        new = Finding(kind, headline, parties, [fix], _step=step)
         found = self._found.setdefault((kind, frozenset(new.sites)), new)
-        found.count += found is not new
+        if found is not new:
+            found._again(step)
         return found
 
     def withdraw(self, finding: Finding) -> None:

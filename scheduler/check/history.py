@@ -28,6 +28,9 @@ class Access(Struct, gc=False):
     """The report that this read came before any write, which a race may yet explain."""
 
 
+_Grid = dict[int, tuple[Access, ...]]
+
+
 class Index:
     """Accesses, found by the bytes that they touch, at a cost that does not grow with their number.
 
@@ -35,34 +38,45 @@ class Index:
     where it falls within its period, so that the columns of a matrix land in different cells.
     """
 
-    __slots__ = ("_grids", "latest", "size")
+    __slots__ = ("_grids", "_tile", "_tile_bits", "_tiles", "latest", "size")
 
     def __init__(self) -> None:
-        self._grids: dict[tuple[int, int, int], dict[int, dict[object, Access]]] = {}
+        self._grids: dict[tuple[int, int, int], _Grid] = {}
         self.latest: Known = {}
         self.size = 0
+        # While all are aligned tiles of one size, as whole tensors and rows are, one cell answers.
+        self._tile = self._tile_bits = 0
+        self._tiles: _Grid = {}
 
     def add(self, access: Access) -> None:
-        footprint, slot = access.footprint, access.actor.slot
-        start, period, run = footprint.start, footprint.period, footprint.run
-        shape = period, (footprint.stop - start - 1).bit_length(), (run - 1).bit_length()
-        number = start >> shape[1]
-        if period:
-            number = number * period + (start % period >> shape[2])
-        if (grid := self._grids.get(shape)) is None:
-            grid = self._grids[shape] = {}
-        self.latest[slot] = access.id
+        footprint, actor = access.footprint, access.actor
+        start, run = footprint.start, footprint.run
+        if run == self._tile and not (start % run or footprint.period):
+            grid, number = self._tiles, start >> self._tile_bits
+        else:
+            grid, number = self._file(footprint)
+        self.latest[actor.slot] = access.id
+        cell = grid.get(number, ())
         # An access stands in for an earlier one that it covers, from the same actor and line:
         # whatever races with that races with this.
-        key: object = start, footprint.repeats, slot, access.site
-        if (cell := grid.get(number)) is None:
-            grid[number] = {key: access}
-            self.size += 1
-            return
-        if (earlier := cell.get(key)) and earlier.footprint.run > run:
-            earlier = cell.get(key := (key, run))
-        self.size += earlier is None
-        cell[key] = access
+        for earlier in cell:
+            if earlier.actor.slot == actor.slot and earlier.site == access.site:
+                other = earlier.footprint
+                if other.start == start and other.run <= run and other.repeats == footprint.repeats:
+                    rest = [each for each in cell if each is not earlier] if cell[1:] else ()
+                    grid[number] = (*rest, access)
+                    return
+        grid[number] = (*cell, access) if cell else (access,)
+        self.size += 1
+
+    def _file(self, footprint: Footprint) -> tuple[_Grid, int]:
+        start, period, run = footprint.start, footprint.period, footprint.run
+        extent_bits, run_bits = (footprint.stop - start - 1).bit_length(), (run - 1).bit_length()
+        grid = self._grids.setdefault((period, extent_bits, run_bits), {})
+        self._tile = 0 if self.size or period or start % run else run
+        self._tiles, self._tile_bits = grid, extent_bits
+        number = start >> extent_bits
+        return grid, number * period + (start % period >> run_bits) if period else number
 
     def overlapping(self, footprint: Footprint) -> list[Access]:
         start, stop, found = footprint.start, footprint.stop, []
@@ -75,20 +89,25 @@ class Index:
             else:
                 cells = map(grid.get, numbers) if len(numbers) < len(grid) else grid.values()
             for cell in cells:
-                if cell:
-                    for access in cell.values():
-                        other = access.footprint
-                        if other.start < stop and start < other.stop and footprint.overlaps(other):
-                            found.append(access)
+                found += [access for access in cell or () if footprint.overlaps(access.footprint)]
         return found
 
     def unordered(self, access: Access, known: Known) -> list[Access]:
         """The overlapping accesses that are not known to come before `access`."""
+        footprint = access.footprint
+        start = footprint.start
+        if footprint.run == self._tile and not (start % self._tile or footprint.period):
+            found = []
+            for other in self._tiles.get(start >> self._tile_bits, ()):
+                rival = other.actor is not access.actor and other.footprint.start == start
+                if rival and not _before(other.actor.slot, other.id, access, known):
+                    found.append(other)
+            return found
         for slot, id in self.latest.items():
             if not _before(slot, id, access, known):
                 return [
                     other
-                    for other in self.overlapping(access.footprint)
+                    for other in self.overlapping(footprint)
                     if not _before(other.actor.slot, other.id, access, known)
                 ]
         return []
@@ -97,7 +116,7 @@ class Index:
         if not self.latest.keys() & known.keys():
             return self
         kept = Index()
-        accesses = [a for grid in self._grids.values() for c in grid.values() for a in c.values()]
+        accesses = [a for grid in self._grids.values() for c in grid.values() for a in c]
         for access in sorted(accesses, key=lambda access: access.id):
             if access.id > known.get(access.actor.slot, 0):
                 kept.add(access)

@@ -52,7 +52,7 @@ class Reporter:
         parties = [self._party(first), self._party(second)]
         fix = self._ordering(first, second)
         if found := self._findings.find(kind, (site for *_, site in parties)):
-            found.count += 1
+            found._again(other.id)
             # A loop can race both ways round, and each way needs its own wait.
             if [site for *_, site in found._parties] != [site for *_, site in parties]:
                 found._fixes[1:] = found._fixes[1:] or [fix]
@@ -61,7 +61,7 @@ class Reporter:
             f"{region(buffer, common(first.footprint, second.footprint))} is {_verb(second)} "
             f"{place(second.actor)} with no order after its {parties[0][0]} {place(first.actor)}"
         )
-        self._findings.add(kind, headline, parties, fix)
+        self._findings.add(kind, headline, parties, fix, other.id)
 
     def _ordering(self, first: Access, second: Access) -> str:
         earlier, later = first.actor, second.actor
@@ -95,7 +95,7 @@ class Reporter:
                 f"{bytes_used} is freed with no order after its {parties[0][0]} {place(use.actor)}"
             )
             fix = f"{self._ordering(use, free)}, or drop the tensor instead of freeing it"
-        self._findings.add("use-after-free", headline, parties, fix)
+        self._findings.add("use-after-free", headline, parties, fix, max(use.id, free.id))
 
     def uninitialized(self, buffer: Buffer, read: Access, missing: Runs) -> Finding | None:
         if "uninitialized" in read.allowed:
@@ -106,6 +106,7 @@ class Reporter:
             [self._party(read)],
             f"before {self._sites[read.site].brief}, write those elements, or read only the rest; "
             "a stream.task that writes them must list the tensor in writes=",
+            read.id,
         )
 
     def unseen_write(self, buffer: Buffer, copy: Access, exposed_at: int) -> None:

@@ -124,3 +124,12 @@ def test_a_data_buffer_is_checked_only_when_it_is_used(dev):
         big.destroy()
     counters = npu.current().stats.data_buffers
     assert (raised.value.code, counters.release_total, counters.release_succ) == (100000, 2, 1)
+
+
+def test_a_dense_copy_costs_the_same_in_any_axis_order(simulate):
+    def program(dev):
+        x, h = dev.empty((100, 100), np.int8), npu.pinned(np.ones((100, 100), np.int8))
+        dev.default_stream.memcpy(x, h)
+        dev.default_stream.memcpy(x.T, h.T)
+
+    assert [span.duration_ns for span in simulate(program).trace.select(kind="copy")] == [2000] * 2

@@ -152,3 +152,20 @@ def test_real_sockets_work(simulate):
             assert await loop.sock_recv(near, 5) == b"hello"
 
     assert simulate(program).now_ns == 5 * 10**9
+
+
+def test_busy_tasks_do_not_time_out_and_a_poll_of_the_clock_ends(simulate):
+    async def program(dev):
+        queue, loop = asyncio.Queue(1), asyncio.get_running_loop()
+
+        async def repeat(step):
+            for _ in range(3000):
+                await step()
+
+        async with asyncio.timeout(1):
+            await asyncio.gather(repeat(lambda: queue.put(1)), repeat(queue.get))
+            await repeat(lambda: asyncio.sleep(0))
+        while loop.time() < 1:
+            await asyncio.sleep(0)
+
+    assert 10**9 <= simulate(program).now_ns < 2 * 10**9

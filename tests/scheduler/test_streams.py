@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import sys
 
 import numpy as np
 import pytest
@@ -156,6 +157,15 @@ def test_a_failure_surfaces_once_at_the_next_wait(dev):
     stream.synchronize()
 
 
+def test_a_stream_survives_whatever_a_callback_raises(dev):
+    dev.default_stream.callback(sys.exit)
+    with pytest.raises(npu.TaskError, match="SystemExit"):
+        dev.synchronize()
+    dev.default_stream.task("next", 3)
+    dev.synchronize()
+    assert npu.current().now_ns == 3000
+
+
 def test_a_failure_that_no_wait_saw_ends_the_run(simulate):
     with pytest.raises(npu.TaskError, match="must not call the runtime"):
         simulate(lambda dev: dev.default_stream.callback(dev.synchronize))
@@ -186,6 +196,8 @@ BAD_CALLS = {
     "name: expected str": lambda s, t: s.task(3, 3),
     "0 to 48, found 49": lambda s, t: s.task("t", 1, cores=49),
     "expected a Tensor, found ndarray": lambda s, t: s.task("t", 1, reads=[np.ones(2)]),
+    "found ndarray; upload": lambda s, t: s.task("t", 1, writes=np.ones(3)),
+    "axes: expected 0 to 32": lambda s, t: s.device.empty((1,) * 70, np.int8),
     "not async": lambda s, t: s.callback(asyncio.sleep),
     "expected Event, found Tensor": lambda s, t: s.wait(t),
     "0 or more, found -2": lambda s, t: s.device.empty((3, -2), np.int8),

@@ -95,3 +95,60 @@ def test_chips(cli):
     assert len(re.findall("^Ascend", cli("chips")[1], re.MULTILINE)) == 5
     assert re.search(r"d2h_gb_s +23.0 +assumed", cli("chips", "910b2")[1])
     assert json.loads(cli("chips", "910b4", "--json")[1])["clock_mhz"] == 1650
+
+
+RACE = "dev = npu.get_device()\nx = dev.empty(4, int)\nfor _ in range(2): dev.stream().fill(x, 1)"
+
+
+@pytest.mark.parametrize(("check", "status"), [("raise", 1), ("collect", 1), ("off", 0)])
+def test_findings_fail_a_run(cli, check, status):
+    result = cli("run", script(RACE), "--check", check)
+    assert (result[0], result[2].count("race: x[0:4]")) == (status, status)
+
+
+def test_advice_is_printed_and_fails_only_if_strict(cli):
+    script("npu.get_device().event().synchronize()")
+    runs = [cli("run", "program.py", *flags) for flags in ([], ["--strict"])]
+    assert [(status, err.count("unrecorded-wait")) for status, _, err in runs] == [(0, 1), (1, 1)]
+
+
+@pytest.mark.parametrize("jobs", [1, 2])
+def test_exploring_prints_a_command_that_repeats_the_failure(cli, jobs):
+    script("""
+async def main():
+    print("noise")
+    stream = npu.get_device().default_stream
+    stream.task("work", 10)
+    await asyncio.sleep(1e-4)
+    assert stream.query()
+asyncio.run(main())""")
+    status, out, _ = cli("run", "program.py", "--explore", 20, "--jobs", jobs, "--chip", "910B1")
+    assert (status, out.count("AssertionError"), "noise" in out) == (1, 1, False)
+    command = re.search("Repeat it: npuloop (.*--chip 910B1.*)", out)[1]
+    assert (cli(*command.split())[0], cli("run", "program.py")[0]) == (1, 0)
+
+
+def test_the_race_demo(cli):
+    before, after = cli("demo", "race")[1].split("With the fix")
+    assert "add copy.wait(compute.record())" in before
+    assert "No findings" in after
+
+
+def test_awkward_programs(cli):
+    Path("sub").mkdir()
+    assert cli("run", script(f"import os\nos.chdir('sub')\n{WORK}"), "-o", "out.npt")[0] == 0
+    assert Path("out.npt").exists()
+    assert cli("run", "program.py", "-o", "program.py")[0] == 2
+    script("""
+async def bad():
+    npu.host_work(-1)
+async def main():
+    loop = asyncio.get_running_loop()
+    npu.get_device().default_stream.task("work", 900)
+    npu.get_device().default_stream.callback(lambda: loop.call_soon_threadsafe(int))
+    async with asyncio.TaskGroup() as group:
+        group.create_task(bad())
+asyncio.new_event_loop().close()
+asyncio.run(main())""")
+    status, _, err = cli("run", "program.py")
+    assert (status, err.count("\n"), err.startswith("program.py:4: host_work")) == (1, 1, True)
