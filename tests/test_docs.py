@@ -24,7 +24,7 @@ def test_example(code, printed, tmp_path):
     (tmp_path / "example.py").write_text(code, "utf-8")
     command = [sys.executable, "example.py"]
     if is_test := "def test_" in code:
-        command[1:1] = ["-m", "pytest"]
+        command[1:1] = ["-m", "pytest", "-p", "no:asyncio"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, encoding="utf-8")
     assert (result.returncode, result.stderr) == (0, ""), result.stdout
     assert is_test or result.stdout == printed
