@@ -59,6 +59,9 @@ class Chip(Struct, frozen=True, kw_only=True):
     d2h_start_ns: Extra
     d2d_start_ns: Extra
     copy_burst_bytes: Count
+    link_gb_s: Rate
+    link_start_ns: Extra
+    peer_notify_ns: Extra
 
     kernel_start_ns: Extra
     core_start_ns: Extra
@@ -71,6 +74,7 @@ class Chip(Struct, frozen=True, kw_only=True):
     vector_bytes: Count
     vector_start_cycles: Extra
     vector_has_bfloat16: bool
+    has_saturation: bool
     gelu_cycles: Rate
     cube_block: Count
     cube_float32_depth: Count
@@ -78,6 +82,7 @@ class Chip(Struct, frozen=True, kw_only=True):
 
     launch_call_ns: Extra
     operator_call_ns: Extra
+    replay_call_ns: Extra
     copy_call_ns: Extra
     blocking_copy_call_ns: Extra
     record_call_ns: Extra

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from .chip import Chip
 from .units import ceil_div
 
-Direction = Literal["h2d", "d2h", "d2d"]
-Resource = Literal["cube", "vector", "h2d", "d2h", "d2d"]
+Direction = Literal["h2d", "d2h", "d2d", "link"]
+Resource = Literal["cube", "vector", "h2d", "d2h", "d2d", "link"]
 CORES = ("cube", "vector")
 
 
@@ -24,6 +24,8 @@ class Cost(Struct, frozen=True, array_like=True, gc=False):
     memory_bytes: int = 0
     """Traffic that reaches device memory, whose bandwidth running tasks share."""
     copied_bytes: int = 0
+    peer: int | None = None
+    """The device at the other end of a link. Each pair has its own."""
 
 
 def resources(chip: Chip) -> dict[Resource, int]:
@@ -33,19 +35,29 @@ def resources(chip: Chip) -> dict[Resource, int]:
         "h2d": chip.h2d_engines,
         "d2h": chip.d2h_engines,
         "d2d": chip.d2d_engines,
+        "link": 1,
     }
 
 
-def copy_cost(chip: Chip, direction: Direction, nbytes: int, row_bytes: int) -> Cost:
+def copy_cost(
+    chip: Chip, direction: Direction, nbytes: int, row_bytes: int, peer: int | None = None
+) -> Cost:
     start_ns, rate = {
         "h2d": (chip.h2d_start_ns, chip.h2d_gb_s),
         "d2h": (chip.d2h_start_ns, chip.d2h_gb_s),
         "d2d": (chip.d2d_start_ns, chip.d2d_gb_s),
+        "link": (chip.link_start_ns, chip.link_gb_s),
     }[direction]
     moved = _in_bursts(chip, nbytes, row_bytes)
     traffic = 2 * moved if direction == "d2d" else moved
     ns = start_ns + round(max(moved / rate, traffic / chip.memory_gb_s))
-    return Cost(ns, "modelled", direction, 1, traffic, nbytes)
+    return Cost(ns, "modelled", direction, 1, traffic, nbytes, peer)
+
+
+def ring_cost(chip: Chip, steps: int, step_bytes: float) -> Cost:
+    """In each step, every rank passes a piece to the next over one link."""
+    ns = round(steps * (chip.link_start_ns + step_bytes / chip.link_gb_s))
+    return Cost(ns, "modelled", copied_bytes=round(steps * step_bytes))
 
 
 def fill_cost(chip: Chip, nbytes: int, row_bytes: int, pinned: bool) -> Cost:

@@ -16,14 +16,32 @@ class Code(IntEnum):
     RT_PARAM_INVALID = 107000
     INVALID_DEVICE = 107001
     WRONG_CONTEXT = 107003
+    GRAPH_CONTEXT = 107004
     NO_TIMESTAMP = 107006
     INVALID_HANDLE = 107017
+    ABORTED = 107023
+    CAPTURE_DEPENDENCY = 107024
+    UNJOINED = 107025
+    GRAPH_CAPTURING = 107026
+    STREAM_CAPTURING = 107027
+    EVENT_CAPTURED = 107028
+    NOT_CAPTURING = 107029
+    CAPTURE_MODE = 107030
+    CAPTURE_IMPLICIT = 107031
+    CAPTURE_CONFLICT = 107032
+    TASK_GROUP = 107033
+    CAPTURE_THREAD = 107038
+    CAPTURE_PAGEABLE = 107041
     OPERATOR_PARAM_INVALID = 161002
     NOT_SUPPORTED = 207000
     OUT_OF_MEMORY = 207001
     NO_STREAM_LEFT = 207008
-    NEVER_RECORDED = 507000
+    INTERNAL = 507000
+    TASK_TYPE = 507009
     CORE_FAULT = 507015
+    SYNC_TIMEOUT = 507046
+    EVENT_TIMEOUT = 507047
+    CAPTURE_INVALID = 507903
 
 
 class NpuError(Exception):
@@ -52,6 +70,24 @@ class DeadlockError(NpuError):
 
 class TaskError(NpuError):
     """A task failed on the device. Raised by the next wait for its stream."""
+
+    reported = False
+
+    def again(self) -> "TaskError":
+        """A copy to raise, so that tracebacks do not pile up on one that is raised many times."""
+        self.reported, copy = True, TaskError(str(self), self.code)
+        copy.__cause__ = self.__cause__
+        return copy
+
+
+class CaptureError(NpuError):
+    """A step that graph capture forbids. `sites` has the capture's line, then the step's."""
+
+    sites: tuple[str, ...] = ()
+
+
+class WaitTimeoutError(NpuError, TimeoutError):
+    """`synchronize` gave up. The work runs on."""
 
 
 class TraceError(NpuError):

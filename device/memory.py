@@ -31,6 +31,13 @@ class Buffer:
         self.site = self.made_by = 0
         """Where it was allocated, and the id of that call."""
         self.may_leak = False
+        self.in_graph = False
+        self.dropped_at = 0
+        """Where it was let go of, noted only if a graph uses it."""
+        self.block: Any = None
+        """The pool's block that it lives in, if it has no memory of its own."""
+        self.tenant: Buffer | None = None
+        """If it is such a block, what lives there now."""
         self.history: Any = None
         """The checker's notes."""
 

@@ -81,20 +81,20 @@ class Operator:
         except ValueError as error:
             raise ArgumentError(f"{call}: {error}", Code.OPERATOR_PARAM_INVALID) from None
 
-        def spend() -> None:
+        def spend(cached: bool = False) -> None:
             host.call(call, host.chip.operator_call_ns)
 
-        if out is None:
-            # No malloc is charged: frameworks draw outputs from a cache, within the launch.
-            out = allocate(host, device, shape, dtype, None, spend, patient=True)
-        else:
-            _check_output(_tensor(stream, out, call), shape, dtype, call)
-            spend()
-        run = (
-            functools.partial(self._compute, inputs, attributes, out._view) if host.values else None
-        )
-        task = Task(self.name, "kernel", pipeline.cost, reads, (out._view,), run, None, pipeline)
-        stream._worker.submit(task)
+        with host.lock:
+            if out is None:
+                # No malloc is charged: frameworks draw outputs from a cache, within the launch.
+                out = allocate(host, device, shape, dtype, None, spend, patient=True)
+            else:
+                _check_output(_tensor(stream, out, call), shape, dtype, call)
+                spend()
+            compute = functools.partial(self._compute, inputs, attributes, out._view)
+            task = Task(self.name, "kernel", pipeline.cost, reads, (out._view,), pipeline=pipeline)
+            task.run = compute if host.values else None
+            stream._worker.submit(task)
         return out
 
     def _compute(self, inputs: list[View | Array], attributes: tuple[Any, ...], out: View) -> None:

@@ -29,7 +29,9 @@ def get_device(index: int = 0) -> Device:
 def host_work(us: float) -> None:
     """Spend host CPU time, which blocks the loop. Python's own running time is never counted."""
     ns = to_ns(us, "host_work")
-    current()._host.call("host_work", ns)
+    host = current()._host
+    with host.lock:
+        host.call("host_work", ns)
 
 
 @contextlib.contextmanager
@@ -42,14 +44,15 @@ def annotate(name: str) -> Iterator[None]:
     try:
         yield
     finally:
-        host.record(name, "range", site, start)
+        with host.lock:
+            host.record(name, "range", site, start)
 
 
 def pinned_empty(shape: ShapeLike, dtype: Any, name: str | None = None) -> Tensor:
     """Page-locked host memory, which streams copy without blocking the host."""
     host = current()._host
     return allocate(
-        host, None, shape, dtype, name, lambda: host.call("pinned", host.chip.malloc_call_ns)
+        host, None, shape, dtype, name, lambda _: host.call("pinned", host.chip.malloc_call_ns)
     )
 
 

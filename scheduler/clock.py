@@ -18,6 +18,14 @@ def suspend(until: Suspension) -> Generator[Suspension, None, None]:
     yield until
 
 
+async def forever() -> None:
+    await suspend(_never)
+
+
+def _never(resume: Action) -> None:
+    pass
+
+
 class Clock:
     """Actions run by time, then in the order they were scheduled, unless `tie` ranks them.
 
@@ -59,8 +67,9 @@ class Clock:
         self.advance(self._due[0][0])
         return True
 
-    def start(self, coroutine: Coroutine[Suspension, None, Any]) -> None:
-        """Step a coroutine that awaits only `suspend`, and never returns."""
+    def start(self, coroutine: Coroutine[Suspension, None, Any]) -> Action:
+        """Step a coroutine that awaits only `suspend` and never returns. Gives what stops it."""
+        send: Callable[[None], Suspension]
         send, due, order = coroutine.send, self._due, self._order
 
         def resume() -> None:
@@ -70,4 +79,10 @@ class Clock:
             else:
                 until(resume)
 
+        def stop() -> None:
+            nonlocal send
+            send = lambda _: _never  # noqa: E731 (so that what is still due resumes nothing)
+            coroutine.close()
+
         resume()
+        return stop

@@ -3,7 +3,7 @@
 from ..device.dtypes import DataType
 from ..device.errors import ArgumentError, Code, whole_number
 from ..device.layout import Layout
-from ..device.memory import View
+from ..device.memory import Buffer, View
 from .check.findings import allowed
 from .context import current
 from .host import Host
@@ -56,10 +56,14 @@ class DataBuffer:
         if self._destroyed:
             raise ArgumentError(f"{call}: the data buffer has been destroyed", Code.INVALID_PARAM)
 
-    def _bytes(self, host: Host, call: str) -> View:
+    def _bytes(self, host: Host, device: int, call: str) -> View:
         self._check(call)
         if self._host is not host:
             raise ArgumentError(f"{call}: {self!r} is of another simulation", Code.WRONG_CONTEXT)
+        if not self._size:  # the vendor checks no address then
+            return View(
+                Buffer("nothing", device, (0,), DataType.UINT8), DataType.UINT8, Layout.dense((0,))
+            )
         host.heap.read_notes()
         if (buffer := host.heap.find(self._address)) is None:
             raise ArgumentError(

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from ..device.errors import DeadlockError
-from .internals import AnyTask, waiting_on
+from .hosting.internals import waiting_on
 
 if TYPE_CHECKING:
     from .host import Host
@@ -15,7 +15,9 @@ def deadlock(host: "Host", headline: str = STUCK, blocked_in: str | None = None)
     """`blocked_in` is the blocking call that holds the host, if one does."""
     rows = []
     if blocked_in:
-        rows.append((f"host {host.strand.name!r}", f"is blocked in {blocked_in}", host.site))
+        rows.append(
+            (f"host {host.running_strand().name!r}", f"is blocked in {blocked_in}", host.site)
+        )
     elif loop := host.loop:
         for task in loop.unfinished():
             what, others = waiting_on(task)
@@ -34,20 +36,12 @@ def deadlock(host: "Host", headline: str = STUCK, blocked_in: str | None = None)
                     host.sites.awaiting(task.get_coro()),
                 )
             )
-    widths = [max((len(str(row[column])) for row in rows), default=0) for column in (0, 1)]
+    for worker in host.workers:
+        if worker.pending:
+            device = f" of device {worker.actor.device}" * any(w.actor.device for w in host.workers)
+            rows.append((f"stream {worker.name!r}{device}", *worker.describe()))
     lines = [f"deadlock: {headline}"]
     for who, what, number in rows:
         site = host.sites.table[number]
-        lines.append(f"  {who:{widths[0]}}  {what:{widths[1]}}  {site.brief}  {site.text}".rstrip())
+        lines += [f"  {who} {what}", f"    {site.brief}  {site.text}".rstrip()]
     return DeadlockError("\n".join(lines))
-
-
-def depended_on(task: AnyTask) -> set[AnyTask]:
-    """`task`, and every task whose end it waits for, however indirectly."""
-    found, frontier = {task}, [task]
-    while frontier:
-        frontier = [
-            other for each in frontier for other in waiting_on(each)[1] if other not in found
-        ]
-        found.update(frontier)
-    return found

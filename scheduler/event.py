@@ -7,6 +7,9 @@ from typing import TYPE_CHECKING
 from ..device.errors import ArgumentError, Code, NpuError, expect
 from .check import advice
 from .check.findings import allowed
+from .graph.capture import Capture
+from .host import exclusive
+from .signals import Signal
 from .stats import releasing
 from .task import Task
 from .waitable import Waitable
@@ -17,11 +20,17 @@ if TYPE_CHECKING:
 
 
 class Event(Waitable):
-    """A wait binds to the latest record made before it. With no record, it waits for nothing."""
+    """A wait binds to the latest record made before it. With no record, it waits for nothing.
 
-    _noun = "event"
+    An external event is a latch instead: set by a record, and cleared only by `stream.reset`.
+    """
 
-    def __init__(self, device: "Device") -> None:
+    _noun, _timeout_code = "event", Code.EVENT_TIMEOUT
+
+    def __init__(self, device: "Device", latch: Signal | None = None) -> None:
+        self._signal = latch
+        self._capture: Capture | None = None
+        """The one that stored its latest record, if one did."""
         self.device, self._host = device, device._host
         self._record: Task | None = None
         self._worker: Worker | None = None
@@ -36,6 +45,7 @@ class Event(Waitable):
             raise ArgumentError("event.elapsed_ns: the events belong to different simulations")
         return end._timestamp("the end event") - self._timestamp("the start event")
 
+    @exclusive
     def destroy(self) -> None:
         """Never blocks: whoever already waits for a pending record is still released by it."""
         with releasing(self._host.tally.events):
@@ -44,9 +54,10 @@ class Event(Waitable):
             self._destroyed = True
 
     def _timestamp(self, which: str) -> int:
+        self._refuse_host("event.elapsed_ns")
         if self._record is None:
-            raise NpuError(f"event.elapsed_ns: {which} was never recorded", Code.NEVER_RECORDED)
-        if not self._record.done:
+            raise NpuError(f"event.elapsed_ns: {which} was never recorded", Code.INTERNAL)
+        if not self._record.done or self._record.discarded:
             raise NpuError(
                 f"event.elapsed_ns: {which} has not been reached yet; wait for it first",
                 Code.NO_TIMESTAMP,
@@ -57,8 +68,16 @@ class Event(Waitable):
         if self._destroyed:
             raise ArgumentError(f"{call}: the event has been destroyed", Code.INVALID_HANDLE)
 
+    def _refuse_host(self, call: str) -> None:
+        if self._signal:
+            raise NpuError(f"{call}: only streams can use an external event", Code.NOT_SUPPORTED)
+        if self._capture:
+            why = f"{call}: the event's latest record was stored in a graph, not run"
+            raise self._capture.error(why, Code.EVENT_CAPTURED)
+
     def _outstanding(self, call: str) -> tuple[list[Task], list[Worker]]:
         self._check(call)
+        self._refuse_host(call)
         return ([self._record], [self._worker]) if self._record and self._worker else ([], [])
 
     @contextlib.contextmanager
@@ -79,6 +98,8 @@ class Event(Waitable):
                 self._destroyed = True
 
     def __repr__(self) -> str:
+        if self._signal:
+            return "<Event, external>"
         if self._record is None or self._worker is None:
             return "<Event, never recorded>"
         return f"<Event on {self._worker.name!r}, {'done' if self._record.done else 'pending'}>"

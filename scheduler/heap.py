@@ -2,7 +2,7 @@
 
 import gc
 import threading
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..device.allocator import Allocator, MallocPolicy
 from ..device.chip import Chip
@@ -10,9 +10,13 @@ from ..device.errors import OutOfMemoryError
 from ..device.memory import Buffer
 from ..device.units import show_bytes
 from .clock import Clock
+from .sites import Sites
 from .stats import Tally, releasing
 from .trace.model import MemoryChange
 from .trace.recorder import Recorder
+
+if TYPE_CHECKING:
+    from .pool import Pool
 
 # Pinned memory and each device get this much address space, so an address tells where it is.
 _ADDRESS_BITS = 56
@@ -40,8 +44,10 @@ class Heap:
     """
 
     def __init__(
-        self, chip: Chip, devices: int, clock: Clock, recorder: Recorder, tally: Tally
+        self, chip: Chip, devices: int, clock: Clock, recorder: Recorder, tally: Tally, sites: Sites
     ) -> None:
+        self._sites = sites
+        self.pools: list[Pool] = []
         self._clock, self._recorder, self._tally = clock, recorder, tally
         self._allocators: dict[int | None, Allocator] = {
             None: Allocator(chip, 1 << _ADDRESS_BITS, _PINNED_BYTES)
@@ -67,6 +73,7 @@ class Heap:
             allocator.place(buffer, policy)
         except OutOfMemoryError:
             self.collect()
+            self.empty_pools(buffer.device)
             self._place_or_wait(buffer, policy, patient)
         self._account(buffer, buffer.reserved, self._clock.now)
         return Lease(self, buffer)
@@ -86,29 +93,45 @@ class Heap:
                         error.code,
                     ) from None
 
+    def empty_pools(self, device: int | None) -> None:
+        self.read_notes()
+        for pool in self.pools:
+            if pool.worker.actor.device == device:
+                pool.empty()
+
     def free(self, buffer: Buffer, ns: int) -> None:
+        if buffer.block:
+            buffer.freed = True
+            buffer.block.release()
+            return
         self._allocators[buffer.device].release(buffer)
         self._account(buffer, -buffer.reserved, ns)
 
     def find(self, address: int) -> Buffer | None:
         region = address >> _ADDRESS_BITS
         allocator = self._allocators.get(None if region == 1 else region - 2)
-        return allocator.find(address) if allocator else None
+        buffer = allocator.find(address) if allocator else None
+        return (buffer.tenant or buffer) if buffer else None
 
     def held(self) -> list[Buffer]:
-        return [b for each in self._allocators.values() for b in each.live.values() if b.held]
+        live = (b.tenant or b for each in self._allocators.values() for b in each.live.values())
+        return [buffer for buffer in live if buffer.held and not buffer.freed]
 
     def dropped(self, buffer: Buffer) -> None:
         if self._collecting_thread == threading.get_ident():
             self._collected.append(buffer)
         else:
+            if buffer.in_graph:
+                buffer.dropped_at = self._sites.caller(2)
             self.notes.append((buffer, self._clock.now))
 
     def read_notes(self) -> None:
         while self.notes:
             buffer, dropped_ns = self.notes.pop()
             buffer.held = False
-            if not buffer.users:
+            if buffer.block and not buffer.freed:
+                self.free(buffer, dropped_ns)
+            elif not buffer.users:
                 self.take_back(buffer, max(dropped_ns, buffer.used_ns))
 
     def collect(self) -> None:

@@ -1,52 +1,49 @@
 """The host: each call costs it time, and it can block on the device or await it."""
 
 import asyncio
+import functools
+import threading
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from msgspec import Struct
+import anyio
 
 from ..device.chip import Chip
 from ..device.errors import NpuError
-from .cancellation import Canceller
 from .chance import Chance
 from .check import advice
 from .clock import Action, Clock
 from .deadlock import deadlock
+from .faults import Faults
 from .heap import Heap
+from .hosting.cancellation import Canceller
+from .hosting.strand import Strand, Wake
+from .hosting.threads import Over, Threads
 from .sites import UNKNOWN, Sites
 from .stats import Tally
 from .task import Task
-from .trace.model import Lane, Span
+from .trace.model import Span
 from .trace.recorder import Recorder
 
 if TYPE_CHECKING:
     from .check.checker import Checker
-    from .loop import VirtualLoop
+    from .graph.capture import Recording
+    from .hosting.foreign import ForeignLoop
+    from .hosting.loop import VirtualLoop
     from .worker import Worker
 
-
-class Wake(Struct, frozen=True, gc=False):
-    """Why something on the host's loop became ready to run."""
-
-    cause: str
-    after: tuple[int, ...]
-    queued_ns: int
-    ready_ns: int
+_Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
-class Strand:
-    """One line of execution on the host: an asyncio task, or the code outside any."""
+def exclusive(method: _Method) -> _Method:
+    """A public method, which threads may call, of an object that has a `_host`."""
 
-    __slots__ = ("awaiting", "lane", "last_span", "name", "paused_ns", "resumption")
+    @functools.wraps(method)
+    def locked(self: Any, *args: Any, **options: Any) -> Any:
+        with self._host.lock:
+            return method(self, *args, **options)
 
-    def __init__(self, name: str, lane: int) -> None:
-        self.name, self.lane = name, lane
-        self.last_span: tuple[int, ...] = ()
-        self.resumption: tuple[int, ...] = ()
-        """`last_span` as it was when the strand last resumed."""
-        self.paused_ns: int | None = None
-        self.awaiting: Sequence[Task] = ()
+    return cast(_Method, locked)
 
 
 class Host:
@@ -56,35 +53,49 @@ class Host:
         self.chip, self.values, self.recorder = chip, values, recorder
         self.chance = Chance(seed) if seed else None
         self.clock = Clock(self.chance.tie if self.chance else None)
-        self.sites, self.tally = Sites(), Tally()
+        self.sites, self.tally, self.faults = Sites(), Tally(), Faults()
+        self.heap = Heap(chip, devices, self.clock, recorder, self.tally, self.sites)
+        self.lock = threading.RLock()
+        self.threads = Threads(self)
         self.checker: Checker | None = None
         self.canceller: Canceller | None = None
         self.loop: VirtualLoop | None = None
-        """While it runs."""
+        self.foreign: ForeignLoop | None = None
+        self.shared = False
+        """Whether other threads, or a foreign loop, have had a part in the run."""
         self.workers: list[Worker] = []
+        self.captures: list[Recording] = []
         self.data_buffers: dict[int, int] = {}
         """The sites of those that have not been destroyed."""
         self.in_task: Task | None = None
         """The task whose Python function is being called."""
-        self.heap = Heap(chip, devices, self.clock, recorder, self.tally)
         self.strand = self.new_strand("host")
+        """What is running on the thread that opened the simulation."""
         self.wake: Wake | None = None
         """The cause of whatever is being made ready, when that is not the running strand."""
         self.refusal: str | None = None
         """Why no call can be made now."""
         self.finished = False
-        self.site = UNKNOWN
-        """Where the latest call was made."""
-        self.call_id = 0
+        self.site, self.call_id = UNKNOWN, 0
+        """Of the latest call."""
+        self._home = threading.get_ident()
+
+    def open(self) -> None:
+        self._home = threading.get_ident()
+        self.threads.open()
+        self.heap.open()
 
     def new_strand(self, name: str) -> Strand:
-        return Strand(name, self.recorder.lane(Lane(name, "host")))
+        return Strand(name, self.recorder)
 
-    def drain(self) -> None:
-        """Let the devices finish, without the host hearing of it."""
-        for worker in self.workers:
-            while worker.pending and self.clock.step():
-                pass
+    @property
+    def at_home(self) -> bool:
+        return threading.get_ident() == self._home
+
+    def running_strand(self) -> Strand:
+        if not self.at_home:
+            return self.threads.join(threading.current_thread()).strand or self.strand
+        return (self.foreign and self.foreign.strand()) or self.strand
 
     def admit(self, name: str) -> None:
         if self.refusal:
@@ -99,21 +110,63 @@ class Host:
             self.admit(name)
         if self.heap.notes:
             self.heap.read_notes()
-        clock, recorder, strand = self.clock, self.recorder, self.strand
-        site, start = self.sites.caller(2 + own_frames), clock.now
-        clock.advance(end := start + ns)
+        clock, recorder, site = self.clock, self.recorder, self.sites.caller(2 + own_frames)
+        if self.shared or threading.get_ident() != self._home:
+            strand = self.running_strand()
+            start = self._spend_in_company(name, ns)
+            end = start + ns
+        else:
+            strand, start = self.strand, clock.now
+            clock.advance(end := start + ns)
         self.site = site
         self.call_id = call = recorder.next_id()
         if recorder.on:
             strand.last_span = (call,)
             recorder.spans.append(Span(call, name, "host", strand.lane, start, end, site))
 
-    def block(self, name: str, tasks: Sequence[Task]) -> None:
-        """Hold the host, loop and all, until it hears that `tasks` are done."""
+    def _spend_in_company(self, name: str, ns: int) -> int:
+        clock = self.clock
+        if self.foreign and self.at_home:
+            self.foreign.catch_up()
+            start = clock.now
+            clock.advance(start + ns)
+        else:
+            start, over = clock.now, list[bool]()
+            clock.at(start + ns, lambda: over.append(True))
+            self.threads.hold(over.__len__, name)
+        if self.foreign:
+            self.foreign.stirred()
+        return start
+
+    def run_until(self, over: Over, name: str) -> None:
+        """Block the calling thread while simulated time passes."""
+        while not self.shared and not over():
+            if not self.clock.step():
+                if not self.threads.has_company():
+                    raise deadlock(self, blocked_in=name)
+                self.shared = True
+        if self.shared:
+            self.threads.hold(over, name)
+            if self.foreign and self.at_home:
+                self.foreign.sleep_off_lead()
+
+    def drain(self) -> bool:
+        """Let the devices finish, without the host hearing of it. Says whether they could."""
+        for worker in list(self.workers):
+            while worker.pending and self.clock.step():
+                pass
+        return not any(worker.pending for worker in self.workers)
+
+    def block(self, name: str, tasks: Sequence[Task], timeout_ns: int | None = None) -> bool:
+        """Hold the calling thread until it hears that `tasks` are done. False if it timed out."""
         heard: list[bool] = []
         self._when_heard(tasks, lambda: heard.append(True))
+        if timeout_ns is not None:
+            self.clock.at(self.clock.now + timeout_ns, lambda: heard.append(False))
         self.stall(name, heard.__len__, "device", tasks)
-        self.hear(tasks)
+        if heard[0]:
+            self.hear(tasks)
+        return heard[0]
 
     def hear(self, tasks: Sequence[Task]) -> None:
         """From here on, the host comes after `tasks`."""
@@ -122,9 +175,7 @@ class Host:
 
     def stall(self, name: str, over: Action, cause: str, tasks: Iterable[Task]) -> None:
         clock, site, start = self.clock, self.site, self.clock.now
-        while not over():
-            if not clock.step():
-                raise deadlock(self, blocked_in=name)
+        self.run_until(over, name)
         advice.blocked(self, name, site, start)
         if clock.now > start:
             after = tuple([task.id for task in tasks])
@@ -132,30 +183,33 @@ class Host:
 
     async def wait(self, name: str, tasks: Sequence[Task]) -> None:
         """Let other host tasks run until the host hears that `tasks` are done."""
-        future, start, strand = self._future(name), self.clock.now, self.strand
-
-        def wake() -> None:
-            if not future.done():
-                after = tuple([task.id for task in tasks])
-                self.waking(Wake("device", after, start, self.clock.now), future.set_result, None)
-
-        self._when_heard(tasks, wake)
-        strand.awaiting = tasks
+        with self.lock:
+            if not (self.at_home and (self.loop or self.foreign)):
+                raise NpuError(
+                    f"{name}: this loop does not drive the simulation; "
+                    "run it with sim.run(main), or enter it here with `async with sim:`"
+                )
+            start, strand, after = self.clock.now, self.running_strand(), tuple(t.id for t in tasks)
+            heard = anyio.Event() if self.foreign else asyncio.Event()
+            self._when_heard(
+                tasks, lambda: self.waking(Wake("device", after, start, self.clock.now), heard.set)
+            )
+            if self.foreign:
+                self.foreign.stirred()
+            strand.awaiting = tasks
         try:
-            await future
-        except asyncio.CancelledError:
+            await heard.wait()
+        except BaseException:
             if self.checker:
                 self.checker.abandoned(tasks, self.sites.caller(1))
             raise
         finally:
             strand.awaiting = ()
-        self.hear(tasks)
-
-    def _future(self, name: str) -> asyncio.Future[None]:
-        loop = asyncio.get_running_loop()
-        if getattr(loop, "host", None) is not self:
-            raise NpuError(f"{name}: expected the loop of sim.run, found {type(loop).__name__}")
-        return loop.create_future()
+        with self.lock:
+            if self.foreign:  # our own loop records every await itself
+                wake = Wake("device", after, start, self.clock.now)
+                self.record("await", "await", self.sites.caller(1), start, wake)
+            self.hear(tasks)
 
     def _when_heard(self, tasks: Sequence[Task], action: Action) -> None:
         pending = [task for task in tasks if not task.done]
@@ -173,6 +227,8 @@ class Host:
     def waking(self, wake: Wake, action: Callable[..., object], *args: object) -> None:
         """Run `action`, and give `wake` as the cause of whatever it makes ready on the loop."""
         outer, self.wake = self.wake, wake
+        if self.foreign:
+            self.foreign.stirred()
         try:
             action(*args)
         finally:
@@ -180,9 +236,10 @@ class Host:
 
     def record(self, name: str, kind: str, site: int, start: int, wake: Wake | None = None) -> None:
         """Add a span that ends now to the running strand's lane."""
-        recorder, strand = self.recorder, self.strand
+        recorder = self.recorder
         if not recorder.on:
             return
+        strand = self.running_strand()
         fields = (recorder.next_id(), name, kind, strand.lane, start, self.clock.now, site)
         strand.last_span = fields[:1]
         if wake is None:

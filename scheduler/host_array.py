@@ -4,6 +4,7 @@ Where numpy does not say which elements it touches, nothing is noted: a miss, ne
 """
 
 import functools
+from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +18,7 @@ from ..device.layout import Layout
 if TYPE_CHECKING:
     from .tensor import Tensor
 
-_BASIC = (int, np.integer, slice, type(None), type(Ellipsis))
+_BASIC = (str, int, np.integer, slice, type(None), type(Ellipsis))
 _ONLY_SHAPE = {
     np.shape, np.ndim, np.size, np.result_type, np.can_cast, np.common_type, np.iscomplexobj,
     np.isrealobj, np.shares_memory, np.may_share_memory, np.empty_like, np.zeros_like,
@@ -70,8 +71,9 @@ class HostArray(np.ndarray[Any, Any]):
         if tensor is None or not (checker := tensor._host.checker) or tensor._host.finished:
             return
         if self.size and (offset := self._offset(array)) is not None:
-            for footprint in _footprints(array, offset, key):
-                checker.host_access(tensor._view.buffer, footprint, writes, name)
+            with tensor._host.lock:
+                for footprint in _footprints(array, offset, key):
+                    checker.host_access(tensor._view.buffer, footprint, writes, name)
 
     def _writable(self) -> Array:
         """Without values there is nowhere to write, so the write is checked and then dropped."""
@@ -106,7 +108,7 @@ class HostArray(np.ndarray[Any, Any]):
             **options,
             **({"out": _targets(outputs)} if outputs else {}),
         )
-        _written(outputs, name, mask)
+        _written(outputs, name, mask if method == "__call__" else True)
         if not outputs or any(output is None for output in outputs):
             return result
         return outputs if len(outputs) > 1 else outputs[0]
@@ -130,13 +132,13 @@ class HostArray(np.ndarray[Any, Any]):
 
     def _as_views(self, result: Any) -> Any:
         """`result` with its views of this memory tracked, or None if it has none."""
-        if isinstance(result, list | tuple):
+        if type(result) in (list, tuple):
             views = [self._as_views(each) for each in result if isinstance(each, np.ndarray)]
             if len(views) != len(result) or all(view is None for view in views):
                 return None
             pairs = zip(result, views, strict=True)
             return type(result)(each if view is None else view for each, view in pairs)
-        if not isinstance(result, np.ndarray) or (result.size and self._offset(result) is None):
+        if not isinstance(result, np.ndarray) or self._offset(result) is None:
             return None
         view = result.view(HostArray)
         view._tensor, view._origin = self._tensor, self._origin
@@ -145,8 +147,8 @@ class HostArray(np.ndarray[Any, Any]):
     def item(self, *index: Any) -> Any:
         value = self.view(np.ndarray).item(*index)
         key = index[0] if len(index) == 1 else index
-        if not isinstance(key, tuple):
-            key = np.unravel_index(key % self.size, self.shape)
+        if not isinstance(key, tuple) or len(key) == 1:
+            key = np.unravel_index(np.ravel(key)[0] % self.size, self.shape)
         self._note("item", False, key)
         return value
 
@@ -179,7 +181,9 @@ def _writing(name: str) -> Callable[..., None]:
 
 for _name in (
     "tolist", "tobytes", "tofile", "copy", "astype", "flatten", "ravel", "reshape", "argmax",
-    "argmin", "argsort", "nonzero", "dot", "round", "repeat", "__bool__", "__int__", "__float__",
+    "argmin",
+    "argpartition", "searchsorted",
+    "argsort", "nonzero", "dot", "round", "repeat", "__bool__", "__int__", "__float__",
     "__index__", "__str__", "__copy__", "__deepcopy__", "__reduce_ex__",
 ):  # fmt: skip
     setattr(HostArray, _name, _reading(_name))
@@ -198,8 +202,8 @@ def _plain(value: Any, reader: str | None, mask: Any = True) -> Any:
         if reader:
             value._note(reader, False, _masked(value, mask))
         return value.view(np.ndarray)
-    if type(value) in (tuple, list):
-        return type(value)(_plain(each, reader, mask) for each in value)
+    if isinstance(value, tuple | list | deque):
+        return (tuple if isinstance(value, tuple) else list)(_plain(v, reader, mask) for v in value)
     if type(value) is dict:
         return {key: _plain(each, reader, mask) for key, each in value.items()}
     return value
@@ -219,8 +223,10 @@ def _masked(array: Array, mask: Any) -> Any:
     """The key of the elements that `where=mask` selects, or of none if that is not clear."""
     if mask is True:
         return ...
-    fits = np.broadcast_shapes(np.shape(mask), array.shape) == array.shape
-    return np.broadcast_to(np.asarray(mask, bool) if fits else False, array.shape)
+    try:
+        return np.broadcast_to(np.asarray(mask, bool), array.shape)
+    except ValueError:
+        return np.broadcast_to(False, array.shape)
 
 
 def _is_basic(key: Any) -> bool:
@@ -231,9 +237,10 @@ def _is_basic(key: Any) -> bool:
 def _footprints(array: Array, offset: int, key: Any) -> list[Footprint]:
     if _is_basic(key):
         parts = key if isinstance(key, tuple) else (key,)
-        part = array[parts if any(each is ... for each in parts) else (*parts, ...)]
+        whole = isinstance(key, str) or any(each is ... for each in parts)
+        part = array[key if whole else (*parts, ...)]
         offset += _address(part) - _address(array)
-        return [Footprint.of(offset, part.shape, part.strides, array.itemsize)]
+        return [Footprint.of(offset, part.shape, part.strides, part.itemsize)]
     starts = np.broadcast_to(np.int64(offset), array.shape)[key]
     indices: tuple[Array, ...] = np.indices(array.shape, sparse=True)
     for index, stride in zip(indices, array.strides, strict=True):

@@ -33,7 +33,12 @@ class Units:
 
         # Dealt out at the instant's end, when every task that becomes ready in it has asked.
         self._clock.last(self._deal)
-        await suspend(wait)
+        try:
+            await suspend(wait)
+        except GeneratorExit:  # its stream was aborted
+            self._waiting = sorted(each for each in self._waiting if each[3] is not granted)
+            self._clock.last(self._deal)
+            raise
         return granted
 
     def release(self, task: Task, units: list[int]) -> None:
@@ -54,7 +59,7 @@ class _Flow(Struct, eq=False):
     rate: float
     left_ns: float
     """What remains of the task, at full speed."""
-    resume: Action
+    resume: Action = tuple
     speed: float = 0
     due_ns: int = 0
 
@@ -68,11 +73,18 @@ class Bandwidth:
         self._shared_ns = 0
 
     async def use(self, cost: Cost, ns: int) -> None:
+        flow = _Flow(min(cost.memory_bytes / ns, self._capacity), ns)
+
         def join(resume: Action) -> None:
-            self._flows.append(_Flow(min(cost.memory_bytes / ns, self._capacity), ns, resume))
+            flow.resume = resume
+            self._flows.append(flow)
             self._share()
 
-        await suspend(join)
+        try:
+            await suspend(join)
+        finally:
+            self._flows.remove(flow)
+            self._share()
 
     def _share(self) -> None:
         now, capacity = self._clock.now, self._capacity
@@ -89,6 +101,4 @@ class Bandwidth:
 
     def _finish(self, flow: _Flow) -> None:
         if flow.due_ns == self._clock.now and flow in self._flows:
-            self._flows.remove(flow)
-            self._share()
             flow.resume()

@@ -4,22 +4,25 @@ import asyncio
 import contextlib
 import functools
 import inspect
+import math
 import os
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from typing import Any, Literal, Self, TypeVar, cast
 
 import msgspec
 
 from ..device.chip import load_chip
-from ..device.errors import ArgumentError, NpuError, TraceError, expect, whole_number
-from .cancellation import Canceller
+from ..device.errors import ArgumentError, DeadlockError, NpuError, TraceError, expect, whole_number
 from .check import advice
 from .check.checker import Checker
 from .check.findings import ADVICE, CheckError, Finding, report, to_kinds
 from .context import launcher, running
+from .deadlock import deadlock
 from .device import Device
 from .host import Host
-from .loop import VirtualLoop
+from .hosting.cancellation import Canceller
+from .hosting.foreign import ForeignLoop
+from .hosting.loop import VirtualLoop
 from .stats import Stats
 from .trace.model import Header
 from .trace.recorder import Recorder
@@ -60,11 +63,13 @@ class Simulation:
         *,
         strict: bool | str | Iterable[str] = False,
         cancel_at: int | None = None,
+        watchdog_s: float = 10,
     ) -> None:
         """`chip` is a built-in name or a profile's path. A `seed` other than 0 perturbs the
         schedule. `values=False` models only time and order. `pipes=True` traces the pipes of every
         core. `strict` names the advice that fails the run, or is True for all. `cancel_at=k`
-        cancels the task that makes the k-th await."""
+        cancels the task that makes the k-th await. `watchdog_s` is how much real time a thread
+        may seem stuck for."""
         count = whole_number(devices, "devices", 1, _MOST_DEVICES)
         self.seed = whole_number(seed, "seed", 0, 2**63 - 1)
         for name, flag in {"values": values, "pipes": pipes, "trace": trace}.items():
@@ -74,6 +79,9 @@ class Simulation:
             ADVICE * strict if isinstance(strict, bool) else strict, ADVICE, "strict"
         )
         host = self._host = Host(load_chip(chip), count, self.seed, values, Recorder(trace, pipes))
+        if not isinstance(watchdog_s, int | float) or not watchdog_s > 0:
+            raise ArgumentError(f"watchdog_s: expected seconds above 0, found {watchdog_s!r}")
+        host.threads.watchdog_s, self.faults = watchdog_s, host.faults
         if check != "off":
             host.checker = Checker(host, forbidden)
         if cancel_at is not None:
@@ -106,8 +114,9 @@ class Simulation:
     @property
     def stats(self) -> Stats:
         heap = self._host.heap
-        heap.read_notes()
-        return self._host.tally.snapshot(heap.used, heap.peak)
+        with self._host.lock:
+            heap.read_notes()
+            return self._host.tally.snapshot(heap.used, heap.peak)
 
     def run(self, main: Callable[..., Awaitable[_Result]], *args: Any) -> _Result:
         """Run `main(*args)` in virtual time, drain the devices, and return its result."""
@@ -144,6 +153,44 @@ class Simulation:
     def __exit__(self, *raised: Any) -> None:
         self._entries.pop().__exit__(*raised)
 
+    async def __aenter__(self) -> Self:
+        """Run inside a loop that someone else runs, as fast as the machine allows."""
+        self._entries.append(self._hosted(None))
+        return self
+
+    async def __aexit__(self, *raised: Any) -> None:
+        self.__exit__(*raised)
+
+    @contextlib.asynccontextmanager
+    async def paced(self, speed: float = 1) -> AsyncIterator[Self]:
+        """As `async with sim:`, but simulated time follows the wall clock, times `speed`."""
+        if not isinstance(speed, int | float) or not 0 < speed < math.inf:
+            raise ArgumentError(f"sim.paced: expected a speed above 0, found {speed!r}")
+        with self._hosted(speed):
+            yield self
+
+    def _hosted(self, speed: float | None) -> contextlib.ExitStack:
+        host = self._host
+        with contextlib.ExitStack() as entry:
+            entry.enter_context(self)
+            if not host.loop and not host.foreign:
+                host.foreign, host.shared = ForeignLoop(host, speed), True
+                entry.callback(setattr, host, "foreign", None)
+            return entry.pop_all()
+
+    @contextlib.contextmanager
+    def attach(self) -> Iterator[Self]:
+        """Make this the running simulation in a thread or a task that did not inherit it."""
+        host = self._host
+        if not self._open:
+            raise NpuError("sim.attach: the simulation is not running")
+        with contextlib.ExitStack() as scope:
+            scope.callback(running.reset, running.set(self))
+            if not host.at_home:
+                scope.callback(host.threads.leave)
+                host.threads.take_turn()
+            yield self
+
     @contextlib.contextmanager
     def _lifetime(self) -> Iterator[Self]:
         host = self._host
@@ -152,7 +199,7 @@ class Simulation:
         if offer := launcher.get():
             offer.opened.append(self)
         self._open = True
-        host.heap.open()
+        host.open()
         try:
             yield self
             self._settle()
@@ -167,18 +214,27 @@ class Simulation:
             self._open, host.finished, host.refusal = False, True, "its simulation has finished"
             self._final_trace = self.trace if host.recorder.on else None
             host.heap.close()
-            for worker in list(host.workers):
-                worker.close()
+            with host.lock:
+                for worker in list(host.workers):
+                    worker.close()
+                host.threads.nudge()
         if failing := self._raises():
             raise self._with_victim(CheckError(failing))
 
     def _settle(self) -> None:
         """Let the devices finish, and raise a failure that no wait has seen."""
-        self._host.drain()
-        if self._host.checker:
-            self._host.checker.settle()
-        for worker in self._host.workers:
-            worker.raise_failure()
+        host = self._host
+        with host.lock:
+            drained = host.drain()
+            if host.checker:
+                host.checker.settle()
+            for worker in host.workers:
+                if worker.has_failure():
+                    worker.raise_failure()
+            if not drained:
+                raise deadlock(host, "the program has ended, but some streams never can")
+            if unused := host.faults._unused():
+                raise NpuError(f"sim.faults: nothing matched {' or '.join(unused)}")
 
     def _failing(self) -> list[Finding]:
         return self._host.checker.findings.failing() if self._host.checker else []
@@ -191,7 +247,10 @@ class Simulation:
         try:
             self._settle()
         except NpuError as unseen:
-            error.add_note(f"npuloop: {unseen}")
+            if not (isinstance(error, DeadlockError) and isinstance(unseen, DeadlockError)) and str(
+                unseen
+            ) != str(error):
+                error.add_note(f"npuloop: {unseen}")
         self._with_victim(error)
         if self.findings and not hasattr(error, "findings"):
             vars(error)["findings"] = self.findings

@@ -1,5 +1,6 @@
 """Which line of the user's program made a call."""
 
+import ast
 import itertools
 import linecache
 import re
@@ -7,11 +8,25 @@ import sys
 from types import CodeType, FrameType
 from typing import Any
 
+from msgspec.structs import replace
+
 from .trace.model import Site
 
-_LIBRARIES = frozenset({"npuloop", "asyncio", "anyio", "contextlib", "numpy", "runpy"})
+_LIBRARIES = frozenset(
+    {
+        "npuloop",
+        "asyncio",
+        "anyio",
+        "contextlib",
+        "numpy",
+        "runpy",
+        "threading",
+        "concurrent",
+        "trio",
+    }
+)
 _BUNDLED_PROGRAMS = ("npuloop.tools.demos", "npuloop.tools.bench")
-_ASSIGNMENT = re.compile(rb"\s*([\w.]+)\s*(?::[^=]*)?=\s*")
+_ASSIGNMENT = re.compile(r"\s*([\w.]+(?:\s*,\s*[\w.]+)*)\s*(?::[^=]*)?=(.*)")
 UNKNOWN = 0
 
 
@@ -41,6 +56,12 @@ class Sites:
             coroutine = coroutine.cr_await
         return number
 
+    def replayed(self, captured: int, at: int) -> int:
+        if (key := (-captured, at)) not in self._numbers:
+            self._numbers[key] = len(self.table)
+            self.table.append(replace(self.table[captured], replayed_at=at))
+        return self._numbers[key]
+
     def _of(self, frame: FrameType) -> int:
         key = id(frame.f_code), frame.f_lasti
         if key not in self._numbers:
@@ -62,5 +83,21 @@ def _describe(frame: FrameType) -> Site:
     code, line = frame.f_code, frame.f_lineno or 0
     text = linecache.getline(code.co_filename, line)
     _, _, column, _ = next(itertools.islice(code.co_positions(), max(frame.f_lasti, 0) // 2, None))
-    assigned = _ASSIGNMENT.fullmatch(text.encode()[: column or 0])
-    return Site(code.co_filename, line, text.strip(), assigned[1].decode() if assigned else "")
+    return Site(code.co_filename, line, text.strip(), _assigned(text.encode()[: column or 0]))
+
+
+def _assigned(before: bytes) -> str:
+    """The variable that takes the value of a call, from the part of its line before it."""
+    if not (statement := _ASSIGNMENT.fullmatch(before.decode(errors="replace"))):
+        return ""
+    targets = [target.strip() for target in statement[1].split(",")]
+    try:
+        values = ast.parse(f"[{statement[2]} 0]", mode="eval").body
+    except SyntaxError:  # the call is inside another expression
+        return ""
+    earlier = values.elts[:-1] if isinstance(values, ast.List) else []
+    if statement[2].rstrip()[-1:] not in ("", ",") or any(
+        isinstance(e, ast.Starred) for e in earlier
+    ):
+        return ""
+    return targets[len(earlier)] if len(earlier) < len(targets) else ""

@@ -1,19 +1,25 @@
 """Streams: queues of device work, as the host sees them."""
 
+import functools
 import inspect
 from collections.abc import Callable, Coroutine, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 import numpy as np
 
 from ..device.cost import Cost
 from ..device.dtypes import Array
-from ..device.errors import ArgumentError, Code, expect, whole_number
+from ..device.errors import ArgumentError, Code, NpuError, expect, whole_number
 from ..device.memory import View
 from ..device.units import to_ns
 from .check import advice
 from .clock import Action
 from .event import Event
+from .graph.capture import Capture, refuse_unsafe
+from .graph.streams import GraphCalls
+from .host import exclusive
+from .pool import Pool
+from .signals import Notify
 from .stats import applying, releasing
 from .task import Task
 from .tensor import Tensor, view_on
@@ -25,10 +31,11 @@ from .worker import Worker
 if TYPE_CHECKING:
     from .device import Device
 
+_Answer = TypeVar("_Answer")
 _NONE: tuple[Tensor, ...] = ()
 
 
-class Stream(Waitable):
+class Stream(Waitable, GraphCalls):
     """Tasks on one stream run in order. Nothing orders different streams unless you do."""
 
     _noun = "stream"
@@ -71,9 +78,11 @@ class Stream(Waitable):
             task.run = _with_arrays(run, task.reads, task.writes) if self._host.values else None
         if self._destroyed:
             self._check("stream.task")
-        self._host.call("stream.task", chip.launch_call_ns)  # not `_queue`: this is the hot path
-        self._worker.submit(task)
+        with self._host.lock:  # as `_queue` does, but this is the hot path
+            self._host.call("stream.task", chip.launch_call_ns)
+            self._worker.submit(task)
 
+    @exclusive
     def memcpy(self, dst: Memory, src: Memory) -> None:
         """Queue a copy. With a plain ndarray at either end, the host blocks until it is done."""
         call, host = "stream.memcpy", self._host
@@ -82,23 +91,18 @@ class Stream(Waitable):
         if all(isinstance(end, View) for end in ends):
             self._queue(call, host.chip.copy_call_ns, task)
         else:
+            self._refuse_if_capturing("a copy with a plain ndarray", Code.RT_PARAM_INVALID)
+            refuse_unsafe(host, self.device.index, call, Code.CAPTURE_PAGEABLE)
             start_ns = host.clock.now
             self._queue(call, host.chip.blocking_copy_call_ns, task)
             host.block(call, [task])
             advice.pageable_copy(host, self.name, task.cost.copied_bytes, start_ns)
-            self._worker.raise_failure()
+            self._worker.raise_failure([task])
 
     def download(self, tensor: Tensor) -> Coroutine[Any, Any, Array]:
         """Queue a copy into a new ndarray now. Awaiting the result gives the array."""
         task, array = self.device._download(tensor, "stream.download")
-        self._queue("stream.download", self._host.chip.copy_call_ns, task)
-
-        async def download() -> Array:
-            await self._host.wait("stream.download", [task])
-            self._worker.raise_failure()
-            return array
-
-        return download()
+        return self._ask("stream.download", self._host.chip.copy_call_ns, task, lambda: array)
 
     def fill(self, tensor: Tensor, value: complex) -> None:
         """Queue the writing of `value` to every element."""
@@ -112,39 +116,99 @@ class Stream(Waitable):
         task = Task(name, "callback", run=function)
         self._queue("stream.callback", self._host.chip.launch_call_ns, task)
 
-    def record(self, event: Event | None = None) -> Event:
-        """Mark the end of the work queued so far, in `event` or in a new one."""
-        host = self._host
+    @overload
+    def record(self, event: Event | None = None) -> Event: ...
+    @overload
+    def record(self, event: Notify) -> Notify: ...
+    @exclusive
+    def record(self, event: Event | Notify | None = None) -> Event | Notify:
+        """Mark the end of the work queued so far: in a new event, a given one, or a notify."""
+        host, call = self._host, "stream.record"
         with applying(host.tally.records):
             if event is not None:
-                self._check_event(event, "stream.record")
-            task = Task("record", "record")
-            self._queue("stream.record", host.chip.record_call_ns, task)
-        if event is None:
+                self._check_signal(event, call)
+            if event is not None and event._signal:
+                ns = 0 if event.device is self.device else host.chip.peer_notify_ns
+                self._queue(call, host.chip.record_call_ns, event._signal.task("record", ns))
+                return event
+            self._queue(call, host.chip.record_call_ns, task := Task("record", "record"))
+        if not isinstance(event, Event):
             with applying(host.tally.events):
                 event = Event(self.device)
+        recording = self._worker.recording
         event._record, event._worker = task, self._worker
+        event._capture = recording if isinstance(recording, Capture) else None
         event._unseen_records += 1
         return event
 
-    def wait(self, other: "Event | Stream") -> None:
+    @exclusive
+    def wait(self, other: "Event | Notify | Stream") -> None:
         """Hold later tasks until an event's latest record, or a stream's work so far, is done."""
-        self._check("stream.wait")
+        call, host = "stream.wait", self._host
+        self._check(call)
         if isinstance(other, Stream):
-            self._check_device(other, "stream.wait")
+            self._check_device(other, call)
             other = other.record()
-        self._check_event(other, "stream.wait")
-        task = Task("wait", "wait", awaits=other._record)
-        self._queue("stream.wait", self._host.chip.wait_call_ns, task)
+        self._check_signal(other, call)
+        if isinstance(other, Notify) or other._signal:
+            assert other._signal
+            return self._queue(call, host.chip.wait_call_ns, other._signal.task("wait"))
+        self._cross_capture(other)
+        self._queue(call, host.chip.wait_call_ns, Task("wait", "wait", awaits=other._record))
         other._unseen_records = 0
         if other._record is None:
-            advice.unrecorded_wait(self._host, "stream.wait")
+            advice.unrecorded_wait(host, call)
+        return None
 
+    @exclusive
+    def reset(self, event: Event) -> None:
+        """Queue the clearing of an external event."""
+        with releasing(self._host.tally.records):
+            expect(event, Event, "stream.reset")
+            self._check_signal(event, "stream.reset")
+            if not event._signal:
+                why = "stream.reset: expected an event from dev.event(external=True)"
+                raise ArgumentError(why, Code.NOT_SUPPORTED)
+            self._queue("stream.reset", self._host.chip.record_call_ns, event._signal.task("reset"))
+
+    @exclusive
+    def abort(self) -> None:
+        """Stop the running task and discard the queued ones. The stream stays usable."""
+        self._refuse_if_capturing("stream.abort")
+        host = self._host
+        host.call("stream.abort", host.chip.destroy_call_ns)
+        for worker in [each for each in host.workers if each.serves is self._worker]:
+            worker.abort()
+            host.hear(worker.tail)
+            worker.last = None
+
+    def detect_overflow(self, on: bool = True) -> None:
+        """Have the kernels queued from now on note an infinity or a NaN in their outputs."""
+        self._check("stream.detect_overflow")
+        if on and not self._host.values:
+            raise NpuError("stream.detect_overflow: there are no values", Code.NOT_SUPPORTED)
+        self._worker.detects_overflow = on
+
+    def overflow(self, reset: bool = False) -> Coroutine[Any, Any, str | None]:
+        """Await the device's status, read in stream order: the first kernel to overflow, or None.
+
+        It covers every stream, and stays set until it is read with `reset=True`.
+        """
+        hardware, status = self._worker.hardware, list[str | None]()
+
+        def read() -> None:
+            status.append(hardware.overflow)
+            hardware.overflow = None if reset else hardware.overflow
+
+        task = Task("overflow status", "record", run=read)
+        return self._ask("stream.overflow", self._host.chip.launch_call_ns, task, status.pop)
+
+    @exclusive
     def destroy(self) -> None:
         """Block until the stream's work is done, then give the stream up."""
         host = self._host
         with releasing(host.tally.streams):
-            self._check("stream.destroy")
+            self._refuse_if_capturing("stream.destroy")
             if self is self.device.default_stream:
                 raise ArgumentError(
                     "stream.destroy: the default stream cannot be destroyed", Code.INVALID_PARAM
@@ -156,10 +220,42 @@ class Stream(Waitable):
             self._worker.close()
         self._worker.raise_failure()
 
+    @functools.cached_property
+    def _pool(self) -> Pool:
+        return Pool(self._host, self._worker, self.device.index)
+
+    @exclusive
+    def _ask(
+        self, call: str, call_ns: int, task: Task, answer: Callable[[], _Answer]
+    ) -> Coroutine[Any, Any, _Answer]:
+        """Queue `task` now. Awaiting the result gives the `answer` once it has run."""
+        self._refuse_if_capturing(call)
+        self._queue(call, call_ns, task)
+
+        async def answered() -> _Answer:
+            with self._waiting(call, [task], [self._worker]):
+                await self._host.wait(call, [task])
+            return answer()
+
+        return answered()
+
+    def _cross_capture(self, event: Event) -> None:
+        """A wait draws a stream into the capture of its event, and cannot reach out of one."""
+        if (capture := event._capture) and capture.active:
+            capture.draw_in(self._worker, self is self.device.default_stream)
+        elif (recording := self._worker.recording) and event._record:
+            raise recording.error(
+                "a capturing stream cannot wait for an event that was recorded outside the "
+                "capture: wait before it begins, or use dev.event(external=True)",
+                Code.CAPTURE_DEPENDENCY,
+            )
+        else:
+            event._refuse_host("stream.wait")
+
+    @exclusive
     def _queue(self, call: str, call_ns: int, task: Task) -> None:
-        if self._destroyed:
-            self._check(call)
-        self._host.call(call, call_ns, 2)
+        self._check(call)
+        self._host.call(call, call_ns, 3)
         self._worker.submit(task)
 
     def _views(self, tensors: Iterable[Tensor]) -> tuple[View, ...]:
@@ -177,8 +273,11 @@ class Stream(Waitable):
         if self._destroyed:
             raise ArgumentError(f"{call}: {self.name!r} has been destroyed", Code.INVALID_HANDLE)
 
-    def _check_event(self, event: Event, call: str) -> None:
+    def _check_signal(self, event: Event | Notify, call: str) -> None:
+        if isinstance(event, Notify) and event._host is self._host:
+            return
         expect(event, Event, call)
+        assert isinstance(event, Event)
         event._check(call)
         self._check_device(event, call)
 
@@ -188,12 +287,13 @@ class Stream(Waitable):
             same = other._host is self._host
             raise ArgumentError(
                 f"{call}: expected an event or stream of device {self.device.index}, found one of "
-                + (f"device {other.device.index}" if same else "another simulation"),
+                + (f"device {other.device.index}" if same else "another simulation")
+                + "; between devices, use dev.notify()" * same,
                 Code.WRONG_CONTEXT,
             )
 
     def _outstanding(self, call: str) -> tuple[list[Task], list[Worker]]:
-        self._check(call)
+        self._refuse_if_capturing(call)
         return self._worker.tail, [self._worker]
 
     def __repr__(self) -> str:

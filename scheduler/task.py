@@ -1,5 +1,6 @@
 """The one shape of everything that runs on a stream."""
 
+from collections.abc import Sequence
 from typing import cast
 
 from msgspec import Struct
@@ -15,6 +16,24 @@ _INSTANT = Cost(0, "modelled")
 _NOBODY = Actor(HOST, "host", "", None)
 
 
+class Gate:
+    """What a task waits for that is not known when it is queued: a signal, or other ranks."""
+
+    def queued(self, task: "Task") -> None:
+        pass
+
+    async def enter(self, task: "Task") -> Sequence["Task"]:
+        """Hold the task, and give those that it then comes after."""
+        raise NotImplementedError
+
+    def leave(self, task: "Task") -> None:
+        pass
+
+    def describe(self, task: "Task") -> str:
+        """Why the task is held, for a deadlock report."""
+        return "is held"
+
+
 class Task(Struct, eq=False, gc=False):
     """Hidden from the cycle collector for speed: `forget` drops all that could lead back to it."""
 
@@ -27,6 +46,7 @@ class Task(Struct, eq=False, gc=False):
     """Computes the values. Called at the task's end, so that a reader who is early sees none."""
     awaits: "Task | None" = None
     pipeline: Pipeline | None = None
+    gate: Gate | None = None
 
     # Set when it is queued.
     id: int = 0
@@ -40,11 +60,12 @@ class Task(Struct, eq=False, gc=False):
 
     # Set when it has run.
     done: bool = False
+    discarded: bool = False
     end_ns: int = 0
     waiters: list[Action] | None = None
 
     def forget(self) -> None:
-        self.run = self.awaits = self.waiters = None
+        self.run = self.awaits = self.gate = self.waiters = None
 
     def when_done(self, action: Action) -> None:
         if self.waiters is None:

@@ -13,12 +13,14 @@ from ..device.memory import Buffer, View
 from ..device.storage import Storage
 from .check.findings import allowed
 from .heap import Lease
-from .host import Host
+from .host import Host, exclusive
 from .host_array import HostArray, as_read
-from .stats import applying
+from .pool import Pool, reserve
+from .stats import Counters
 
 if TYPE_CHECKING:
     from .device import Device
+    from .stream import Stream
 
 
 class Tensor:
@@ -108,6 +110,7 @@ class Tensor:
         view = View(view.buffer, view.dtype, layout)
         return Tensor(self._host, self.device, view, self._lease, format)
 
+    @exclusive
     def numpy(self) -> Array:
         """Pinned: a live view. Device: a blocking copy that waits for no stream."""
         if self.device is not None:
@@ -125,7 +128,7 @@ class Tensor:
             raise ArgumentError(
                 f"{self!r} is in device memory: use `await stream.download(t)` or `t.numpy()`"
             )
-        return np.array(as_read(self.numpy(), "array") if copy else self.numpy(), dtype, copy=copy)
+        return np.array(as_read(self.numpy(), "array"), dtype, copy=copy)
 
     def _numpy_dtype(self, call: str) -> np.dtype[Any]:
         dtype = self._view.dtype
@@ -140,17 +143,30 @@ class Tensor:
         """What the host reads when there are no values."""
         return np.broadcast_to(np.zeros((), self._numpy_dtype(call)), self.shape)
 
+    @exclusive
+    def record_stream(self, stream: "Stream") -> None:
+        """Keep a pool from reusing this memory until `stream` has done its work up to the release.
+
+        Other tensors need no such care: they return only once all queued work on them is done.
+        """
+        if (device := getattr(stream, "device", None)) is None or not hasattr(stream, "_worker"):
+            raise ArgumentError(f"record_stream: expected a Stream, found {stream!r}")
+        block = view_on(device, self, "record_stream").buffer.block
+        if block and not self._view.buffer.freed and stream._worker is not block.pool.worker:
+            block.also_used_by.append(stream._worker)
+
+    @exclusive
     def free(self) -> None:
         """Give the allocation back at once, without waiting for the tasks that use it."""
         host, buffer = self._host, self._view.buffer
-        counters = host.tally.memory(buffer.device)
+        counters = Counters() if buffer.block else host.tally.memory(buffer.device)
         counters.release_total += 1
         if self.size != buffer.whole.size:
             raise ArgumentError(
                 f"tensor.free: expected a whole allocation, found a part of one, {self!r}",
                 Code.INVALID_PARAM,
             )
-        host.call("tensor.free", host.chip.free_call_ns)
+        host.call("tensor.free", 0 if buffer.block else host.chip.free_call_ns)
         if host.checker:
             host.checker.free(buffer)
         elif buffer.freed:
@@ -179,28 +195,33 @@ def allocate(
     shape: ShapeLike,
     dtype: Any,
     name: str | None,
-    call: Callable[[], None],
+    call: Callable[[bool], None],
     format: Format = _ND,
     policy: MallocPolicy = MallocPolicy.HUGE_FIRST,
     patient: bool = False,
+    pool: Pool | None = None,
 ) -> Tensor:
-    """`call` spends the host's time, once the arguments have been found good."""
-    index = device.index if device else None
-    with applying(host.tally.memory(index)):
-        sizes, data_type = to_shape(shape), DataType(dtype)
-        if not data_type.bits:
-            raise ArgumentError(
-                f"dtype: expected a type of fixed width, found {data_type}",
-                Code.UNSUPPORTED_DATA_TYPE,
-            )
-        if name is not None:
-            expect(name, str, "name")
-        call()
-        name = name or host.sites.table[host.site].variable or "tensor"
-        buffer = Buffer(name, index, sizes, data_type)
+    """`call` spends the host's time, and is told whether a pool had a block ready."""
+    index, sizes, data_type = device.index if device else None, to_shape(shape), DataType(dtype)
+    if not data_type.bits:
+        raise ArgumentError(
+            f"dtype: expected a type of fixed width, found {data_type}", Code.UNSUPPORTED_DATA_TYPE
+        )
+    if name is not None:
+        expect(name, str, "name")
+    buffer = Buffer("", index, sizes, data_type)
+    with host.lock:
+        block = pool.find(buffer.stored_bytes) if pool else None
+        call(block is not None)
+        buffer.name = name or host.sites.table[host.site].variable or "tensor"
         buffer.site, buffer.made_by = host.site, host.call_id
         buffer.may_leak = "leak" in allowed.get()
-        lease = host.heap.allocate(buffer, policy, patient)
+        if pool:
+            lease = pool.settle(buffer, block or pool.grow(buffer))
+        else:
+            lease = reserve(host, buffer, policy, patient)
+        for capture in host.captures:
+            capture.leases.append(lease)
     return Tensor(host, device, View(buffer, data_type, buffer.whole), lease, format)
 
 

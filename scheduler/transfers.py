@@ -36,7 +36,13 @@ def copy_ends(device: "Device", dst: Memory, src: Memory, call: str) -> tuple[En
             f"found {out_of[1]}{list(out_of[0])} into {into[1]}{list(into[0])}",
             Code.RT_PARAM_INVALID,
         )
-    if not (_on_device(target) or _on_device(source)):
+    places = {_device_of(target), _device_of(source)}
+    if places != {None} and device.index not in places:
+        raise ArgumentError(
+            f"{call}: expected an end on device {device.index}, found {dst!r} and {src!r}",
+            Code.WRONG_CONTEXT,
+        )
+    if places == {None}:
         raise ArgumentError(
             f"{call}: a stream cannot copy from host to host; assign to `numpy()` instead",
             Code.NOT_SUPPORTED,
@@ -45,10 +51,13 @@ def copy_ends(device: "Device", dst: Memory, src: Memory, call: str) -> tuple[En
 
 
 def copy_task(device: "Device", dst: End, src: End) -> Task:
-    direction: Direction = "d2h" if not _on_device(dst) else "d2d" if _on_device(src) else "h2d"
+    into, out_of = _device_of(dst), _device_of(src)
+    direction: Direction = "d2h" if into is None else "h2d" if out_of is None else "d2d"
+    if (peer := next(iter({into, out_of} - {None, device.index}), None)) is not None:
+        direction = "link"
     writes, reads = (((end,) if isinstance(end, View) else ()) for end in (dst, src))
     views = writes + reads
-    cost = copy_cost(device._host.chip, direction, views[0].nbytes, _row_bytes(*views))
+    cost = copy_cost(device._host.chip, direction, views[0].nbytes, _row_bytes(*views), peer)
 
     def copy() -> None:
         source = src.array() if isinstance(src, View) else src
@@ -88,16 +97,10 @@ def _end(device: "Device", memory: Memory, call: str) -> End:
         memory = tensor  # it is still pinned memory
     if isinstance(memory, np.ndarray):
         return memory
-    if not isinstance(memory, DataBuffer):
-        return view_on(device, memory, call)
-    view = memory._bytes(device._host, call)
-    if view.buffer.device not in (None, device.index):
-        raise ArgumentError(
-            f"{call}: expected memory on device {device.index}, "
-            f"found {memory!r} on device {view.buffer.device}",
-            Code.WRONG_CONTEXT,
-        )
-    return view
+    if isinstance(memory, DataBuffer):
+        return memory._bytes(device._host, device.index, call)
+    peer = isinstance(memory, Tensor) and memory._host is device._host
+    return memory._view if peer else view_on(device, memory, call)
 
 
 def _as_bytes(end: End, call: str, count: int | None = None) -> End:
@@ -125,8 +128,8 @@ def _type_of(end: End) -> tuple[Shape, DataType]:
     )
 
 
-def _on_device(end: End) -> bool:
-    return isinstance(end, View) and end.buffer.device is not None
+def _device_of(end: End) -> int | None:
+    return end.buffer.device if isinstance(end, View) else None
 
 
 def _row_bytes(first: View, *others: View) -> int:

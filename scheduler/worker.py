@@ -1,45 +1,69 @@
 """The device side of a stream: a coroutine that runs its tasks in order."""
 
 from collections import deque
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from ..device.cost import CORES, Resource, resources
-from ..device.errors import Code, TaskError
+from ..device.cost import CORES, Cost, resources
+from ..device.errors import Code, NpuError, TaskError
+from . import overflow
 from .check.findings import allowed
-from .check.order import HOST, Actor
-from .clock import Action, suspend
-from .host import Host, Wake
+from .check.order import HOST, Actor, merged
+from .clock import Action, forever, suspend
+from .host import Host
+from .hosting.strand import Wake
 from .resources import Bandwidth, Units
 from .task import Task
 from .trace.model import Lane, Span
+
+if TYPE_CHECKING:
+    from .graph.capture import Recording
 
 _IN_TASK = "a stream callback or a task's `run` function must not call the runtime"
 
 
 class Hardware:
-    """What the workers of one device compete for."""
+    """What the workers of one device compete for, and the state that they share."""
 
     def __init__(self, host: Host) -> None:
-        counts = resources(host.chip).items()
-        self.units: dict[Resource, Units] = {name: Units(host.clock, n) for name, n in counts}
+        self._clock, self._counts = host.clock, resources(host.chip)
+        self._units: dict[tuple[str | None, int | None], Units] = {}
         self.bandwidth = Bandwidth(host.clock, host.chip.memory_gb_s)
+        self.ring_free_ns = 0
+        self.stops_on_failure = self.saturates = False
+        self.stopped_by: TaskError | None = None
+        self.overflow: str | None = None
+
+    def units(self, cost: Cost) -> Units:
+        if (key := (cost.resource, cost.peer)) not in self._units and cost.resource:
+            self._units[key] = Units(self._clock, self._counts[cost.resource])
+        return self._units[key]
 
 
 class Worker:
     def __init__(self, host: Host, hardware: Hardware, lane: Lane) -> None:
-        self._host, self._hardware = host, hardware
-        self.name, self._priority = lane.name, lane.priority
-        self._depth = host.chip.queue_depth
+        self._host, self.hardware = host, hardware
+        self.name, self.priority = lane.name, lane.priority
+        self._depth, self._faults = host.chip.queue_depth, host.faults._rules
         self._stream = lane.name if lane.kind == "stream" else None
         self._lane = host.recorder.lane(lane)
-        checker = host.checker
-        self.actor = checker.new_actor(lane) if checker else Actor(HOST, lane.kind, lane.name, None)
+        self.actor = Actor(HOST, lane.kind, lane.name, lane.device)
+        if host.checker:
+            self.actor.slot = host.checker.new_slot()
         host.workers.append(self)
         self.pending: deque[Task] = deque()
         self.last: Task | None = None
-        self._failure: TaskError | None = None
+        self.recording: Recording | None = None
+        self.serves = self
+        """For a graph's own worker, the stream that replays it."""
+        self.detects_overflow, self.saturates = False, hardware.saturates
+        self._failures: list[tuple[Task, TaskError]] = []
+        """The first and the last that no wait has reported."""
+        self._start()
+
+    def _start(self) -> None:
         self._wake: list[Action] = []
-        self._coroutine = self._work()
-        host.clock.start(self._coroutine)
+        self._stop = self._host.clock.start(self._work())
 
     @property
     def tail(self) -> list[Task]:
@@ -47,39 +71,106 @@ class Worker:
         return [self.last] if self.last else []
 
     def submit(self, task: Task) -> None:
-        """Queue a task, as the last step of the host call that made it."""
-        host, pending = self._host, self.pending
-        if len(pending) >= self._depth:
-            oldest = pending[0]
-            host.stall("a full queue", lambda: oldest.done, "queue full", (oldest,))
-        task.id, task.call, task.site = host.recorder.next_id(), host.call_id, host.site
+        """Queue a task, or store it in a graph, as the last step of the host call that made it."""
+        task.site = self._host.site
+        if self.detects_overflow or self.saturates:
+            where = self._host.sites.table[task.site].brief
+            overflow.watch(task, self.hardware, where, self.detects_overflow, self.saturates)
+        if self.recording:
+            return self.recording.add(self, task)
+        if len(self.pending) >= self._depth:
+            self.wait_for_room()
+        return self.enqueue(task)
+
+    def wait_for_room(self) -> None:
+        while len(self.pending) >= self._depth:
+            oldest = self.pending[-self._depth]
+            self._host.stall("a full queue", lambda: oldest.done, "queue full", (oldest,))  # noqa: B023
+
+    def enqueue(self, task: Task) -> None:
+        host = self._host
+        if self.hardware.stopped_by:
+            self.raise_failure()
+        if task.gate:
+            task.gate.queued(task)
+        if self._faults:
+            host.faults._apply(task, self.name)
+        task.id, task.call = host.recorder.next_id(), host.call_id
         task.queued_ns, task.actor = host.clock.now, self.actor
         if checker := host.checker:
-            task.known, task.allowed = checker.host_actor.known, allowed.get()
-            if task.kind == "copy":
-                checker.queued_copy(task)
+            task.known = checker.host_actor.known
+            if kinds := allowed.get():
+                task.allowed |= kinds
+            if task.kind in ("copy", "callback"):
+                checker.queued(task)
         for view in task.reads + task.writes:
             view.buffer.users += 1
-        pending.append(task)
+        self.pending.append(task)
         self.last = task
         if self._wake:
             host.clock.soon(self._wake.pop())
 
-    def raise_failure(self) -> None:
-        failure, self._failure = self._failure, None
-        if failure:
-            raise failure
+    def rebind(self, task: Task, to: Task) -> None:
+        """Give a task that has not run the work of another."""
+        for view in to.reads + to.writes:
+            view.buffer.users += 1
+        self._let_go(task)
+        for field in ("name", "cost", "reads", "writes", "run", "pipeline"):
+            setattr(task, field, getattr(to, field))
+        sites = self._host.sites
+        task.site = sites.replayed(to.site, sites.table[task.site].replayed_at)
+
+    def raise_failure(self, tasks: Sequence[Task] = ()) -> None:
+        """Raise what a wait for `tasks`, or for all this stream's work, has to report."""
+        if error := self.hardware.stopped_by:
+            raise error.again()
+        mine = [task for task in tasks if task.actor is self.actor]
+        if any(task.discarded for task in mine):
+            raise NpuError(f"{self.name!r} was aborted, and this work with it", Code.ABORTED)
+        if self._failures and all(self._failures[0][0].id <= task.id for task in mine):
+            (first, earliest), (last, error) = self._failures[0], self._failures[-1]
+            self._failures = []
+            if first is not last:
+                error.add_note(f"It was not the first: {earliest}")
+            raise error
+
+    def has_failure(self) -> bool:
+        stopped_by = self.hardware.stopped_by
+        return bool(self._failures) and not (stopped_by and stopped_by.reported)
+
+    def abort(self) -> int:
+        """Discard the running task and the queued ones. Says how many."""
+        self._stop()
+        count = len(self.pending)
+        while self.pending:
+            task = self.pending.popleft()
+            task.discarded, task.end_ns = True, self._host.clock.now
+            task.known = merged(self.actor.known, task.known or {})
+            self._retire(task)
+        self._start()
+        return count
 
     def close(self) -> None:
-        self._coroutine.close()
+        self._stop()
         for task in self.pending:
             task.forget()
         self._host.workers.remove(self)
         if self._host.checker:
             self._host.checker.retire(self.actor)
 
+    def describe(self) -> tuple[str, int]:
+        """What holds a worker that cannot go on, and the line that queued it."""
+        task = self.pending[0]
+        if task.gate:
+            return task.gate.describe(task), task.site
+        if not (record := task.awaits):
+            return f"has yet to finish {task.name!r}", task.site
+        fate = ", which an abort discarded" * record.discarded
+        at = self._host.sites.table[record.site].brief
+        return f"waits for the record at {at} on {record.actor.name!r}{fate}", task.site
+
     async def _work(self) -> None:
-        host, pending = self._host, self.pending
+        host, pending, hardware = self._host, self.pending, self.hardware
         clock, recorder, chance, checker = host.clock, host.recorder, host.chance, host.checker
         previous: tuple[int, ...] = ()
         while True:
@@ -87,57 +178,71 @@ class Worker:
             if not pending:
                 await suspend(self._wake.append)
                 cause, after = "host", (pending[0].call,)
-            task = pending[0]
-            cost, cores = task.cost, None
+            task, cores = pending[0], None
             start = ready = clock.now
-            if awaited := task.awaits:
-                after = (awaited.id,)
-                if not awaited.done:
-                    await suspend(awaited.when_done)
-                    cause = "event"
+            follows: Sequence[Task] = ()
+            if task.awaits or task.gate or hardware.stopped_by:
+                follows = await self._hold(task)
+                after = tuple([each.id if each.done else each.call for each in follows]) or after
+                cause = "event" if clock.now > ready else cause
+            cost = task.cost
             if cost.resource:
-                units = self._hardware.units[cost.resource]
-                cores = await units.acquire(task, self._priority)
-                if (start := clock.now) > ready:
+                units, asked = hardware.units(cost), clock.now
+                cores = await units.acquire(task, self.priority)
+                if (start := clock.now) > asked:
                     cause = "cores" if cost.resource in CORES else "copy engine"
                     after = (units.released_by,)
-            ns = chance.latency(cost.ns) if chance else cost.ns
-            if cost.memory_bytes and ns:
-                await self._hardware.bandwidth.use(cost, ns)
-            elif ns:
-                await suspend(ns)
-            if cores:
-                units.release(task, cores)
-            task.end_ns = end = clock.now
-            if recorder.on:
-                previous = (task.id,)
-                span = Span(
-                    task.id, task.name, task.kind, self._lane, start, end, task.site,
-                    self._stream, task.queued_ns, ready, cause, after, task.call, cost,
-                )  # fmt: skip
-                recorder.spans.append(span)
-                if recorder.pipes and task.pipeline and cores:
-                    recorder.add_pipes(span, task.pipeline, cores)
+            try:
+                ns = chance.latency(cost.ns) if chance else cost.ns
+                if cost.memory_bytes and ns:
+                    await hardware.bandwidth.use(cost, ns)
+                elif ns:
+                    await suspend(ns)
+            finally:  # an abort too gives the cores back, and leaves the span so far
+                if cores:
+                    units.release(task, cores)
+                task.end_ns = end = clock.now
+                if recorder.on:
+                    previous = (task.id,)
+                    span = Span(
+                        task.id, task.name, task.kind, self._lane, start, end, task.site,
+                        self._stream, task.queued_ns, ready, cause, after, task.call, cost,
+                    )  # fmt: skip
+                    recorder.spans.append(span)
+            if recorder.pipes and task.pipeline and cores:
+                recorder.add_pipes(span, task.pipeline, cores)
             if checker:
-                checker.ran(task, ready)
-            self._finish(task)
+                checker.ran(task, ready, follows)
+            if task.run:
+                self._run(task, task.run)
+            if task.gate:
+                task.gate.leave(task)
+            self._retire(pending.popleft())
 
-    def _finish(self, task: Task) -> None:
-        host = self._host
-        if task.run:
-            self._run(task, task.run)
-        self.pending.popleft()
+    async def _hold(self, task: Task) -> Sequence[Task]:
+        """Wait for what the task must come after, and give that."""
+        if (record := task.awaits) and not record.done:
+            await suspend(record.when_done)
+        if self.hardware.stopped_by or (record and record.discarded):
+            await forever()
+        return await task.gate.enter(task) if task.gate else [record] if record else ()
+
+    def _retire(self, task: Task) -> None:
         task.done = True
+        if task.reads or task.writes:
+            self._let_go(task)
+        if task.waiters:
+            for waiter in task.waiters:
+                self._host.clock.soon(waiter)
+        if task.run or task.awaits or task.waiters or task.gate:
+            task.forget()
+
+    def _let_go(self, task: Task) -> None:
         for view in task.reads + task.writes:
             buffer = view.buffer
             buffer.users, buffer.used_ns = buffer.users - 1, task.end_ns
             if not buffer.held and not buffer.users:
-                host.heap.take_back(buffer, task.end_ns)
-        if task.waiters:
-            for waiter in task.waiters:
-                host.clock.soon(waiter)
-        if task.run or task.awaits or task.waiters:
-            task.forget()
+                self._host.heap.take_back(buffer, self._host.clock.now)
 
     def _run(self, task: Task, run: Action) -> None:
         host = self._host
@@ -147,12 +252,25 @@ class Worker:
         except KeyboardInterrupt:
             raise
         except BaseException as error:
-            site = host.sites.table[task.site]
-            self._failure = TaskError(
-                f"{task.name!r} failed on {self.name!r}: {type(error).__name__}: {error}\n"
-                f"  queued at {site.brief}  {site.text}",
-                Code.CORE_FAULT,
-            )
-            self._failure.__cause__ = error
+            self._fail(task, error)
         finally:
             host.refusal, host.in_task = outer, None
+        if host.checker and task.kind == "callback":
+            host.checker.called(task)
+
+    def _fail(self, task: Task, cause: BaseException) -> None:
+        site, hardware = self._host.sites.table[task.site], self.hardware
+        error = TaskError(
+            f"{task.name!r} failed on {self.name!r}: {type(cause).__name__}: {cause}\n"
+            f"  queued at {site.brief}  {site.text}",
+            Code.CORE_FAULT,
+        )
+        error.__cause__ = cause
+        self.serves._failures[1:] = [(task, error)]
+        if hardware.stops_on_failure and not hardware.stopped_by:
+            hardware.stopped_by = error
+            self._host.clock.soon(lambda: self._halt(error))
+
+    def _halt(self, error: TaskError) -> None:
+        lost = sum(each.abort() for each in self._host.workers if each.hardware is self.hardware)
+        error.args = (f"{error}\n  the device has stopped, and {lost} later tasks did not run",)

@@ -18,7 +18,7 @@ from ..device.errors import DeadlockError, NpuError
 from ..scheduler.check.findings import CheckError
 from ..scheduler.context import Launcher, current, launcher
 from ..scheduler.explore import verdict
-from ..scheduler.loop import VirtualLoop
+from ..scheduler.hosting.loop import VirtualLoop
 from ..scheduler.simulation import Simulation
 from ..scheduler.sites import is_library
 

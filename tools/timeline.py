@@ -20,10 +20,17 @@ from .terminal import percent, printable
 _LOOKS = {
     "compute": ("█", "▄", "green"),
     "copy": ("▒", "░", "cyan"),
+    "collective": ("▓", "▖", "magenta"),
     "host": ("━", "╌", "yellow"),
     "waiting": ("·", "·", "dim"),
 }
-_LOOK_OF_KIND = {"copy": "copy", "fill": "copy", "host": "host", "callback": "host"}
+_LOOK_OF_KIND = {
+    "copy": "copy",
+    "fill": "copy",
+    "collective": "collective",
+    "host": "host",
+    "callback": "host",
+}
 _MOST_HOST_LANES = 4
 _SHARE_WIDTH = len(" 100%")
 
@@ -65,6 +72,8 @@ class Timeline:
                 line.append(" │").append(self._bar(spans, width))
                 yield line.append(percent(spans.busy_ns, trace.duration_ns).rjust(_SHARE_WIDTH))
         key = [f"{full} {look}" for look, (full, _, _) in _LOOKS.items()]
+        if not trace.select(kind="collective"):
+            key.remove("▓ collective")
         scale = f"▄ ░ ╌ under half of a {show_time(self._duration_ns / width)} column"
         yield Columns([Text(entry, "dim") for entry in (*key, scale)], padding=(0, 2))
 

@@ -31,9 +31,12 @@ def _advise(host: "Host", kind: str, headline: str, party: Party, fix: str) -> N
 
 def blocked(host: "Host", call: str, site: int, start_ns: int) -> None:
     stall = host.clock.now - start_ns
-    if not host.checker or not host.loop or stall < WORTH_SAYING_NS:
+    # Under a perturbed seed the stall is an invented one.
+    if stall < WORTH_SAYING_NS or host.chance or not (host.loop or host.foreign):
         return
-    victim, delay = host.loop.most_delayed(start_ns)
+    if not host.checker or not host.at_home:
+        return
+    victim, delay = host.loop.most_delayed(start_ns) if host.loop else ("", 0)
     if delay < WORTH_SAYING_NS and (stall < _LONE_STALL_NS or not call.endswith("synchronize")):
         return
     headline = f"{call} blocked the event loop for {show_time(stall)}"

@@ -3,6 +3,7 @@
 A task is checked when it runs, against what the host knew when it queued it.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -13,7 +14,6 @@ from ...device.footprint import Footprint, Runs
 from ...device.layout import Layout
 from ...device.memory import Buffer, View
 from ..task import Task
-from ..trace.model import Lane
 from .findings import Findings, Kinds, allowed
 from .history import Access, History, history_of
 from .order import HOST, Actor, Known, merged
@@ -32,36 +32,47 @@ class Checker:
         self._reporter = Reporter(self.findings, host.sites.table)
         self._snapshots = Snapshots(self._reporter)
         self.host_actor = Actor(HOST, "host", "host", None)
-        self._slots = 0
+        self._slots = itertools.count(HOST + 1)
         self._spare_slots: list[int] = []
+        self._callbacks = 0
+        """How many are pending, any of which may use a numpy view."""
         self.waits = Waits(host, self.findings, self.host_actor)
 
-    def new_actor(self, lane: Lane) -> Actor:
-        if not self._spare_slots:
-            self._slots += 1
-            self._spare_slots.append(self._slots)
-        return Actor(self._spare_slots.pop(), lane.kind, lane.name, lane.device)
+    def new_slot(self) -> int:
+        return self._spare_slots.pop() if self._spare_slots else next(self._slots)
 
     def retire(self, actor: Actor) -> None:
         """The host has heard all that `actor` did, so whoever takes its slot comes after it."""
         self.waits.conclude(actor)
         self._spare_slots.append(actor.slot)
 
-    def queued_copy(self, task: Task) -> None:
+    def queued(self, task: Task) -> None:
+        """Of a copy or a callback."""
+        self._callbacks += task.kind == "callback"
         for view in task.reads:
             if view.buffer.device is None and self._host.values and view.layout.size:
                 history_of(view.buffer)
                 self._snapshots.queued(view, _access(task, view.footprint(), False))
 
-    def ran(self, task: Task, ready_ns: int) -> None:
+    def replayed(self, task: Task) -> None:
+        """A graph keeps addresses, so what it uses may have been dropped since its capture."""
+        for views, writes in ((task.reads, False), (task.writes, True)):
+            for view in views:
+                if not view.buffer.held and not history_of(view.buffer).freed_by:
+                    self._reporter.stale_address(
+                        view.buffer, _access(task, view.footprint(), writes)
+                    )
+
+    def ran(self, task: Task, ready_ns: int, follows: Sequence[Task]) -> None:
         actor = task.actor
         if task.known is not actor.from_host:
             actor.inherit(task.known)
-        if awaited := task.awaits:
-            self.waits.ended(actor, task.site, ready_ns, actor.known, task.allowed, awaited)
-            actor.follow(awaited.known, awaited.actor.slot, awaited.id)
+        if task.awaits:
+            self.waits.ended(actor, task.site, ready_ns, actor.known, task.allowed, task.awaits)
         elif self.waits.open:
             self.waits.task_ran(task, ready_ns)
+        for earlier in follows:
+            actor.follow(earlier.known, earlier.actor.slot, earlier.id)
         actor.latest, task.known = task.id, actor.known
         for view in task.reads:
             self._check(view.buffer, _access(task, view.footprint(), False), actor.known)
@@ -71,8 +82,14 @@ class Checker:
             self._check(view.buffer, _access(task, view.footprint(), True), task.known)
         if task.cost.ns:
             self.waits.last_work[actor.slot] = task
-        elif task.kind == "callback":  # it runs on the host, and may tell any task there
+        if task.kind == "callback":  # it runs on the host, and may tell any task there
+            self._callbacks -= 1
             self._learn([task])
+
+    def called(self, task: Task) -> None:
+        """A task's Python function has run, and may have written through a view unseen."""
+        if self._snapshots.open:
+            self._snapshots.refresh(after=task.id)
 
     def heard(self, tasks: Sequence[Task]) -> None:
         """The host knows that `tasks` are done."""
@@ -101,7 +118,7 @@ class Checker:
             access = Access(footprint, writes, self.host_actor, id, name, site, now, allowed.get())
             self.waits.host_accessed(buffer, access)
         # Every task that is queued from now on comes after it, so only those pending can race.
-        self._check(buffer, access, known, keep=buffer.users > 0)
+        self._check(buffer, access, known, keep=buffer.users > 0 or self._callbacks > 0)
 
     def written_at_birth(self, buffer: Buffer) -> None:
         history_of(buffer).written.whole = True
@@ -119,6 +136,9 @@ class Checker:
         )  # fmt: skip
         if history.freed_by:
             return self._reporter.use_after_free(buffer, free, history.freed_by)
+        if buffer.block:  # a pool's block may still be in use: the next tenant is judged instead
+            history.freed_by = free
+            return None
         for index in (history.writes, history.reads):
             for use in index.unordered(free, self.host_actor.known):
                 self._reporter.use_after_free(buffer, use, free)
@@ -136,7 +156,7 @@ class Checker:
         history, footprint = buffer.history or history_of(buffer), access.footprint
         if not footprint.run:
             return
-        if history.freed_by:
+        if history.freed_by and not (buffer.block and access.id < history.freed_by.id):
             self._reporter.use_after_free(buffer, access, history.freed_by)
             return
         rivals = history.writes.unordered(access, known)

@@ -1,6 +1,8 @@
 """The accesses to one allocation that a later access could still race with."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import TypeVar
 
 from msgspec import Struct
@@ -12,7 +14,7 @@ from .findings import Finding, Kinds
 from .order import HOST, Actor, Known
 
 _Cell = TypeVar("_Cell")
-_FIRST_PRUNING = 64
+_FIRST_PRUNING = _RECENT = 64
 
 
 class Access(Struct, gc=False):
@@ -38,15 +40,18 @@ class Index:
     where it falls within its period, so that the columns of a matrix land in different cells.
     """
 
-    __slots__ = ("_grids", "_tile", "_tile_bits", "_tiles", "latest", "size")
-
     def __init__(self) -> None:
+        self._clear()
+
+    def _clear(self) -> None:
         self._grids: dict[tuple[int, int, int], _Grid] = {}
         self.latest: Known = {}
         self.size = 0
         # While all are aligned tiles of one size, as whole tensors and rows are, one cell answers.
         self._tile = self._tile_bits = 0
         self._tiles: _Grid = {}
+        self._searches: dict[object, tuple[Footprint, int]] = {}
+        self._added = 0
 
     def add(self, access: Access) -> None:
         footprint, actor = access.footprint, access.actor
@@ -56,11 +61,18 @@ class Index:
         else:
             grid, number = self._file(footprint)
         self.latest[actor.slot] = access.id
+        if self._searches:
+            self._recent.append(access)
+            self._added += 1
         cell = grid.get(number, ())
         # An access stands in for an earlier one that it covers, from the same actor and line:
         # whatever races with that races with this.
         for earlier in cell:
-            if earlier.actor.slot == actor.slot and earlier.site == access.site:
+            if (
+                earlier.site == access.site
+                and earlier.actor.slot == actor.slot
+                and earlier.allowed == access.allowed
+            ):
                 other = earlier.footprint
                 if other.start == start and other.run <= run and other.repeats == footprint.repeats:
                     rest = [each for each in cell if each is not earlier] if cell[1:] else ()
@@ -107,20 +119,41 @@ class Index:
             if not _before(slot, id, access, known):
                 return [
                     other
-                    for other in self.overlapping(footprint)
+                    for other in self._unseen(access)
                     if not _before(other.actor.slot, other.id, access, known)
                 ]
         return []
 
-    def without(self, known: Known) -> "Index":
+    def _unseen(self, access: Access) -> list[Access]:
+        """What overlaps `access`, less what the same actor and line have been judged against.
+
+        Otherwise a loop that reads all that has been written so far would take quadratic time.
+        """
+        footprint, key = access.footprint, (access.actor.slot, access.site, access.allowed)
+        if self.size <= _RECENT:
+            return self.overlapping(footprint)
+        seen, added = self._searches.get(key, (None, 0))
+        if not self._searches:
+            self._recent: deque[Access] = deque(maxlen=_RECENT)
+        self._searches[key] = footprint, self._added
+        if seen is None or (new := self._added - added) > _RECENT:
+            return self.overlapping(footprint)
+        found = [a for a in islice(reversed(self._recent), new) if footprint.overlaps(a.footprint)]
+        if seen == footprint:
+            return found
+        if seen.start != footprint.start or seen.period or footprint.period:
+            return self.overlapping(footprint)
+        rest = max(footprint.stop - seen.stop, 0)
+        return found + self.overlapping(Footprint(seen.stop, seen.stop + rest, rest))
+
+    def prune(self, known: Known) -> None:
         if not self.latest.keys() & known.keys():
-            return self
-        kept = Index()
+            return
         accesses = [a for grid in self._grids.values() for c in grid.values() for a in c]
+        self._clear()
         for access in sorted(accesses, key=lambda access: access.id):
             if access.id > known.get(access.actor.slot, 0):
-                kept.add(access)
-        return kept
+                self.add(access)
 
 
 def _before(slot: int, id: int, access: Access, known: Known) -> bool:
@@ -164,10 +197,8 @@ class History:
             yield from self.reads.overlapping(footprint)
 
     def prune(self, known_to_all: Known) -> None:
-        self.reads, self.writes = (
-            self.reads.without(known_to_all),
-            self.writes.without(known_to_all),
-        )
+        self.reads.prune(known_to_all)
+        self.writes.prune(known_to_all)
         self.prune_at = max(2 * max(self.reads.size, self.writes.size), _FIRST_PRUNING)
 
 

@@ -42,6 +42,12 @@ class Snapshots:
         for snapshot in self.open.get(buffer, {}).values():
             snapshot.fingerprint = _fingerprint(snapshot.view)
 
+    def refresh(self, after: int) -> None:
+        for snapshots in self.open.values():
+            for id, snapshot in snapshots.items():
+                if id > after and snapshot.fingerprint is not None:
+                    snapshot.fingerprint = _fingerprint(snapshot.view)
+
     def written(self, buffer: Buffer, footprint: Footprint) -> None:
         """A write that the checker saw is judged by order, and must not be blamed here too."""
         for snapshot in list(self.open[buffer].values()):

@@ -109,7 +109,7 @@ class Waits:
         self, waiter: Actor, site: int, start_ns: int, knew: Known, allowed: Kinds, record: Task
     ) -> None:
         now = self._host.clock.now
-        if now - start_ns < WORTH_SAYING_NS:
+        if now - start_ns < WORTH_SAYING_NS or self._host.chance:  # whose latencies are invented
             return
         self.conclude(waiter)
         if "broad-wait" not in allowed:

@@ -41,6 +41,7 @@ def host_wait(actor: Actor) -> str:
 class Reporter:
     def __init__(self, findings: Findings, sites: list[Site]) -> None:
         self._findings, self._sites = findings, sites
+        self._known_races: dict[tuple[str, int, int], Finding] = {}
         self.abandoned: dict[int, tuple[int, int]] = {}
         """By slot: the id and the site of the latest await for that actor that was cancelled."""
 
@@ -49,31 +50,65 @@ class Reporter:
         kind = "race" if first.actor.kind == second.actor.kind == "stream" else "host-race"
         if kind in first.allowed or kind in second.allowed:
             return
-        parties = [self._party(first), self._party(second)]
-        fix = self._ordering(first, second)
-        if found := self._findings.find(kind, (site for *_, site in parties)):
+        if found := self._known_races.get((kind, first.site, second.site)):
             found._again(other.id)
-            # A loop can race both ways round, and each way needs its own wait.
-            if [site for *_, site in found._parties] != [site for *_, site in parties]:
-                found._fixes[1:] = found._fixes[1:] or [fix]
             return
+        parties = [self._party(first), self._party(second)]
+        bytes_shared = region(buffer, common(first.footprint, second.footprint))
         headline = (
-            f"{region(buffer, common(first.footprint, second.footprint))} is {_verb(second)} "
-            f"{place(second.actor)} with no order after its {parties[0][0]} {place(first.actor)}"
+            f"{bytes_shared} is {_verb(second)} {place(second.actor)} "
+            f"with no order after its {parties[0][0]} {place(first.actor)}"
         )
-        self._findings.add(kind, headline, parties, fix, other.id)
+        fix = self._ordering(first, second)
+        if reuse := self._reuse(buffer, first, second):
+            headline, fix = reuse
+        found = self._findings.add(kind, headline, parties, fix, other.id)
+        if fix not in found._fixes:  # a loop can race both ways round, and each way needs a wait
+            found._fixes.append(fix)
+        self._known_races[kind, first.site, second.site] = found
+
+    def _reuse(self, buffer: Buffer, first: Access, second: Access) -> tuple[str, str] | None:
+        """The words for a race between two tenants of a pool's block."""
+        tenants = buffer.block.tenants if buffer.block else ()
+        old, new = (
+            next((each for each in reversed(tenants) if each.made_by < access.id), None)
+            for access in (first, second)
+        )
+        if new is None or old is new:
+            return None
+        name, user, owner = (old or new).name, first.actor, buffer.block.pool.worker.actor
+        headline = (
+            f"{new.name} (made at {self._sites[new.site].brief}) reuses the pool block of {name}, "
+            f"and is {_verb(second)} {place(second.actor)} while that may still be "
+            f"{_verb(first)} {place(user)}"
+        )
+        if user is owner:
+            return headline, self._ordering(first, second)
+        return headline, (
+            f"before {name} is released, call {name}.record_stream({user.variable}); "
+            f"or else add {owner.variable}.wait({user.variable}.record()) there"
+        )
 
     def _ordering(self, first: Access, second: Access) -> str:
         earlier, later = first.actor, second.actor
-        before = f"before {self._sites[second.site].brief}, add"
+        theirs, site = self._sites[first.site], self._sites[second.site]
+        within_a_graph = site.replayed_at and site.replayed_at == theirs.replayed_at
+        if site.replayed_at and not (within_a_graph and later.variable == earlier.variable):
+            site = self._sites[site.replayed_at]
+        before = f"before {site.brief}, add"
         if later.kind == "stream" and earlier.device == later.device:
-            alike = later.variable == earlier.variable  # both were made by one line
+            alike = later.variable == earlier.variable  # made by one line, or in one graph
             waiter, waited = (each.name if alike else each.variable for each in (later, earlier))
+            if waiter == waited:
+                return (
+                    f"these are two streams named {waiter!r}: share one, give each its own "
+                    f"tensor, or before {site.brief} make the later wait for the earlier"
+                )
             return f"{before} {waiter}.wait({waited}.record())"
-        awaited, site = self.abandoned.get(earlier.slot, (0, 0))
+        awaited, cancelled_at = self.abandoned.get(earlier.slot, (0, 0))
         if first.id <= awaited:
             return (
-                f"{before} {host_wait(earlier)}. The await at {self._sites[site].brief} was "
+                f"{before} {host_wait(earlier)}. The await at {self._sites[cancelled_at].brief} was "
                 "cancelled, but the work ran on: wait again, shielded, before giving the memory up"
             )
         return f"{before} {host_wait(earlier)}"
@@ -96,6 +131,17 @@ class Reporter:
             )
             fix = f"{self._ordering(use, free)}, or drop the tensor instead of freeing it"
         self._findings.add("use-after-free", headline, parties, fix, max(use.id, free.id))
+
+    def stale_address(self, buffer: Buffer, use: Access) -> None:
+        if "use-after-free" not in use.allowed:
+            self._findings.add(
+                "use-after-free",
+                f"{buffer.name} is {_verb(use)} by a graph, but was released after the capture: "
+                "a graph keeps addresses, not tensors",
+                [self._party(use), ("free", "dropped", self._sites[buffer.dropped_at])],
+                f"keep {buffer.name} for as long as the graph, and copy new values into it",
+                use.id,
+            )
 
     def uninitialized(self, buffer: Buffer, read: Access, missing: Runs) -> Finding | None:
         if "uninitialized" in read.allowed:
@@ -121,7 +167,9 @@ class Reporter:
 
     def _party(self, access: Access) -> Party:
         role = "free" if access.name == "free" else "write" if access.writes else "read"
-        return role, access.name, self._sites[access.site]
+        site = self._sites[access.site]
+        replay = f" (replayed at {self._sites[site.replayed_at].brief})" * bool(site.replayed_at)
+        return role, access.name + replay, site
 
 
 def _verb(access: Access) -> str:

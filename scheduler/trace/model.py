@@ -22,6 +22,8 @@ class Site(Struct, frozen=True, array_like=True):
     text: str
     variable: str
     """What the line assigns the call's result to, if anything."""
+    replayed_at: int = 0
+    """For a task of a graph, the number of the site that replayed it."""
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}"

@@ -5,6 +5,7 @@ from .device.allocator import MallocPolicy
 from .device.dtypes import DataType, Format
 from .device.errors import (
     ArgumentError,
+    CaptureError,
     DeadlockError,
     NpuError,
     OutOfMemoryError,
@@ -13,11 +14,15 @@ from .device.errors import (
 )
 from .scheduler.api import annotate, get_device, host_work, pinned, pinned_empty
 from .scheduler.check.findings import CheckError, Finding, allow
+from .scheduler.collectives import Group, group
 from .scheduler.context import current
 from .scheduler.data_buffer import DataBuffer
 from .scheduler.device import Device
 from .scheduler.event import Event
 from .scheduler.explore import explore
+from .scheduler.graph.capture import capture_mode
+from .scheduler.graph.graph import Graph
+from .scheduler.signals import Notify
 from .scheduler.simulation import Simulation, run
 from .scheduler.stream import Stream
 from .scheduler.tensor import Tensor
@@ -25,6 +30,7 @@ from .scheduler.trace.trace import Trace
 
 __all__ = [
     "ArgumentError",
+    "CaptureError",
     "CheckError",
     "DataBuffer",
     "DataType",
@@ -33,7 +39,10 @@ __all__ = [
     "Event",
     "Finding",
     "Format",
+    "Graph",
+    "Group",
     "MallocPolicy",
+    "Notify",
     "NpuError",
     "OutOfMemoryError",
     "Simulation",
@@ -44,9 +53,11 @@ __all__ = [
     "TraceError",
     "allow",
     "annotate",
+    "capture_mode",
     "current",
     "explore",
     "get_device",
+    "group",
     "host_work",
     "ops",
     "pinned",

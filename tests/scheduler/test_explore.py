@@ -122,12 +122,29 @@ async def with_anyio():
     assert started == sorted(started)
 
 
-@pytest.mark.parametrize(
-    ("main", "cancel"), [(with_a_lock, False), (with_a_queue, True), (with_anyio, True)]
-)
-def test_correct_programs_never_fail(main, cancel):
-    report = npu.explore(main, runs=60, cancel=cancel)
-    assert (report.failures, report.runs > 60) == ([], cancel)
+async def with_a_sentinel():
+    queue, got = asyncio.Queue(1), []
+
+    async def produce():
+        for item in (1, 2, None):
+            npu.get_device().default_stream.task("work", 20)
+            npu.get_device().synchronize()
+            await queue.put(item)
+
+    async def consume():
+        while item := await queue.get():
+            got.append(item)
+
+    async with asyncio.TaskGroup() as group:
+        group.create_task(produce())
+        group.create_task(consume())
+    assert got == [1, 2]
+
+
+@pytest.mark.parametrize("main", [with_a_lock, with_a_queue, with_anyio, with_a_sentinel])
+def test_correct_programs_never_fail(main):
+    report = npu.explore(main, runs=60, cancel=True, strict=True)
+    assert (report.failures, report.runs > 60) == ([], True)
 
 
 def test_cancelling_finds_a_buffer_that_is_given_up_too_soon():

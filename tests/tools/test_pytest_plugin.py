@@ -94,7 +94,7 @@ def test_with_other_plugins(run_pytest, pytester, fixture, mark, own_mark, argum
 
 def test_exploring_repeating_and_strictness(run_pytest):
     source = """
-import asyncio, numpy as np, pytest, npuloop as npu
+import asyncio, anyio, numpy as np, pytest, npuloop as npu
 from npuloop import testing
 kept = []
 
@@ -114,12 +114,26 @@ def test_collected(sim):
     npu.get_device().empty(4, int).numpy()
     assert sim.findings
 
+@pytest.fixture
+async def crashing():
+    async def crash():
+        raise ValueError("the real cause")
+    async with anyio.create_task_group() as group:
+        group.start_soon(crash)
+        yield
+
+@pytest.mark.npu
+async def test_under_a_crashed_fixture(crashing):
+    await asyncio.sleep(1)
+
 def test_forgot_the_marker(sim):
     pass
 """
     result = run_pytest(source)
-    result.assert_outcomes(passed=8, failed=2, errors=1)
+    result.assert_outcomes(passed=8, failed=3, errors=2)
     repeat = "Repeat it: pytest 'test_it.py::test_seeds[[]seed5[]]' --npu-seed 5"
-    result.stdout.fnmatch_lines_random([repeat, "leak: *", "*needs @pytest.mark.npu*"])
+    result.stdout.fnmatch_lines_random(
+        [repeat, "leak: *", "*ValueError: the real cause", "*needs @pytest.mark.npu*"]
+    )
     run_pytest(source, "test_it.py::test_seeds[seed5]", "--npu-seed", "5").assert_outcomes(failed=1)
     run_pytest(source, "-k", "seeds", "--npu-seed", "99").assert_outcomes(passed=1)

@@ -11,9 +11,9 @@ import pytest
 
 from ...device.errors import DeadlockError
 from ...scheduler.check import advice
-from ...scheduler.check.findings import Finding, report
+from ...scheduler.check.findings import Finding, Kinds, allowed, report
 from ...scheduler.context import exploring
-from ...scheduler.loop import VirtualLoop
+from ...scheduler.hosting.loop import VirtualLoop
 from ...scheduler.simulation import Simulation
 
 _Outcome = tuple[Any, BaseException | None]
@@ -28,8 +28,9 @@ class MarkedRun:
             options = options | {"check": "collect"}  # so that the test fails, not its teardown
         self.simulation = Simulation(**options)
         self._reported: list[Finding] = []
-        self._jobs = asyncio.Queue[tuple[Awaitable[Any], asyncio.Future[_Outcome]]]()
+        self._jobs = asyncio.Queue[tuple[Awaitable[Any], asyncio.Future[_Outcome], Kinds]]()
         self._driver: asyncio.Task[None] | None = None
+        self._closing = False
         self._scope = contextlib.ExitStack()
         self._scope.callback(exploring.reset, exploring.set(explores))
         self._scope.enter_context(self.simulation)
@@ -46,7 +47,9 @@ class MarkedRun:
                 self.simulation._attach_findings(error)
                 self._reported += self.simulation.findings
                 raise
-            advice.leaks(self.simulation._host, list(arguments.values()), began)
+            advice.leaks(
+                self.simulation._host, [*arguments.values(), getattr(test, "__self__", None)], began
+            )
             self._fail_on_findings()
             return result
 
@@ -67,6 +70,7 @@ class MarkedRun:
 
     def close(self) -> None:
         __tracebackhide__ = True
+        self._closing = True
         with self._scope:
             if self._driver:
                 self._loop.shut_down()
@@ -82,7 +86,7 @@ class MarkedRun:
         if not self._driver:
             self._driver = loop.create_task(self._serve(), name="test")
         outcome: asyncio.Future[_Outcome] = loop.create_future()
-        self._jobs.put_nowait((awaitable, outcome))
+        self._jobs.put_nowait((awaitable, outcome, allowed.get()))
         try:
             result, error = loop.run_until_complete(outcome)
         except DeadlockError as deadlock:
@@ -94,10 +98,20 @@ class MarkedRun:
             raise error
         return result
 
+    async def _next_job(self) -> tuple[Awaitable[Any], asyncio.Future[_Outcome], Kinds]:
+        """A fixture's scope may have been cancelled: its teardown must still run, to say why."""
+        while True:
+            try:
+                return await self._jobs.get()
+            except asyncio.CancelledError:
+                if self._closing:
+                    raise
+
     async def _serve(self) -> None:
         __tracebackhide__ = True
         while True:
-            awaitable, outcome = await self._jobs.get()
+            awaitable, outcome, allowances = await self._next_job()
+            allowed.set(allowed.get() | allowances)  # from plain fixtures, which ran outside it
             try:
                 outcome.set_result((await awaitable, None))
             except GeneratorExit:

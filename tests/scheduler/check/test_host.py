@@ -1,3 +1,4 @@
+import collections
 import copy
 import operator
 
@@ -25,6 +26,10 @@ READS = {
     "a reshape that copies": lambda v: v.T.reshape(-1),
     "matmul": lambda v: np.ones(4) @ v,
     "str": str,
+    "an empty result": lambda v: np.nonzero(v),
+    "in a deque": lambda v: np.stack(collections.deque([v, v])),
+    "a field": lambda v: v.view([("a", "f4"), ("b", "f8")])["a"].sum(),
+    "a masked sum": lambda v: v.sum(axis=1, where=np.array([True, False, True])),
     "dev.tensor": lambda v: npu.get_device().tensor(v),
 }
 WRITES = {
@@ -91,12 +96,23 @@ def test_ordered_writes_to_a_source_are_not_blamed_on_the_host(kinds):
         view = h.numpy()
         s.memcpy(h, x)
         s.memcpy(x, h)
-        s.callback(lambda: view.fill(7))
+        s.callback(lambda: view.fill(6))
+        s.callback(lambda: np.asarray(view).fill(7))
         s.memcpy(x, view)  # still pinned, so no pageable copy
         s.synchronize()
         assert x.numpy().tolist() == [7] * 4
 
     assert kinds(program) == []
+
+
+def test_the_host_races_with_a_pending_callback(kinds):
+    def program(dev):
+        h = npu.pinned(np.zeros(4))
+        dev.default_stream.task("work", 50)
+        dev.default_stream.callback(lambda: h.numpy().fill(1))
+        np.sum(h)
+
+    assert kinds(program) == ["host-race"]
 
 
 def test_a_blocking_copy_waits_for_no_stream(simulate, lines):

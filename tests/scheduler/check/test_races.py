@@ -245,6 +245,21 @@ def test_history_that_a_queued_task_still_needs_survives_pruning(kinds):
     assert kinds(program) == ["race"]
 
 
+@pytest.mark.parametrize("late_write", [False, True])
+def test_reading_a_growing_prefix_misses_nothing(kinds, late_write):
+    def program(dev):
+        a, b, x = dev.stream(), dev.stream(), dev.empty((300, 3), np.int8)
+        for row in range(300):
+            a.task("write", 1, writes=[x[row]])
+            b.wait(a)
+            if late_write and row == 200:
+                a.wait(b)
+                a.task("again", 1, writes=[x[7]])
+            b.task("read", 9, reads=[x[: row + 1]])
+
+    assert kinds(program) == ["race"] * late_write
+
+
 def test_memory_is_flat_in_a_steady_loop_without_a_trace(simulate):
     used = []
 

@@ -1,6 +1,7 @@
 """Faults from public reports, each beside its fix. Every test names where it was reported."""
 
 import asyncio
+import contextlib
 
 import numpy as np
 import pytest
@@ -303,3 +304,186 @@ def holds(fixed, why_not, assertion, *arguments):
     else:
         with pytest.raises(AssertionError, match=f"(?s)simulated time.*{why_not}"):
             assertion(*arguments)
+
+
+@pair
+def test_a_sender_thread_synchronises_the_wrong_stream(kinds, fixed):
+    """vllm-project/vllm-ascend#4574"""
+
+    def send(x, written):
+        (written if fixed else x.device.default_stream).synchronize()
+        return x.numpy()
+
+    async def program(dev):
+        a, x = dev.stream(), dev.empty(64, "f2")
+        a.task("attention", 5000, writes=[x])
+        await asyncio.to_thread(send, x, a.record())
+
+    assert kinds(program) == ([] if fixed else ["host-race"])
+
+
+@pytest.mark.parametrize("fix", [None, "record_stream", "wait"])
+def test_a_correct_wait_but_no_record_stream(simulate, fix):
+    """vllm-project/vllm-ascend#13394"""
+    seen = []
+
+    def program(dev):
+        a, b = dev.stream("a"), dev.stream("b")
+        x = dev.empty(64, "f4", pool=b)
+        b.fill(x, 1)
+        a.wait(b)
+        a.task("sample", 900, reads=[x], run=lambda x: seen.append(x[0]))
+        if fix:
+            x.record_stream(a) if fix == "record_stream" else b.wait(a.record())
+        del x
+        y = dev.empty(64, "f4", pool=b)
+        b.fill(y, 2)
+
+    found = [finding.fix for finding in simulate(program).findings]
+    both = "before x is released, call x.record_stream(a); or else add b.wait(a.record()) there"
+    assert (found, seen) == (([], [1]) if fix else ([both], [2]))
+
+
+@pair
+def test_a_graphs_update_signal_arrives_an_iteration_early(simulate, fixed):
+    """vllm-project/vllm-ascend#4233"""
+
+    async def program(dev):
+        a, b, updated = dev.stream(), dev.stream(), dev.event(external=True)
+        with a.capture() as graph:
+            a.wait(updated)
+            a.reset(updated)
+            a.task("attention", 100)
+        a.task("busy", 5000)
+        for _ in range(2):
+            a.replay(graph)
+            b.record(updated)
+            if fixed:
+                await a
+        await a
+
+    deadlocks(fixed, "merged with the one before, and the reset at .* cleared", simulate, program)
+
+
+@pair
+def test_a_wait_binds_to_the_next_replay_and_closes_a_cycle(simulate, fixed):
+    """sgl-project/sglang#31072"""
+
+    async def program(dev):
+        a, b, prerequisite = dev.stream("a"), dev.stream("b"), dev.notify()
+        a.task("replay 1", 100)
+        done = a.record()
+        a.wait(prerequisite)
+        a.task("replay 2", 100)
+        a.record(None if fixed else done)
+        b.wait(done)
+        b.task("copy 1", 10)
+        copied = b.record()
+        b.record(prerequisite)
+        await copied
+
+    cycle = "for stream 'b'.*'a' waits for notify prerequisite.*'b' waits for the record .* on 'a'"
+    deadlocks(fixed, cycle, simulate, program)
+
+
+@pair
+def test_two_ranks_order_two_collectives_differently(simulate, fixed):
+    """vllm-project/vllm-ascend#17233"""
+
+    def program(dev):
+        g, h = npu.group([0, 1], "G"), npu.group([0, 1], "H")
+        for rank, groups in enumerate([(g, h), (g, h) if fixed else (h, g)]):
+            for group in groups:
+                group.all_reduce(npu.get_device(rank).tensor([1.0]))
+        dev.synchronize()
+
+    report = "rank 0 in collective 1 of 'G', and needs rank 1.*rank 1 in .* 'H', and needs rank 0"
+    deadlocks(fixed, report, lambda program: simulate(program, devices=2), program)
+
+
+def deadlocks(fixed, report, simulate, program):
+    if fixed:
+        assert simulate(program).findings == []
+    else:
+        with pytest.raises(npu.DeadlockError, match=f"(?s){report}"):
+            simulate(program)
+
+
+@pair
+def test_an_innocent_operator_synchronises_during_capture(dev, fixed):
+    """vllm-project/vllm-ascend#2473"""
+    a, x = dev.stream(), dev.empty(8, int)
+    refused = pytest.raises(npu.CaptureError, match=r"(?s)107027.*a.capture\(\).*a.synchronize\(\)")
+    with contextlib.nullcontext() if fixed else refused, a.capture():
+        a.fill(x, 1)
+        if not fixed:
+            a.synchronize()
+    assert a.query()
+
+
+@pair
+def test_a_forked_stream_never_rejoins_the_capture(dev, fixed):
+    """vllm-project/vllm-ascend#13792"""
+    a, b = dev.stream("a"), dev.stream("b")
+    report = r'(?s)\'b\' entered the capture at .* add a.wait\(b\).*107025.*b.task\("experts"'
+    with (
+        contextlib.nullcontext() if fixed else pytest.raises(npu.CaptureError, match=report),
+        a.capture(),
+    ):
+        b.wait(a.record())
+        b.task("experts", 10)
+        if fixed:
+            a.wait(b)
+    assert b.query()
+
+
+@pair
+@pytest.mark.parametrize("pooled", [False, True])
+def test_a_weight_reload_leaves_the_graph_on_the_old_address(simulate, lines, fixed, pooled):
+    """vllm-project/vllm-ascend#13902"""
+
+    def program(dev):
+        a = dev.stream()
+        weights = dev.empty(8, "f4", pool=a if pooled else None)
+        a.fill(weights, 1)
+        with a.capture() as graph:
+            a.task("layer", 10, reads=[weights])
+        a.replay(graph)
+        if not fixed:
+            weights = dev.empty(8, "f4")
+        a.fill(weights, 2)
+        a.replay(graph)
+
+    found = [(finding.kind, *lines(finding)) for finding in simulate(program).findings]
+    report = (
+        "use-after-free",
+        'a.task("layer", 10, reads=[weights])',
+        'weights = dev.empty(8, "f4")',
+    )
+    assert found == ([] if fixed else [report])
+
+
+@pair
+def test_an_earlier_fault_is_reported_at_a_later_sync(dev, fixed):
+    """vllm-project/vllm-ascend#13218"""
+    dev.set_failure_mode("stop")
+    a = dev.stream()
+    a.task("k1", 10, run=lambda: 1 / fixed)
+    for _ in range(3):
+        a.task("later", 10)
+    report = r'(?s)a.task\("k1".*3 later tasks did not run'
+    with contextlib.nullcontext() if fixed else pytest.raises(npu.TaskError, match=report):
+        a.synchronize()
+    assert len(npu.current().trace.select(name="later")) == 3 * fixed
+
+
+@pair
+def test_the_traceback_blames_the_next_operator(dev, fixed):
+    """vllm-project/vllm-ascend#7360"""
+    dev.set_failure_mode("stop")
+    dev.default_stream.task("convolution", 10, run=lambda: 1 / fixed)
+    npu.host_work(50)
+    report = r"(?s)'convolution' failed.*queued at .*task\(\"convolution\""
+    with contextlib.nullcontext() if fixed else pytest.raises(npu.TaskError, match=report):
+        dev.default_stream.task("gating", 10)
+    assert npu.current().findings == []

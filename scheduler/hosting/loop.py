@@ -2,23 +2,27 @@
 
 import asyncio
 import contextlib
+import functools
+import inspect
 import itertools
 import math
-import re
 import weakref
 from collections import deque
 from collections.abc import Callable, Coroutine
-from contextvars import Context
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextvars import Context, copy_context
 from heapq import heapify, heappop, heappush
 from selectors import BaseSelector
 from typing import Any
 
-from ..device.errors import DeadlockError, NpuError
-from .chance import Chance
-from .deadlock import deadlock, depended_on
-from .host import Host, Strand, Wake
-from .internals import AnyTask, is_wake_up, stepped_by
-from .sites import UNKNOWN
+from ...device.errors import DeadlockError
+from ..chance import Chance
+from ..deadlock import deadlock
+from ..host import Host
+from ..sites import UNKNOWN
+from .internals import AnyTask, is_wake_up, owner_of, progress, stepped_by
+from .parking import anyio_workers
+from .strand import Strand, Wake, task_name
 
 # After this many turns at one instant time moves on, or a `sleep(0)` poll would freeze it. It
 # moves by about what the turns would really take, since a jump to the next timer would fire the
@@ -26,6 +30,8 @@ from .sites import UNKNOWN
 _TURNS_AT_ONE_INSTANT, _FIRST_NUDGE_NS, _NUDGE_GROWTH = 1000, 1_000_000, 1.25
 # A heartbeat keeps a deadlocked program's clock going. This many beats with nothing else is one.
 _IDLE_BEATS = 100_000
+_THREADS = 32  # whatever the machine, so that a run repeats on another
+_SOCKET_WAIT_S = 0.002
 _NEVER_S = 2**62 / 1e9
 
 
@@ -55,6 +61,7 @@ class VirtualLoop(asyncio.SelectorEventLoop):
     _ready: deque[asyncio.Handle]
     _selector: BaseSelector
     _stopping: bool
+    _default_executor: ThreadPoolExecutor | None
     _check_closed: Callable[[], None]
     _process_events: Callable[[object], None]
 
@@ -69,13 +76,12 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         self._turns = self._turns_ns = 0
         self._nudge_ns: float = _FIRST_NUDGE_NS
         self._beats = self._beats_since_ns = self._beats_call = 0
-        self.main: AnyTask | None = None
+        self._beats_progress: list[object] = []
         self._ending = False
         self.set_task_factory(self._new_task)
 
     def _new_task(self, loop: object, coroutine: Any, **options: Any) -> AnyTask:
         task = _Task(next(self._numbers), coroutine, loop=self, **options)
-        self.main = self.main or task
         if self.host.canceller:
             self.host.canceller.born(task)
         return task
@@ -138,28 +144,78 @@ class VirtualLoop(asyncio.SelectorEventLoop):
             heapify(self._timers)
             self._cancelled_timers = 0
 
-    def run_in_executor(self, *args: Any) -> Any:  # type: ignore[override]
-        raise NpuError("threads are not modelled: call the function directly, with npu.host_work")
+    def call_soon_threadsafe(  # type: ignore[override]
+        self, callback: Callable[..., object], *args: Any, context: Context | None = None
+    ) -> asyncio.Handle:
+        handle = super().call_soon_threadsafe(callback, *args, context=context)
+        if self.host.lock.acquire(blocking=False):  # never blocks, as signal handlers call it too
+            self.host.threads.nudge()
+            self.host.lock.release()
+        return handle
+
+    def run_in_executor(  # type: ignore[override]
+        self, executor: Executor | None, function: Callable[..., Any], *args: Any
+    ) -> asyncio.Future[Any]:
+        """A job in a thread takes part in virtual time. One in a process takes none."""
+        self._check_closed()
+        threads, job = self.host.threads, functools.partial(function, *args)
+        if executor is None:
+            executor = self._default_executor = self._default_executor or ThreadPoolExecutor(
+                _THREADS
+            )
+        with self.host.lock:
+            turn, in_thread = threads.submitted(executor), isinstance(executor, ThreadPoolExecutor)
+        if in_thread:
+            named = function
+            if isinstance(named, functools.partial):  # as `asyncio.to_thread` wraps it
+                named = (
+                    named.args[0] if inspect.isbuiltin(named.func) and named.args else named.func
+                )
+            name = getattr(named, "__name__", "thread")
+            job = functools.partial(copy_context().run, threads.run_job, executor, turn, name, job)
+        try:
+            running = executor.submit(job)
+        except BaseException:
+            threads.withdraw(executor)
+            raise
+        future = asyncio.wrap_future(running, loop=self)
+        running.add_done_callback(
+            lambda done: threads.withdraw(executor) if done.cancelled() or not in_thread else None
+        )
+        return future
 
     def _run_once(self) -> None:
-        clock = self._clock
-        self._turns = self._turns + 1 if clock.now == self._turns_ns else 0
-        self._turns_ns = clock.now
-        if self._turns > _TURNS_AT_ONE_INSTANT:
-            nudged = clock.now + round(self._nudge_ns)
-            clock.advance(min(self._next_ns() or nudged, nudged))
-            self._turns, self._nudge_ns = 0, min(self._nudge_ns * _NUDGE_GROWTH, 1e15)
-        self._gather_ready()
-        while not self._ready and not self._stopping:
-            self._idle()
+        host, clock = self.host, self._clock
+        with host.lock:
+            for thread in anyio_workers(self):
+                host.threads.join(thread)
+            self._turns = self._turns + 1 if clock.now == self._turns_ns else 0
+            self._turns_ns = clock.now
+            if self._turns > _TURNS_AT_ONE_INSTANT and not host.threads.has_busy():
+                nudged = clock.now + round(self._nudge_ns)
+                self._count_beat(_TURNS_AT_ONE_INSTANT)
+                clock.advance(min(self._next_ns() or nudged, nudged))
+                self._turns, self._nudge_ns = 0, min(self._nudge_ns * _NUDGE_GROWTH, 1e12)
             self._gather_ready()
+            while not self._has_work():
+                if host.shared:
+                    host.threads.hold(self._has_work, step=self._step)
+                elif not self._step():
+                    if not host.threads.has_company():
+                        raise deadlock(host)
+                    host.shared = True
         count = len(self._ready)
-        if self.host.chance and count > 1:
+        if host.chance and count > 1:
             batch = [self._ready.popleft() for _ in range(count)]
-            self._ready.extendleft(reversed(_shuffle_wake_ups(batch, self.host.chance)))
+            self._ready.extendleft(reversed(_shuffle_wake_ups(batch, host.chance)))
         for _ in range(count):
             if not (handle := self._ready.popleft()).cancelled():
+                if host.shared:
+                    host.threads.take_turn()
                 self._run_handle(handle)
+
+    def _has_work(self) -> bool:
+        return bool(self._ready) or self._stopping
 
     def _gather_ready(self) -> None:
         self._clock.advance(self._clock.now)
@@ -177,37 +233,43 @@ class VirtualLoop(asyncio.SelectorEventLoop):
             return max(self._timers[0][0], self._clock.now)
         return device_ns
 
-    def _idle(self) -> None:
+    def _step(self) -> bool:
+        """Move to whatever happens next, if anything can."""
         if (ns := self._next_ns()) is not None:
-            self._count_beat()
+            self._count_beat(1)
             self._clock.advance(ns)
+        elif self._watches_files() and not self.host.shared:
+            self._process_events(self._selector.select(_SOCKET_WAIT_S))
         elif self._watches_files():
-            self._process_events(self._selector.select(None))
+            self.host.threads.pause(_SOCKET_WAIT_S)
         else:
-            raise deadlock(self.host)
+            return False
+        self._gather_ready()
+        return True
 
     def _watches_files(self) -> bool:
         return len(self._selector.get_map()) > 1  # the first is the loop's own wake-up pipe
 
-    def _count_beat(self) -> None:
-        self._beats += 1
+    def _count_beat(self, beats: int) -> None:
+        self._beats += beats
         if self._beats_call == self.host.call_id and self._clock.next_ns is None:
+            if self._beats - beats < _IDLE_BEATS // 2 <= self._beats:
+                self._beats_progress = [progress(task) for task in self.unfinished()]
             if self._beats < _IDLE_BEATS:
                 return
             if self._only_beats(self._beats_since_ns):
                 self._beats = 0
-                raise deadlock(self.host, f"for {_IDLE_BEATS} timers, only background tasks ran")
+                raise deadlock(self.host, f"for {_IDLE_BEATS:,} timers, only heartbeats have run")
         self._beats, self._beats_since_ns, self._beats_call = 0, self._clock.now, self.host.call_id
 
     def _only_beats(self, since_ns: int) -> bool:
-        if not self.main or self.main.done() or self._watches_files():
-            return False
+        """Whether some task has stood still, while those that ran have only gone round."""
         timers = (timer for *_, timer in self._timers if not timer.cancelled())
-        if any(timer.wake.queued_ns <= since_ns for timer in timers):
+        if self._watches_files() or any(timer.wake.queued_ns <= since_ns for timer in timers):
             return False
-        return all(
-            (self.strand(task).paused_ns or 0) <= since_ns for task in depended_on(self.main)
-        )
+        tasks = self.unfinished()
+        still = any((self.strand(task).paused_ns or 0) <= since_ns for task in tasks)
+        return still and self._beats_progress == [progress(task) for task in tasks]
 
     def _run_handle(self, handle: Any) -> None:
         host, now = self.host, self._clock.now
@@ -224,9 +286,10 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         try:
             handle._run()
             if host.canceller and not self._ending and host.canceller.chooses(task):
-                site = host.sites.table[host.sites.awaiting(task.get_coro())]
-                host.canceller.victim = f"{strand.name!r} at {site.brief}  {site.text}"
-                task.cancel()
+                site, owner = host.sites.table[host.sites.awaiting(task.get_coro())], owner_of(task)
+                through = f", by way of {self.strand(owner).name!r}" * (owner is not task)
+                host.canceller.victim = f"{strand.name!r} at {site.brief}{through}  {site.text}"
+                owner.cancel()
         finally:
             strand.paused_ns, host.strand = self._clock.now, outer
 
@@ -242,9 +305,7 @@ class VirtualLoop(asyncio.SelectorEventLoop):
 
     def strand(self, task: AnyTask) -> Strand:
         if (strand := self._strands.get(task)) is None:
-            name = task.get_name()
-            if re.fullmatch(r"Task-\d+", name):  # numbered by the process, so not repeatable
-                name = getattr(task.get_coro(), "__name__", "task")
+            name = task_name(task.get_name(), task.get_coro())
             strand = self._strands[task] = self.host.new_strand(name)
         return strand
 
@@ -288,10 +349,14 @@ class VirtualLoop(asyncio.SelectorEventLoop):
                     task._log_destroy_pending = False  # type: ignore[attr-defined]
                 self.run_until_complete(asyncio.gather(*tasks, return_exceptions=True))
             self.run_until_complete(self.shutdown_asyncgens())
+            if self.host.threads.jobs and not self.host.threads.gave_up:
+                with self.host.lock:
+                    self.host.threads.hold(lambda: not self.host.threads.jobs, "the end of the run")
 
     def close(self) -> None:
         if not self.is_closed() and not self.is_running() and not self.host.finished:
-            self.host.drain()  # while stream callbacks can still reach the loop
+            with self.host.lock:
+                self.host.drain()  # while stream callbacks can still reach the loop
         super().close()
 
 

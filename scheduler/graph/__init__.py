@@ -1,0 +1,1 @@
+"""Graphs: capturing the work of streams once, and replaying it with one host call."""

@@ -1,0 +1,94 @@
+"""A stream's caching pool, as PyTorch has it: a block is reusable on that stream at once."""
+
+import bisect
+from collections import deque
+from typing import TYPE_CHECKING
+
+from ..device.allocator import MallocPolicy
+from ..device.dtypes import DataType
+from ..device.memory import Buffer
+from ..device.storage import Storage
+from ..device.units import round_up
+from .check.history import history_of
+from .heap import Lease
+from .stats import applying
+from .task import Task
+
+if TYPE_CHECKING:
+    from .host import Host
+    from .worker import Worker
+
+_GRANULE = 512
+_MOST_WASTE = 2**20  # or as much again as was asked for, if that is more
+_TENANTS_REMEMBERED = 16
+
+
+def reserve(host: "Host", buffer: Buffer, policy: MallocPolicy, patient: bool) -> Lease:
+    """Memory straight from the device, or pinned."""
+    with applying(host.tally.memory(buffer.device)):
+        if buffer.device is not None:
+            host.faults._allow_allocation(buffer.name)
+        return host.heap.allocate(buffer, policy, patient)
+
+
+class Block:
+    """Device memory that a pool keeps, and that one tensor after another lives in."""
+
+    def __init__(self, pool: "Pool", lease: Lease) -> None:
+        self.pool, self.lease, self.buffer = pool, lease, lease.buffer
+        self.tenants: deque[Buffer] = deque(maxlen=_TENANTS_REMEMBERED)
+        self.also_used_by: list[Worker] = []
+        self.held_for: list[Task] = []
+
+    def release(self) -> None:
+        self.held_for = [task for worker in self.also_used_by for task in worker.tail]
+        self.also_used_by = []
+        bisect.insort(self.pool.free, self, key=lambda block: block.buffer.nbytes)
+
+
+class Pool:
+    def __init__(self, host: "Host", worker: "Worker", device: int) -> None:
+        self._host, self.worker, self._device = host, worker, device
+        self.free: list[Block] = []
+        host.heap.pools.append(self)
+
+    def find(self, nbytes: int) -> Block | None:
+        """The best fit that no recorded stream still holds."""
+        self._host.heap.read_notes()
+        at = bisect.bisect_left(self.free, nbytes, key=lambda block: block.buffer.nbytes)
+        for block in self.free[at:]:
+            if block.buffer.nbytes - nbytes > max(nbytes, _MOST_WASTE):
+                break
+            if all(task.done for task in block.held_for):
+                self.free.remove(block)
+                return block
+        return None
+
+    def grow(self, tenant: Buffer) -> Block:
+        host, size = self._host, round_up(max(tenant.stored_bytes, 1), _GRANULE)
+        buffer = Buffer(tenant.name, self._device, (size,), DataType.UINT8)
+        return Block(self, reserve(host, buffer, MallocPolicy.HUGE_FIRST, False))
+
+    def settle(self, tenant: Buffer, block: Block) -> Lease:
+        """The tenant finds what the last one left, values and accesses alike."""
+        memory = block.buffer
+        if self._host.values:
+            memory.storage = memory.storage or Storage(memory.stored_bytes, 0xFF)
+        tenant.address, tenant.storage, tenant.block = memory.address, memory.storage, block
+        if self._host.checker:
+            shared, own = history_of(memory), history_of(tenant)
+            for task in block.held_for:
+                shared.prune(task.known | {task.actor.slot: task.id})
+            own.reads, own.writes = shared.reads, shared.writes
+        block.held_for, memory.tenant = [], tenant
+        block.tenants.append(tenant)
+        return Lease(self._host.heap, tenant)
+
+    def empty(self) -> None:
+        """Give back the blocks that nothing uses."""
+        for block in [b for b in self.free if not any(tenant.users for tenant in b.tenants)]:
+            self.free.remove(block)
+            block.buffer.held = False
+            self._host.heap.take_back(block.buffer, self._host.clock.now)
+            for tenant in block.tenants:
+                tenant.storage = None
