@@ -53,8 +53,11 @@ class View(Struct, frozen=True, gc=False):
 
     def footprint(self) -> Footprint:
         item, layout = self.dtype.stored.itemsize, self.layout
-        start, stop, run, repeats, period = pattern(layout.shape, layout.strides, item, item)
         offset = layout.offset * item
+        if layout.strides == (1,):
+            run = layout.shape[0] * item
+            return Footprint(offset, offset + run, run)
+        start, stop, run, repeats, period = pattern(layout.shape, layout.strides, item, item)
         return Footprint(offset + start, offset + stop, run, repeats, period)
 
     def array(self, overwrite: bool = False) -> Array:

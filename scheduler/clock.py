@@ -67,6 +67,13 @@ class Clock:
         self.advance(self._due[0][0])
         return True
 
+    def run_while(self, waiting: Action) -> None:
+        """Take instant after instant, while `waiting` holds at the end of each."""
+        due = self._due
+        while due and (due[0][0] == self.now or waiting()):
+            self.now, _, action = heappop(due)
+            action()
+
     def start(self, coroutine: Coroutine[Suspension, None, Any]) -> Action:
         """Step a coroutine that awaits only `suspend` and never returns. Gives what stops it."""
         send: Callable[[None], Suspension]

@@ -59,12 +59,17 @@ class Heap:
         self._collected: list[Buffer] = []
         self._collecting_thread: int | None = None
         self.used = self.peak = 0
+        self._closed = False
 
     def open(self) -> None:
         gc.callbacks.append(self._on_collection)
 
     def close(self) -> None:
         gc.callbacks.remove(self._on_collection)
+        self.read_notes()
+        self._closed = True
+        for pool in self.pools:
+            pool.close()
 
     def allocate(self, buffer: Buffer, policy: MallocPolicy, patient: bool) -> Lease:
         """A patient allocation waits for dropped buffers that queued tasks still use."""
@@ -120,6 +125,8 @@ class Heap:
     def dropped(self, buffer: Buffer) -> None:
         if self._collecting_thread == threading.get_ident():
             self._collected.append(buffer)
+            if not buffer.users:
+                buffer.storage = None  # the host's RAM need not wait
         else:
             if buffer.in_graph:
                 buffer.dropped_at = self._sites.caller(2)
@@ -129,8 +136,9 @@ class Heap:
         while self.notes:
             buffer, dropped_ns = self.notes.pop()
             buffer.held = False
-            if buffer.block and not buffer.freed:
-                self.free(buffer, dropped_ns)
+            if buffer.block:
+                if not buffer.freed and not self._closed:
+                    self.free(buffer, dropped_ns)
             elif not buffer.users:
                 self.take_back(buffer, max(dropped_ns, buffer.used_ns))
 

@@ -4,6 +4,7 @@ import asyncio
 import functools
 import threading
 from collections.abc import Callable, Iterable, Sequence
+from threading import get_ident
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import anyio
@@ -78,10 +79,10 @@ class Host:
         self.finished = False
         self.site, self.call_id = UNKNOWN, 0
         """Of the latest call."""
-        self._home = threading.get_ident()
+        self.home = get_ident()
 
     def open(self) -> None:
-        self._home = threading.get_ident()
+        self.home = get_ident()
         self.threads.open()
         self.heap.open()
 
@@ -90,7 +91,7 @@ class Host:
 
     @property
     def at_home(self) -> bool:
-        return threading.get_ident() == self._home
+        return get_ident() == self.home
 
     def running_strand(self) -> Strand:
         if not self.at_home:
@@ -106,12 +107,14 @@ class Host:
 
         At least `own_frames` of the callers are ours, which shortens the search for the user's.
         """
+        if not self.shared and get_ident() != self.home and not self.finished:
+            self.threads.take_turn()
         if self.refusal:
             self.admit(name)
         if self.heap.notes:
             self.heap.read_notes()
         clock, recorder, site = self.clock, self.recorder, self.sites.caller(2 + own_frames)
-        if self.shared or threading.get_ident() != self._home:
+        if self.shared:
             strand = self.running_strand()
             start = self._spend_in_company(name, ns)
             end = start + ns
@@ -140,21 +143,21 @@ class Host:
 
     def run_until(self, over: Over, name: str) -> None:
         """Block the calling thread while simulated time passes."""
-        while not self.shared and not over():
-            if not self.clock.step():
-                if not self.threads.has_company():
-                    raise deadlock(self, blocked_in=name)
-                self.shared = True
-        if self.shared:
-            self.threads.hold(over, name)
-            if self.foreign and self.at_home:
-                self.foreign.sleep_off_lead()
+        if not self.shared:
+            self.clock.run_while(lambda: not over())
+            if over():
+                return
+            if not self.threads.has_company():
+                raise deadlock(self, blocked_in=name)
+            self.shared = True
+        self.threads.hold(over, name)
+        if self.foreign and self.at_home:
+            self.foreign.sleep_off_lead()
 
     def drain(self) -> bool:
         """Let the devices finish, without the host hearing of it. Says whether they could."""
         for worker in list(self.workers):
-            while worker.pending and self.clock.step():
-                pass
+            self.clock.run_while(worker.pending.__len__)
         return not any(worker.pending for worker in self.workers)
 
     def block(self, name: str, tasks: Sequence[Task], timeout_ns: int | None = None) -> bool:

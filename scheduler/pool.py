@@ -1,6 +1,7 @@
 """A stream's caching pool, as PyTorch has it: a block is reusable on that stream at once."""
 
 import bisect
+import weakref
 from collections import deque
 from typing import TYPE_CHECKING
 
@@ -50,6 +51,7 @@ class Pool:
     def __init__(self, host: "Host", worker: "Worker", device: int) -> None:
         self._host, self.worker, self._device = host, worker, device
         self.free: list[Block] = []
+        self._blocks = weakref.WeakSet[Block]()
         host.heap.pools.append(self)
 
     def find(self, nbytes: int) -> Block | None:
@@ -67,7 +69,9 @@ class Pool:
     def grow(self, tenant: Buffer) -> Block:
         host, size = self._host, round_up(max(tenant.stored_bytes, 1), _GRANULE)
         buffer = Buffer(tenant.name, self._device, (size,), DataType.UINT8)
-        return Block(self, reserve(host, buffer, MallocPolicy.HUGE_FIRST, False))
+        block = Block(self, reserve(host, buffer, MallocPolicy.HUGE_FIRST, False))
+        self._blocks.add(block)
+        return block
 
     def settle(self, tenant: Buffer, block: Block) -> Lease:
         """The tenant finds what the last one left, values and accesses alike."""
@@ -83,6 +87,11 @@ class Pool:
         block.held_for, memory.tenant = [], tenant
         block.tenants.append(tenant)
         return Lease(self._host.heap, tenant)
+
+    def close(self) -> None:
+        """Tasks and views are hidden from the cycle collector, so no cycle may run through them."""
+        for block in list(self._blocks):
+            vars(block).clear()
 
     def empty(self) -> None:
         """Give back the blocks that nothing uses."""

@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Coroutine, Iterable
+from threading import get_ident
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 import numpy as np
@@ -62,24 +63,22 @@ class Stream(Waitable, GraphCalls):
         """
         if type(name) is not str:
             expect(name, str, "stream.task name")
-        ns, chip = to_ns(us, "stream.task"), self._host.chip
+        host = self._host
+        ns, chip = to_ns(us, "stream.task"), host.chip
         if type(cores) is int and not cores:
             cost = Cost(ns, "given")
         else:
             cores = whole_number(cores, "stream.task cores", 0, chip.vector_cores)
             cost = Cost(ns, "given", "vector" if cores else None, cores)
-        task = Task(name, "kernel", cost)
-        if reads is not _NONE:
-            task.reads = self._views(reads)
-        if writes is not _NONE:
-            task.writes = self._views(writes)
+        inputs = () if reads is _NONE else self._views(reads)
+        task = Task(name, "kernel", cost, inputs, () if writes is _NONE else self._views(writes))
         if run is not None:
             _expect_plain_function(run, "stream.task run")
             task.run = _with_arrays(run, task.reads, task.writes) if self._host.values else None
-        if self._destroyed:
-            self._check("stream.task")
-        with self._host.lock:  # as `_queue` does, but this is the hot path
-            self._host.call("stream.task", chip.launch_call_ns)
+        if self._destroyed or host.shared or get_ident() != host.home:
+            self._queue("stream.task", chip.launch_call_ns, task)
+        else:  # the hot path does without the lock: a thread that joins first waits for its turn
+            host.call("stream.task", chip.launch_call_ns)
             self._worker.submit(task)
 
     @exclusive
@@ -263,11 +262,11 @@ class Stream(Waitable, GraphCalls):
             isinstance(tensors, np.ndarray) or not hasattr(tensors, "__iter__")
         ):
             tensors = (tensors,)  # type: ignore[assignment]
-        views, device = [], self.device
+        views: tuple[View, ...] = ()
         for tensor in tensors:
-            plain = type(tensor) is Tensor and tensor.device is device
-            views.append(tensor._view if plain else view_on(device, tensor, "stream.task"))
-        return tuple(views)
+            plain = type(tensor) is Tensor and tensor.device is self.device
+            views += (tensor._view if plain else view_on(self.device, tensor, "stream.task"),)
+        return views
 
     def _check(self, call: str) -> None:
         if self._destroyed:

@@ -70,25 +70,26 @@ class Worker:
         """What must be done for all that has been queued to be."""
         return [self.last] if self.last else []
 
-    def submit(self, task: Task) -> None:
-        """Queue a task, or store it in a graph, as the last step of the host call that made it."""
-        task.site = self._host.site
-        if self.detects_overflow or self.saturates:
-            where = self._host.sites.table[task.site].brief
-            overflow.watch(task, self.hardware, where, self.detects_overflow, self.saturates)
-        if self.recording:
-            return self.recording.add(self, task)
-        if len(self.pending) >= self._depth:
-            self.wait_for_room()
-        return self.enqueue(task)
-
     def wait_for_room(self) -> None:
-        while len(self.pending) >= self._depth:
-            oldest = self.pending[-self._depth]
-            self._host.stall("a full queue", lambda: oldest.done, "queue full", (oldest,))  # noqa: B023
+        if len(pending := self.pending) >= self._depth:
+            ahead = (pending[-self._depth],)
+            self._host.stall(
+                "a full queue", lambda: len(pending) < self._depth, "queue full", ahead
+            )
 
-    def enqueue(self, task: Task) -> None:
+    def submit(self, task: Task, replayed: bool = False) -> None:
+        """Queue a task, or store it in a graph, as the last step of the host call that made it."""
         host = self._host
+        if not replayed:
+            task.site = host.site
+            if self.detects_overflow or self.saturates:
+                where = host.sites.table[task.site].brief
+                overflow.watch(task, self.hardware, where, self.detects_overflow, self.saturates)
+            if self.recording:
+                self.recording.add(self, task)
+                return
+            if len(self.pending) >= self._depth:
+                self.wait_for_room()
         if self.hardware.stopped_by:
             self.raise_failure()
         if task.gate:
@@ -114,7 +115,9 @@ class Worker:
         """Give a task that has not run the work of another."""
         for view in to.reads + to.writes:
             view.buffer.users += 1
-        self._let_go(task)
+        self._retire(
+            Task("", "", reads=task.reads, writes=task.writes, end_ns=self._host.clock.now)
+        )
         for field in ("name", "cost", "reads", "writes", "run", "pipeline"):
             setattr(task, field, getattr(to, field))
         sites = self._host.sites
@@ -229,20 +232,16 @@ class Worker:
 
     def _retire(self, task: Task) -> None:
         task.done = True
-        if task.reads or task.writes:
-            self._let_go(task)
+        for view in task.reads + task.writes:
+            buffer = view.buffer
+            buffer.users, buffer.used_ns = buffer.users - 1, task.end_ns
+            if not buffer.held and not buffer.users:
+                self._host.heap.take_back(buffer, task.end_ns)
         if task.waiters:
             for waiter in task.waiters:
                 self._host.clock.soon(waiter)
         if task.run or task.awaits or task.waiters or task.gate:
             task.forget()
-
-    def _let_go(self, task: Task) -> None:
-        for view in task.reads + task.writes:
-            buffer = view.buffer
-            buffer.users, buffer.used_ns = buffer.users - 1, task.end_ns
-            if not buffer.held and not buffer.users:
-                self._host.heap.take_back(buffer, self._host.clock.now)
 
     def _run(self, task: Task, run: Action) -> None:
         host = self._host

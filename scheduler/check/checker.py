@@ -112,7 +112,7 @@ class Checker:
         site = host.sites.caller(2)
         if task := host.in_task:
             access = Access(footprint, writes, task.actor, task.id, name, site, now, task.allowed)
-            known = merged(known, task.known) | {HOST: host.recorder.next_id()}
+            known = merged(known, task.known) | {HOST: task.known.get(HOST, 0)}
         else:
             id = host.recorder.next_id()
             access = Access(footprint, writes, self.host_actor, id, name, site, now, allowed.get())

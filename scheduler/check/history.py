@@ -64,7 +64,10 @@ class Index:
         if self._searches:
             self._recent.append(access)
             self._added += 1
-        cell = grid.get(number, ())
+        if (cell := grid.get(number)) is None:
+            grid[number] = (access,)
+            self.size += 1
+            return
         # An access stands in for an earlier one that it covers, from the same actor and line:
         # whatever races with that races with this.
         for earlier in cell:
@@ -78,7 +81,7 @@ class Index:
                     rest = [each for each in cell if each is not earlier] if cell[1:] else ()
                     grid[number] = (*rest, access)
                     return
-        grid[number] = (*cell, access) if cell else (access,)
+        grid[number] = (*cell, access)
         self.size += 1
 
     def _file(self, footprint: Footprint) -> tuple[_Grid, int]:

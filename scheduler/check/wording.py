@@ -101,15 +101,15 @@ class Reporter:
             waiter, waited = (each.name if alike else each.variable for each in (later, earlier))
             if waiter == waited:
                 return (
-                    f"these are two streams named {waiter!r}: share one, give each its own "
+                    f"two streams are named {waiter!r}: share one, give each its own "
                     f"tensor, or before {site.brief} make the later wait for the earlier"
                 )
             return f"{before} {waiter}.wait({waited}.record())"
         awaited, cancelled_at = self.abandoned.get(earlier.slot, (0, 0))
         if first.id <= awaited:
             return (
-                f"{before} {host_wait(earlier)}. The await at {self._sites[cancelled_at].brief} was "
-                "cancelled, but the work ran on: wait again, shielded, before giving the memory up"
+                f"{before} {host_wait(earlier)}. The await at {self._sites[cancelled_at].brief} "
+                "was cancelled, but the work ran on: wait again, shielded, before letting go"
             )
         return f"{before} {host_wait(earlier)}"
 

@@ -57,7 +57,7 @@ class Graph:
             task.awaits = template.awaits and copies[template.awaits]
             if node.updatable:
                 task.gate = _Latest(node, worker)
-            worker.enqueue(task)
+            worker.submit(task, replayed=True)
             if host.checker:
                 host.checker.replayed(task)
         self._replayed = [*(task for task in self._replayed if not task.done), *on.tail]

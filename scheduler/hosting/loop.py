@@ -20,7 +20,8 @@ from ..chance import Chance
 from ..deadlock import deadlock
 from ..host import Host
 from ..sites import UNKNOWN
-from .internals import AnyTask, is_wake_up, owner_of, progress, stepped_by
+from .heartbeats import Heartbeats
+from .internals import AnyTask, is_wake_up, owner_of, stepped_by
 from .parking import anyio_workers
 from .strand import Strand, Wake, task_name
 
@@ -28,8 +29,6 @@ from .strand import Strand, Wake, task_name
 # moves by about what the turns would really take, since a jump to the next timer would fire the
 # timeouts of tasks that are merely busy, and further each time while nothing but polls run.
 _TURNS_AT_ONE_INSTANT, _FIRST_NUDGE_NS, _NUDGE_GROWTH = 1000, 1_000_000, 1.25
-# A heartbeat keeps a deadlocked program's clock going. This many beats with nothing else is one.
-_IDLE_BEATS = 100_000
 _THREADS = 32  # whatever the machine, so that a run repeats on another
 _SOCKET_WAIT_S = 0.002
 _NEVER_S = 2**62 / 1e9
@@ -75,8 +74,7 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         self._strands = weakref.WeakKeyDictionary[AnyTask, Strand]()
         self._turns = self._turns_ns = 0
         self._nudge_ns: float = _FIRST_NUDGE_NS
-        self._beats = self._beats_since_ns = self._beats_call = 0
-        self._beats_progress: list[object] = []
+        self._heartbeats = Heartbeats(self)
         self._ending = False
         self.set_task_factory(self._new_task)
 
@@ -193,7 +191,7 @@ class VirtualLoop(asyncio.SelectorEventLoop):
             self._turns_ns = clock.now
             if self._turns > _TURNS_AT_ONE_INSTANT and not host.threads.has_busy():
                 nudged = clock.now + round(self._nudge_ns)
-                self._count_beat(_TURNS_AT_ONE_INSTANT)
+                self._heartbeats.count(_TURNS_AT_ONE_INSTANT)
                 clock.advance(min(self._next_ns() or nudged, nudged))
                 self._turns, self._nudge_ns = 0, min(self._nudge_ns * _NUDGE_GROWTH, 1e12)
             self._gather_ready()
@@ -236,8 +234,10 @@ class VirtualLoop(asyncio.SelectorEventLoop):
     def _step(self) -> bool:
         """Move to whatever happens next, if anything can."""
         if (ns := self._next_ns()) is not None:
-            self._count_beat(1)
+            self._heartbeats.count(1)
             self._clock.advance(ns)
+            if not (self._timers or self.host.shared or self._watches_files()):
+                self._clock.run_while(lambda: not self._ready and not self._timers)
         elif self._watches_files() and not self.host.shared:
             self._process_events(self._selector.select(_SOCKET_WAIT_S))
         elif self._watches_files():
@@ -250,26 +250,10 @@ class VirtualLoop(asyncio.SelectorEventLoop):
     def _watches_files(self) -> bool:
         return len(self._selector.get_map()) > 1  # the first is the loop's own wake-up pipe
 
-    def _count_beat(self, beats: int) -> None:
-        self._beats += beats
-        if self._beats_call == self.host.call_id and self._clock.next_ns is None:
-            if self._beats - beats < _IDLE_BEATS // 2 <= self._beats:
-                self._beats_progress = [progress(task) for task in self.unfinished()]
-            if self._beats < _IDLE_BEATS:
-                return
-            if self._only_beats(self._beats_since_ns):
-                self._beats = 0
-                raise deadlock(self.host, f"for {_IDLE_BEATS:,} timers, only heartbeats have run")
-        self._beats, self._beats_since_ns, self._beats_call = 0, self._clock.now, self.host.call_id
-
-    def _only_beats(self, since_ns: int) -> bool:
-        """Whether some task has stood still, while those that ran have only gone round."""
+    def expects_more(self, since_ns: int) -> bool:
+        """Whether a socket, or a timer that is older than `since_ns`, may yet wake a task."""
         timers = (timer for *_, timer in self._timers if not timer.cancelled())
-        if self._watches_files() or any(timer.wake.queued_ns <= since_ns for timer in timers):
-            return False
-        tasks = self.unfinished()
-        still = any((self.strand(task).paused_ns or 0) <= since_ns for task in tasks)
-        return still and self._beats_progress == [progress(task) for task in tasks]
+        return self._watches_files() or any(timer.wake.queued_ns <= since_ns for timer in timers)
 
     def _run_handle(self, handle: Any) -> None:
         host, now = self.host, self._clock.now

@@ -1,5 +1,8 @@
 import asyncio
+import contextlib
 import gc
+import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -27,6 +30,36 @@ def test_the_programs_exception_comes_out_and_the_trace_remains():
     assert gc.callbacks == callbacks
     with pytest.raises(npu.NpuError, match="no simulation is running"):
         npu.get_device()
+
+
+def test_a_finished_simulation_is_let_go_whole():
+    async def main():
+        dev = npu.get_device()
+        a, b, latch = dev.stream(), dev.stream(), dev.event(external=True)
+        x, h = dev.empty(4, np.float32, pool=a), npu.pinned(np.ones(4, np.float32))
+        h.numpy()
+        with a.capture() as graph:
+            a.memcpy(x, h)
+            b.wait(a)
+            npu.group([dev]).all_reduce(ops.add(x, x, stream=b), stream=b)
+            a.wait(b)
+        a.replay(graph)
+        x.record_stream(b)
+        await asyncio.to_thread(a.synchronize)
+        b.wait(latch)
+        b.task("never", 1, reads=[x], run=lambda x: dev)
+
+    sim = npu.Simulation()
+    with contextlib.suppress(npu.DeadlockError):
+        sim.run(main)
+    host = weakref.ref(sim._host)
+    del sim
+    for thread in threading.enumerate():
+        if thread.name.startswith("ThreadPoolExecutor"):
+            thread.join(5)
+    gc.collect()
+    gc.collect()
+    assert host() is None
 
 
 def test_run_may_be_called_inside_with():
