@@ -6,15 +6,17 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TYPE_CHECKING, Literal
 
 import numpy as np
+from msgspec.structs import replace
 
 from ..device.cost import ring_cost
 from ..device.dtypes import Array
-from ..device.errors import ArgumentError, Code, expect, whole_number
+from ..device.errors import ArgumentError, Code, NpuError, expect, whole_number
 from ..device.memory import View
 from .api import get_device
 from .check.order import merged
 from .clock import Action, suspend
 from .device import Device
+from .faults import fail
 from .host import exclusive
 from .stream import Stream
 from .task import Gate, Task
@@ -37,6 +39,7 @@ class _Meeting:
     def __init__(self, title: str, first: "_Part", site: int) -> None:
         self.title, self.first, self.site = title, first, site
         self.parts: dict[int, _Part] = {}
+        self.tasks: dict[int, Task] = {}
         self.arrived: dict[int, tuple[Task, Action]] = {}
         self.computed = False
 
@@ -55,8 +58,8 @@ class _Part(Gate):
 
     def queued(self, task: Task) -> None:
         self._meetings[task] = meeting = self._group._meeting(self, task.site)
-        if self._host.values:
-            task.run = functools.partial(self._compute, meeting)
+        meeting.tasks[self.rank] = task
+        task.run = functools.partial(self._compute, meeting)
 
     async def enter(self, task: Task) -> Sequence[Task]:
         meeting = self._meetings[task]
@@ -67,14 +70,17 @@ class _Part(Gate):
         def arrive(resume: Action) -> None:
             meeting.arrived[self.rank] = arrival, resume
             if len(meeting.arrived) == len(self.ranks):
-                self._begin(meeting, task.cost.ns)
+                self._begin(meeting)
 
         await suspend(arrive)
         del self._meetings[task]
         return [other for other, _ in meeting.arrived.values() if other is not arrival]
 
-    def _begin(self, meeting: _Meeting, ns: int) -> None:
-        """A link carries one collective at a time."""
+    def _begin(self, meeting: _Meeting) -> None:
+        """A link carries one collective at a time, at the pace of its slowest rank."""
+        ns = max(task.cost.ns for task in meeting.tasks.values())
+        for task in meeting.tasks.values():
+            task.cost = replace(task.cost, ns=ns)
         links = [self._group.devices[rank]._hardware for rank in self.ranks]
         links = links[:1] if self.channel else links  # a send needs only its own way
         start = max(self._host.clock.now, *(hardware.ring_free_ns for hardware in links))
@@ -84,7 +90,10 @@ class _Part(Gate):
             self._host.clock.at(start, resume)
 
     def _compute(self, meeting: _Meeting) -> None:
-        if meeting.computed:
+        for rank, task in meeting.tasks.items():
+            if not meeting.computed and (task.discarded or task.failure or task.run is fail):
+                raise NpuError(f"rank {rank} {'was aborted' if task.discarded else 'failed'}")
+        if meeting.computed or not self._host.values:
             return
         meeting.computed = True
         parts = [meeting.parts[rank] for rank in self.ranks]
@@ -96,11 +105,15 @@ class _Part(Gate):
     def describe(self, task: Task) -> str:
         meeting = self._meetings[task]
         missing = [
-            f"rank {rank}" + ("" if rank in meeting.parts else " (which has not called it)")
+            f"rank {rank}{_excuse(meeting.tasks.get(rank))}"
             for rank in self.ranks
             if rank not in meeting.arrived
         ]
         return f"is rank {self.rank} in {meeting.title}, and needs {', '.join(missing)}"
+
+
+def _excuse(task: Task | None) -> str:
+    return " (which was aborted)" * task.discarded if task else " (which has not called it)"
 
 
 class Group:

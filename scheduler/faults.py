@@ -83,7 +83,7 @@ class Faults:
             if not rule.hits(task.name, stream):
                 continue
             if rule.fault == "fail":
-                task.run = _fail
+                task.run = fail
             elif rule.fault == "hang":
                 task.gate = _Hang()
             else:
@@ -102,5 +102,5 @@ class Faults:
         ]
 
 
-def _fail() -> None:
+def fail() -> None:
     raise InjectedFault("sim.faults.fail asked for it")

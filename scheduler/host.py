@@ -194,9 +194,14 @@ class Host:
                 )
             start, strand, after = self.clock.now, self.running_strand(), tuple(t.id for t in tasks)
             heard = anyio.Event() if self.foreign else asyncio.Event()
-            self._when_heard(
-                tasks, lambda: self.waking(Wake("device", after, start, self.clock.now), heard.set)
-            )
+
+            def wake() -> None:
+                if self.foreign and not self.at_home:
+                    self.foreign.soon(heard.set)
+                else:
+                    self.waking(Wake("device", after, start, self.clock.now), heard.set)
+
+            self._when_heard(tasks, wake)
             if self.foreign:
                 self.foreign.stirred()
             strand.awaiting = tasks
@@ -210,8 +215,8 @@ class Host:
             strand.awaiting = ()
         with self.lock:
             if self.foreign:  # our own loop records every await itself
-                wake = Wake("device", after, start, self.clock.now)
-                self.record("await", "await", self.sites.caller(1), start, wake)
+                why = Wake("device", after, start, self.clock.now)
+                self.record("await", "await", self.sites.caller(1), start, why)
             self.hear(tasks)
 
     def _when_heard(self, tasks: Sequence[Task], action: Action) -> None:

@@ -2,7 +2,7 @@
 
 import bisect
 import weakref
-from collections import deque
+from collections import defaultdict, deque
 from typing import TYPE_CHECKING
 
 from ..device.allocator import MallocPolicy
@@ -43,28 +43,43 @@ class Block:
 
     def release(self) -> None:
         self.held_for = [task for worker in self.also_used_by for task in worker.tail]
+        self.pool.held[frozenset(self.also_used_by)].append(self)
         self.also_used_by = []
-        bisect.insort(self.pool.free, self, key=lambda block: block.buffer.nbytes)
+
+
+def _size(block: Block) -> int:
+    return block.buffer.nbytes
 
 
 class Pool:
     def __init__(self, host: "Host", worker: "Worker", device: int) -> None:
         self._host, self.worker, self._device = host, worker, device
         self.free: list[Block] = []
+        self.held = defaultdict[frozenset["Worker"], deque[Block]](deque)
+        """Released blocks, by the streams that they wait for, which pass them in order."""
         self._blocks = weakref.WeakSet[Block]()
         host.heap.pools.append(self)
 
     def find(self, nbytes: int) -> Block | None:
         """The best fit that no recorded stream still holds."""
+        self._gather()
+        at = bisect.bisect_left(self.free, nbytes, key=_size)
+        fits = at < len(self.free) and _size(self.free[at]) - nbytes <= max(nbytes, _MOST_WASTE)
+        return self.free.pop(at) if fits else None
+
+    def _gather(self) -> None:
         self._host.heap.read_notes()
-        at = bisect.bisect_left(self.free, nbytes, key=lambda block: block.buffer.nbytes)
-        for block in self.free[at:]:
-            if block.buffer.nbytes - nbytes > max(nbytes, _MOST_WASTE):
-                break
-            if all(task.done for task in block.held_for):
-                self.free.remove(block)
-                return block
-        return None
+        for streams, blocks in list(self.held.items()):
+            while blocks and all(task.done for task in blocks[0].held_for):
+                bisect.insort(self.free, blocks.popleft(), key=_size)
+            if not blocks:
+                del self.held[streams]
+
+    def retire(self) -> None:
+        """Its stream has been destroyed."""
+        self.empty()
+        if not any(block.buffer.held for block in self._blocks):
+            self._host.heap.pools.remove(self)
 
     def grow(self, tenant: Buffer) -> Block:
         host, size = self._host, round_up(max(tenant.stored_bytes, 1), _GRANULE)
@@ -95,9 +110,12 @@ class Pool:
 
     def empty(self) -> None:
         """Give back the blocks that nothing uses."""
+        self._gather()
         for block in [b for b in self.free if not any(tenant.users for tenant in b.tenants)]:
             self.free.remove(block)
             block.buffer.held = False
             self._host.heap.take_back(block.buffer, self._host.clock.now)
             for tenant in block.tenants:
                 tenant.storage = None
+            block.tenants.clear()
+            block.buffer.tenant = None

@@ -123,7 +123,7 @@ class Simulation:
         if not callable(main):
             raise ArgumentError(f"sim.run: expected a function, as in run(main), found {main!r}")
         if asyncio._get_running_loop():
-            raise NpuError("sim.run: an event loop is already running in this thread")
+            raise NpuError("sim.run: a loop is already running here; use `async with sim:`")
 
         async def program() -> _Result:
             if not inspect.isawaitable(awaitable := main(*args)):
@@ -217,7 +217,7 @@ class Simulation:
             with host.lock:
                 for worker in list(host.workers):
                     worker.close()
-                host.threads.nudge()
+            host.threads.close()
         if failing := self._raises():
             raise self._with_victim(CheckError(failing))
 

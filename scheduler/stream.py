@@ -108,12 +108,16 @@ class Stream(Waitable, GraphCalls):
         task = fill_task(self.device, tensor, value)
         self._queue("stream.fill", self._host.chip.copy_call_ns, task)
 
+    @exclusive
     def callback(self, function: Callable[[], object]) -> None:
         """Call `function` on the host, after the earlier tasks and before the later ones."""
         _expect_plain_function(function, "stream.callback")
         name = getattr(function, "__name__", "callback")
         task = Task(name, "callback", run=function)
-        self._queue("stream.callback", self._host.chip.launch_call_ns, task)
+        host = self._host
+        self._queue("stream.callback", host.chip.launch_call_ns, task)
+        if not (host.loop or host.foreign or self._worker.recording):
+            host.threads.escort(task)
 
     @overload
     def record(self, event: Event | None = None) -> Event: ...
@@ -176,7 +180,7 @@ class Stream(Waitable, GraphCalls):
         self._refuse_if_capturing("stream.abort")
         host = self._host
         host.call("stream.abort", host.chip.destroy_call_ns)
-        for worker in [each for each in host.workers if each.serves is self._worker]:
+        for worker in (self._worker, *self._worker.sides.values()):
             worker.abort()
             host.hear(worker.tail)
             worker.last = None
@@ -216,7 +220,10 @@ class Stream(Waitable, GraphCalls):
             host.block("stream.destroy", self._worker.tail)
             self._destroyed = True
             self.device._workers.remove(self._worker)
-            self._worker.close()
+            for worker in (self._worker, *self._worker.sides.values()):
+                worker.close()
+            if "_pool" in vars(self):
+                self._pool.retire()
         self._worker.raise_failure()
 
     @functools.cached_property
@@ -234,6 +241,8 @@ class Stream(Waitable, GraphCalls):
         async def answered() -> _Answer:
             with self._waiting(call, [task], [self._worker]):
                 await self._host.wait(call, [task])
+            if task.failure:  # which another wait has reported first
+                raise task.failure.again()
             return answer()
 
         return answered()

@@ -6,6 +6,7 @@ from typing import cast
 from msgspec import Struct
 
 from ..device.cost import Cost
+from ..device.errors import TaskError
 from ..device.memory import View
 from ..device.stages import Pipeline
 from .check.findings import Kinds
@@ -61,6 +62,7 @@ class Task(Struct, eq=False, gc=False):
     # Set when it has run.
     done: bool = False
     discarded: bool = False
+    failure: TaskError | None = None
     end_ns: int = 0
     waiters: list[Action] | None = None
 

@@ -149,9 +149,10 @@ class Tensor:
 
         Other tensors need no such care: they return only once all queued work on them is done.
         """
-        if (device := getattr(stream, "device", None)) is None or not hasattr(stream, "_worker"):
-            raise ArgumentError(f"record_stream: expected a Stream, found {stream!r}")
-        block = view_on(device, self, "record_stream").buffer.block
+        self._host.admit("record_stream")
+        if not hasattr(stream, "memcpy") or stream._host is not self._host:
+            raise ArgumentError(f"record_stream: expected a Stream of this run, found {stream!r}")
+        block = self._view.buffer.block
         if block and not self._view.buffer.freed and stream._worker is not block.pool.worker:
             block.also_used_by.append(stream._worker)
 
@@ -167,6 +168,8 @@ class Tensor:
                 Code.INVALID_PARAM,
             )
         host.call("tensor.free", 0 if buffer.block else host.chip.free_call_ns)
+        if buffer.block and any(self._lease in capture.leases for capture in host.captures):
+            return  # as when it is dropped: the graph keeps what its capture allocated
         if host.checker:
             host.checker.free(buffer)
         elif buffer.freed:

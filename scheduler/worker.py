@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from ..device.cost import CORES, Cost, resources
 from ..device.errors import Code, NpuError, TaskError
+from ..device.memory import View
 from . import overflow
 from .check.findings import allowed
 from .check.order import HOST, Actor, merged
@@ -55,7 +56,10 @@ class Worker:
         self.last: Task | None = None
         self.recording: Recording | None = None
         self.serves = self
-        """For a graph's own worker, the stream that replays it."""
+        self.sides: dict[tuple[int, str], Worker] = {}
+        """The workers that run the forks of the graphs that it replays, and so serve it."""
+        self._replays: deque[tuple[Task, int]] = deque()
+        self._replay_slack = 0
         self.detects_overflow, self.saturates = False, hardware.saturates
         self._failures: list[tuple[Task, TaskError]] = []
         """The first and the last that no wait has reported."""
@@ -71,11 +75,32 @@ class Worker:
         return [self.last] if self.last else []
 
     def wait_for_room(self) -> None:
-        if len(pending := self.pending) >= self._depth:
-            ahead = (pending[-self._depth],)
-            self._host.stall(
-                "a full queue", lambda: len(pending) < self._depth, "queue full", ahead
-            )
+        while oldest := self._in_the_way():
+            self._host.stall("a full queue", lambda: oldest.done, "queue full", (oldest,))
+
+    def _in_the_way(self) -> Task | None:
+        """If the queue is full, the task whose end frees a slot."""
+        pending, replays = self.pending, self._replays
+        while replays and replays[0][0].done:
+            self._replay_slack -= replays.popleft()[1]
+        slots, oldest = len(pending) - self._replay_slack, pending[0] if pending else None
+        if oldest and replays and oldest.call == replays[0][0].call:  # which is under way
+            oldest, slack = replays[0]
+            slots += slack - pending.index(oldest)
+        return oldest if slots >= self._depth else None
+
+    def count_as_one(self, tasks: int) -> None:
+        """The last `tasks` are one replay, which takes one slot of the queue."""
+        if self.last and tasks:
+            self._replays.append((self.last, tasks - 1))
+            self._replay_slack += tasks - 1
+
+    def side(self, number: int, like: "Worker") -> "Worker":
+        if (key := (number, like.name)) not in self.sides:
+            lane = Lane(like.name, "stream", self.actor.device, like.priority)
+            side = self.sides[key] = Worker(self._host, self.hardware, lane)
+            side.serves, side.actor.variable = self, self.actor.variable
+        return self.sides[key]
 
     def submit(self, task: Task, replayed: bool = False) -> None:
         """Queue a task, or store it in a graph, as the last step of the host call that made it."""
@@ -111,17 +136,20 @@ class Worker:
         if self._wake:
             host.clock.soon(self._wake.pop())
 
-    def rebind(self, task: Task, to: Task) -> None:
-        """Give a task that has not run the work of another."""
-        for view in to.reads + to.writes:
+    def rebind(self, task: Task, old: Task, new: Task) -> None:
+        """Give a copy of `old` that has not run the work of `new`. An injected fault stays."""
+        for view in new.reads + new.writes:
             view.buffer.users += 1
-        self._retire(
-            Task("", "", reads=task.reads, writes=task.writes, end_ns=self._host.clock.now)
-        )
-        for field in ("name", "cost", "reads", "writes", "run", "pipeline"):
-            setattr(task, field, getattr(to, field))
+        self.let_go(old.reads + old.writes)
+        task.name, task.reads, task.writes = new.name, new.reads, new.writes
+        task.run = new.run if task.run is old.run else task.run
+        if task.cost is old.cost:
+            task.cost, task.pipeline = new.cost, new.pipeline
         sites = self._host.sites
-        task.site = sites.replayed(to.site, sites.table[task.site].replayed_at)
+        task.site = sites.replayed(new.site, sites.table[task.site].replayed_at)
+
+    def let_go(self, views: tuple[View, ...]) -> None:
+        self._retire(Task("", "", reads=views, end_ns=self._host.clock.now))
 
     def raise_failure(self, tasks: Sequence[Task] = ()) -> None:
         """Raise what a wait for `tasks`, or for all this stream's work, has to report."""
@@ -265,6 +293,8 @@ class Worker:
             Code.CORE_FAULT,
         )
         error.__cause__ = cause
+        # The task's own copy has no traceback, which would lead back to it unseen.
+        task.failure = TaskError(str(error), error.code)
         self.serves._failures[1:] = [(task, error)]
         if hardware.stops_on_failure and not hardware.stopped_by:
             hardware.stopped_by = error

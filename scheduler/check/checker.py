@@ -54,11 +54,11 @@ class Checker:
                 history_of(view.buffer)
                 self._snapshots.queued(view, _access(task, view.footprint(), False))
 
-    def replayed(self, task: Task) -> None:
+    def uses_dropped(self, task: Task, dropped: set[Buffer]) -> None:
         """A graph keeps addresses, so what it uses may have been dropped since its capture."""
         for views, writes in ((task.reads, False), (task.writes, True)):
             for view in views:
-                if not view.buffer.held and not history_of(view.buffer).freed_by:
+                if view.buffer in dropped and not history_of(view.buffer).freed_by:
                     self._reporter.stale_address(
                         view.buffer, _access(task, view.footprint(), writes)
                     )

@@ -6,6 +6,7 @@ from itertools import islice
 from typing import TypeVar
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ...device.footprint import Footprint
 from ...device.memory import Buffer
@@ -142,12 +143,11 @@ class Index:
         if seen is None or (new := self._added - added) > _RECENT:
             return self.overlapping(footprint)
         found = [a for a in islice(reversed(self._recent), new) if footprint.overlaps(a.footprint)]
-        if seen == footprint:
-            return found
-        if seen.start != footprint.start or seen.period or footprint.period:
+        if seen.start != footprint.start or seen.repeats != footprint.repeats:
             return self.overlapping(footprint)
-        rest = max(footprint.stop - seen.stop, 0)
-        return found + self.overlapping(Footprint(seen.stop, seen.stop + rest, rest))
+        if (more := footprint.run - seen.run) <= 0:
+            return found
+        return found + self.overlapping(replace(footprint, start=seen.start + seen.run, run=more))
 
     def prune(self, known: Known) -> None:
         if not self.latest.keys() & known.keys():

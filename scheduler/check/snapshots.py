@@ -4,6 +4,7 @@ Once a view of pinned memory is out, the source of each copy from it is fingerpr
 is queued, and must be the same when the copy runs and when the host hears that it has.
 """
 
+import functools
 import zlib
 from collections import defaultdict, deque
 
@@ -43,10 +44,11 @@ class Snapshots:
             snapshot.fingerprint = _fingerprint(snapshot.view)
 
     def refresh(self, after: int) -> None:
+        fingerprint = functools.cache(_fingerprint)
         for snapshots in self.open.values():
             for id, snapshot in snapshots.items():
                 if id > after and snapshot.fingerprint is not None:
-                    snapshot.fingerprint = _fingerprint(snapshot.view)
+                    snapshot.fingerprint = fingerprint(snapshot.view)
 
     def written(self, buffer: Buffer, footprint: Footprint) -> None:
         """A write that the checker saw is judged by order, and must not be blamed here too."""

@@ -84,9 +84,10 @@ class Reporter:
         )
         if user is owner:
             return headline, self._ordering(first, second)
+        wait = f"{owner.variable}.wait({user.variable}.record())"
         return headline, (
             f"before {name} is released, call {name}.record_stream({user.variable}); "
-            f"or else add {owner.variable}.wait({user.variable}.record()) there"
+            f"or else add {wait if user.device == owner.device else host_wait(user)} there"
         )
 
     def _ordering(self, first: Access, second: Access) -> str:

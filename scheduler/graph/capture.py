@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -43,6 +43,10 @@ class Node:
     """A template, which each replay copies."""
     worker: "Worker"
     updatable: bool = False
+    updates: list[Task] = field(default_factory=list)
+    """Replacements that have been queued, but have not taken effect."""
+    replays: dict[object, Callable[[Task], None]] = field(default_factory=dict)
+    """For each queued copy of it, what to tell of a new replacement."""
 
 
 @dataclass(eq=False)

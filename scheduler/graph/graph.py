@@ -7,9 +7,9 @@ import msgspec
 from msgspec.structs import replace
 
 from ...device.errors import ArgumentError, Code
-from ..host import exclusive
+from ...device.memory import Buffer, View
+from ..host import Host, exclusive
 from ..task import Gate, Task
-from ..trace.model import Lane
 from ..worker import Worker
 from .capture import Capture, Node, Recording, TaskGroup
 
@@ -18,15 +18,37 @@ if TYPE_CHECKING:
 
 
 class _Latest(Gate):
-    """An updatable task takes its arguments when it starts, not when its replay is queued."""
+    """An updatable task takes its arguments when it starts, not when its replay is queued.
 
-    def __init__(self, node: Node, worker: Worker) -> None:
-        self._node, self._worker, self._template = node, worker, node.task
+    Until then it counts as a user of every tensor that it may turn out to need.
+    """
+
+    def __init__(self, host: Host, node: Node, worker: Worker) -> None:
+        self._host, self._node, self._worker, self._template = host, node, worker, node.task
+        self._dropped = _dropped(node.task)
+        self._held: tuple[View, ...] = ()
+        node.replays[self] = self.hold
+        for update in node.updates:
+            self.hold(update)
+
+    def hold(self, update: Task) -> None:
+        self._dropped |= _dropped(update)
+        self._held += update.reads + update.writes
+        for view in update.reads + update.writes:
+            view.buffer.users += 1
 
     async def enter(self, task: Task) -> Sequence[Task]:
+        del self._node.replays[self]
         if (latest := self._node.task) is not self._template:
-            self._worker.rebind(task, latest)
+            self._worker.rebind(task, self._template, latest)
+        self._worker.let_go(self._held)
+        if self._host.checker:
+            self._host.checker.uses_dropped(task, self._dropped)
         return ()
+
+
+def _dropped(task: Task) -> set[Buffer]:
+    return {view.buffer for view in task.reads + task.writes if not view.buffer.held}
 
 
 class Graph:
@@ -35,9 +57,8 @@ class Graph:
     def __init__(self, device: "Device", capture: Capture) -> None:
         self.device, self._host, self._capture = device, device._host, capture
         self._unusable: str | None = "its capture failed"
-        self._sides: dict[Worker, Worker] = {}
         self._leases = capture.leases
-        self._replayed: list[Task] = []
+        self._replayed: dict[Worker, list[Task]] = {}
 
     def _check(self, call: str) -> None:
         if self._capture.active:
@@ -46,41 +67,31 @@ class Graph:
             raise ArgumentError(f"{call}: the graph is gone: {self._unusable}", Code.INVALID_HANDLE)
 
     def _replay(self, on: Worker) -> None:
-        host, copies = self._host, dict[Task, Task]()
+        host, capture, copies = self._host, self._capture, dict[Task, Task]()
         on.wait_for_room()
-        for node in self._capture.nodes:
-            worker = on if node.worker is self._capture.origin else self._side(node.worker, on)
-            template = node.task
-            task = copies[template] = replace(
-                template, site=host.sites.replayed(template.site, host.site)
-            )
+        workers = {fork: on.side(number, fork) for number, fork in enumerate(capture.forks)}
+        queued = len(on.pending)
+        for node in capture.nodes:
+            worker, template = workers.get(node.worker, on), node.task
+            site = host.sites.replayed(template.site, host.site)
+            task = copies[template] = replace(template, site=site)
             task.awaits = template.awaits and copies[template.awaits]
             if node.updatable:
-                task.gate = _Latest(node, worker)
+                task.gate = _Latest(host, node, worker)
             worker.submit(task, replayed=True)
-            if host.checker:
-                host.checker.replayed(task)
-        self._replayed = [*(task for task in self._replayed if not task.done), *on.tail]
-
-    def _side(self, captured: Worker, on: Worker) -> Worker:
-        """A forked stream's part runs on a worker of the graph's own, under that stream's name."""
-        if captured not in self._sides:
-            lane = Lane(captured.name, "stream", self.device.index, captured.priority)
-            self._sides[captured] = Worker(self._host, self.device._hardware, lane)
-        side = self._sides[captured]
-        side.serves, side.actor.variable = on, on.actor.variable
-        return side
+            if host.checker and not node.updatable and (dropped := _dropped(task)):
+                host.checker.uses_dropped(task, dropped)
+        on.count_as_one(len(on.pending) - queued)
+        self._replayed[on] = on.tail
 
     @exclusive
     def destroy(self) -> None:
         """Block until its replays are done, then let go of its memory."""
         self._check("graph.destroy")
         self._host.call("graph.destroy", self._host.chip.destroy_call_ns)
-        self._host.block("graph.destroy", self._replayed)
+        self._host.block("graph.destroy", [t for tail in self._replayed.values() for t in tail])
         self._unusable = "it has been destroyed"
         self._leases.clear()
-        while self._sides:
-            self._sides.popitem()[1].close()
 
     def to_json(self) -> str:
         """The nodes, each with the numbers of those that it comes `after`."""
@@ -126,9 +137,16 @@ def update_task(group: TaskGroup, update: Recording) -> Task:
             why = f"stream.update: expected only kernels, found a {node.task.kind}"
             raise update.error(why, Code.TASK_TYPE, node.task.site)
 
+    pairs = list(zip(group._nodes, update.nodes, strict=True))
+    for old, new in pairs:
+        old.updates.append(new.task)
+        for hold in old.replays.values():
+            hold(new.task)
+
     def swap() -> None:
-        for old, new in zip(group._nodes, update.nodes, strict=True):
+        for old, new in pairs:
             old.task = new.task
+            old.updates.remove(new.task)
         group._leases = update.leases
 
     return Task("update", "record", run=swap)

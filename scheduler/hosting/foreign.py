@@ -53,6 +53,7 @@ class ForeignLoop:
     def __init__(self, host: "Host", speed: float | None) -> None:
         self._host, self._speed = host, speed
         self._loop = _Asyncio() if asyncio._get_running_loop() else _Trio()
+        self.soon = self._loop.soon
         self._began_s, self._began_ns = self._loop.time(), host.clock.now
         self._strands = weakref.WeakKeyDictionary[Any, Strand]()
         self._poked, self._turns_to_give = False, 0

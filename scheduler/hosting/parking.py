@@ -4,6 +4,7 @@ Neither the standard library nor anyio has a signal for it, so all that npuloop 
 threads is here. A thread on a bare lock, in a sleep or in I/O looks busy.
 """
 
+import concurrent.futures.thread
 import sys
 import threading
 from concurrent.futures import Executor
@@ -38,6 +39,11 @@ def _is_starting_a_thread(frame: FrameType | None) -> bool:
             return True
         frame = frame.f_back
     return False
+
+
+def is_pooled(thread: threading.Thread) -> bool:
+    """Whether it is a worker of a `ThreadPoolExecutor`."""
+    return thread in concurrent.futures.thread._threads_queues
 
 
 def anyio_workers(loop: object) -> list[threading.Thread]:

@@ -34,5 +34,8 @@ class Strand:
 
 
 def task_name(name: str, coroutine: object) -> str:
-    """asyncio's default names are numbered by the process, so they would not repeat."""
-    return getattr(coroutine, "__name__", "task") if re.fullmatch(r"Task-\d+", name) else name
+    """asyncio's default names are numbered by the process, so they would not repeat.
+
+    Under a task factory, Python 3.13.0 names a task "None" instead.
+    """
+    return getattr(coroutine, "__name__", "task") if re.fullmatch(r"Task-\d+|None", name) else name

@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 import traceback
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable
 from concurrent.futures import Executor
 from typing import TYPE_CHECKING
@@ -17,7 +17,8 @@ from typing import TYPE_CHECKING
 from ...device.errors import DeadlockError, NpuError
 from ..deadlock import deadlock
 from ..sites import is_library
-from .parking import is_parked, width
+from ..task import Task
+from .parking import is_parked, is_pooled, width
 from .strand import Strand
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ Over = Callable[[], object]
 # Real seconds. How long a turn is waited for, since its holder may need the waiter to act; how
 # long a new thread may take to join; and how often stacks are looked at.
 _PATIENCE_S, _GRACE_S, _POLL_S = 0.2, 0.05, 0.0005
+_STAND_BY_S = 0.005
 
 
 class _Member:
@@ -36,6 +38,7 @@ class _Member:
         self.over: Over | None = None
         """While it is held: whether it may go on."""
         self.slow = False
+        self.dozing_since: float | None = None
 
 
 class Threads:
@@ -50,6 +53,9 @@ class Threads:
         self.home = threading.current_thread()
         self.watchdog_s = math.inf
         self.gave_up = False
+        self._callbacks: deque[Task] = deque()
+        self._escort: threading.Thread | None = None
+        self._closed = threading.Event()
 
     def open(self) -> None:
         self.home, self._older = threading.current_thread(), set(threading.enumerate())
@@ -121,6 +127,7 @@ class Threads:
         """Block this thread, which has the lock, until `over()`. `step` moves the clock on."""
         host, me = self._host, self.join(threading.current_thread())
         me.over, me.slow, site, call_id = over, False, host.site, host.call_id
+        me.dozing_since = None
         since, cpu = time.monotonic(), time.process_time()
         self._changed.notify_all()
         try:
@@ -141,7 +148,7 @@ class Threads:
                     if not self._could_act(waited):
                         host.site = site
                         raise self._stuck(deadlock(host, blocked_in=call))
-                if waited > self.watchdog_s and self._drives(me):
+                if waited > self.watchdog_s and self._watches(me):
                     if time.process_time() - cpu < waited / 2:  # or some thread is computing
                         why = f"for {self.watchdog_s:g} s of real time, a thread has seemed stuck"
                         self.gave_up = True
@@ -154,28 +161,79 @@ class Threads:
         finally:
             me.over, host.site, host.call_id = None, site, call_id
 
-    def _busy(self, me: _Member) -> list[_Member]:
+    def _busy(self, me: _Member | None) -> list[_Member]:
         alive = set(threading.enumerate())
         self._members = {t: m for t, m in self._members.items() if t in alive or t is self.home}
         if self._host.foreign:  # whose time waits for no one
             return []
         others = (member for member in self._members.values() if member is not me)
-        return [member for member in others if not member.over and not is_parked(member.thread)]
+        return [member for member in others if not member.over and not self._is_idle(member)]
+
+    def _is_idle(self, member: _Member) -> bool:
+        """A wait with a timeout may be a short sleep, or one round of an endless poll."""
+        if not is_parked(member.thread):
+            return False
+        if member.thread is self.home or is_parked(member.thread, timed=False):
+            return True
+        member.dozing_since = member.dozing_since or time.monotonic()
+        return time.monotonic() - member.dozing_since > _PATIENCE_S
 
     def _is_starting(self) -> bool:
-        """Whether a job or a new thread is about to join."""
+        """Whether a job or a new thread is about to join, or works on a job's behalf."""
         if self._host.foreign:
             return False
         if any(self._running[executor] < width(executor) for executor in self._starting):
             return True
         now, strangers = time.monotonic(), self._newer() - self._members.keys()
         self._first_seen = {thread: self._first_seen.get(thread, now) for thread in strangers}
-        return any(now - at < _GRACE_S and not is_parked(t) for t, at in self._first_seen.items())
+        return any(
+            (now - at < _GRACE_S or is_pooled(thread)) and not is_parked(thread)
+            for thread, at in self._first_seen.items()
+        )
 
     def _drives(self, me: _Member) -> bool:
-        """Callbacks may touch the loop, so the clock is stepped on its thread."""
-        on_loop = self._host.loop or self._host.foreign or self._members[self.home].over
-        return me.thread is self.home or not on_loop
+        """Callbacks may touch the loop, so its thread steps the clock, unless it is parked."""
+        if me.thread is self.home:
+            return True
+        on_loop = self._host.loop or self._host.foreign
+        return not self._members[self.home].over and (not on_loop or is_parked(self.home))
+
+    def _watches(self, me: _Member) -> bool:
+        at_ease = self._host.foreign or self._members[self.home].over
+        return me.thread is self.home or not at_ease
+
+    def escort(self, callback: Task) -> None:
+        """With no loop, every thread may park until a stream callback wakes it. So for as long as
+        callbacks are pending, a thread of ours stands by to step the clock."""
+        self._callbacks.append(callback)
+        if self._escort is None:
+            self._escort = threading.Thread(target=self._stand_by, name="npuloop", daemon=True)
+            self._older = {thread for thread in self._older if thread.is_alive()} | {self._escort}
+            self._escort.start()
+
+    def _stand_by(self) -> None:
+        host = self._host
+        while not self._closed.wait(_STAND_BY_S):
+            with self._changed:
+                while self._callbacks and not host.finished:
+                    if self._callbacks[0].done:
+                        self._callbacks.popleft()
+                    elif self._busy(None) or any(each.over for each in self._members.values()):
+                        break
+                    else:
+                        host.shared = True
+                        if not host.clock.step():
+                            break
+                if not self._callbacks:
+                    self._escort = None
+                    return
+
+    def close(self) -> None:
+        """Call it without the lock."""
+        self._closed.set()
+        self.nudge()
+        if escort := self._escort:
+            escort.join()
 
     def _newer(self) -> set[threading.Thread]:
         return set(threading.enumerate()) - self._older

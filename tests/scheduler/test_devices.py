@@ -1,5 +1,7 @@
 """Times are worked out by hand from round.toml: a link starts in 1 us and moves 2 bytes a ns."""
 
+import contextlib
+
 import numpy as np
 import pytest
 
@@ -136,3 +138,28 @@ def test_bad_calls(devs):
     ]:
         with pytest.raises(npu.ArgumentError, match=message):
             call()
+
+
+@pytest.mark.parametrize("fate", ["was aborted", "failed"])
+def test_a_rank_that_drops_out_fails_the_others_and_nothing_is_written(devs, fate):
+    group, tensors = npu.group(devs[:2]), [dev.tensor([1.0]) for dev in devs[:2]]
+    if fate == "failed":
+        npu.current().faults.fail("all_reduce")
+    group.all_reduce(tensors[0])
+    npu.host_work(5)
+    if fate == "was aborted":
+        devs[0].default_stream.abort()
+    group.all_reduce(tensors[1])
+    with pytest.raises(npu.TaskError, match=f"rank 0 {fate}"):
+        devs[1].synchronize()
+    with contextlib.suppress(npu.TaskError):
+        devs[0].synchronize()
+    assert [tensor.numpy()[0] for tensor in tensors] == [1, 1]
+
+
+def test_a_slow_rank_slows_them_all(devs):
+    npu.current().faults.slow("all_reduce", 10)
+    group, tensors = npu.group(devs[:2]), [dev.tensor(DATA[0]) for dev in devs[:2]]
+    for tensor in tensors:
+        group.all_reduce(tensor)
+    assert settle(devs[1:]) == 10 * 2 * 2

@@ -202,3 +202,41 @@ def test_a_failure_on_a_fork_surfaces_on_the_stream_that_replayed(dev):
     dev.default_stream.replay(graph)
     with pytest.raises(npu.TaskError, match=r'side.task\("right"'):
         dev.default_stream.synchronize()
+
+
+@pytest.mark.parametrize("dropped", ["old", "new"])
+def test_only_the_tensor_that_an_updated_task_uses_must_live(simulate, dropped):
+    def program(dev):
+        s, tensors = dev.stream(), {name: dev.tensor([1], name) for name in ("old", "new")}
+        with s.capture() as graph, s.task_group() as group:
+            s.task("read", 1, reads=[tensors["old"]])
+        s.task("busy", 100)
+        with s.update(group):
+            s.task("read", 1, reads=[tensors["new"]])
+        del tensors[dropped]
+        s.replay(graph)
+
+    assert [f.kind for f in simulate(program).findings] == ["use-after-free"] * (dropped == "new")
+
+
+def test_a_replay_takes_one_slot_of_the_queue(simulate):
+    def program(dev):
+        s = dev.stream()
+        with s.capture() as graph:
+            for _ in range(10):
+                s.task("work", 1)
+        queued = [s.replay(graph) or npu.current().now_ns for _ in range(4)]
+        assert queued == [0, 0, 0, 10_000]
+
+    simulate(program, {"queue_depth": 3})
+
+
+def test_graphs_that_come_and_go_leave_no_workers_behind(dev):
+    s, fork = dev.stream(), dev.stream()
+    for _ in range(20):
+        with s.capture() as graph:
+            fork.wait(s)
+            fork.task("work", 1)
+            s.wait(fork)
+        s.replay(graph)
+    assert len(dev._host.workers) == 5

@@ -149,3 +149,15 @@ def test_overflow_is_noted_until_it_is_reset(simulate):
     simulate(program)
     with pytest.raises(npu.NpuError, match="no values"):
         simulate(lambda dev: dev.default_stream.detect_overflow(), values=False)
+
+
+def test_every_failed_download_raises(simulate):
+    async def program(dev):
+        x = dev.tensor([1])
+        npu.current().faults.fail("memcpy", nth=None)
+        downloads = [dev.default_stream.download(x) for _ in range(2)]
+        await asyncio.sleep(1)
+        results = await asyncio.gather(*downloads, return_exceptions=True)
+        assert [type(result) for result in results] == [npu.TaskError] * 2
+
+    simulate(program)

@@ -138,3 +138,35 @@ def test_the_watchdog_shows_a_worker_that_is_stuck_on_a_real_lock(simulate):
 
     with lock, pytest.raises(npu.DeadlockError, match=r"(?s)0.3 s of real time.*lock.acquire\(\)"):
         simulate(program, watchdog_s=0.3)
+
+
+def test_the_loops_thread_may_wait_for_workers_that_use_the_device(simulate):
+    async def program(dev):
+        with ThreadPoolExecutor(2) as pool:
+            jobs = [
+                asyncio.get_running_loop().run_in_executor(pool, blocking_job, 10) for _ in "abc"
+            ]
+        assert sorted(await asyncio.gather(*jobs)) == [20_000, 20_000, 40_000]
+
+    simulate(program)
+
+
+def test_a_callback_wakes_a_blocking_program(dev):
+    for step in (1, 2):
+        reached = threading.Event()
+        dev.default_stream.task("work", 100)
+        dev.default_stream.callback(reached.set)
+        assert reached.wait(20)
+        assert npu.current().now_ns == step * 100_000
+
+
+def test_real_work_on_a_jobs_behalf_holds_the_clock_too(simulate):
+    def job():
+        threading.Event().wait(0.01)
+        with ThreadPoolExecutor(2) as pool:
+            return list(pool.map(time.sleep, [0.1, 0.1]))
+
+    async def program(dev):
+        await asyncio.wait_for(asyncio.to_thread(job), 1e-6)
+
+    assert simulate(program).now_ns == 0
