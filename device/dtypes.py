@@ -26,6 +26,7 @@ class DataType(Enum):
     numpy: np.dtype[Any] | None
     stored: np.dtype[Any]
     """How elements lie in host RAM. Sub-byte ones are kept a byte each, though accounted packed."""
+    stored_bytes: int
 
     def __new__(cls, number: Any, size: int = 0, bits: int = 0, numpy: Any = None) -> Self:
         member = object.__new__(cls)
@@ -33,6 +34,7 @@ class DataType(Enum):
         member.size, member.bits = size, bits
         member.numpy = None if numpy is None else np.dtype(numpy)
         member.stored = np.dtype(numpy or np.uint8)
+        member.stored_bytes = member.stored.itemsize
         return member
 
     UNDEFINED = -1, 0, 0, None

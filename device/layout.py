@@ -56,8 +56,6 @@ class Layout(Struct, frozen=True, gc=False):
         return self.row >= self.size
 
     def index(self, key: Any) -> "Layout":
-        if type(key) is int and self.shape and 0 <= key < self.shape[0]:
-            return Layout(self.shape[1:], self.strides[1:], self.offset + key * self.strides[0])
         shape, strides, offset = [], [], self.offset
         axes = zip(self.shape, self.strides, strict=True)
         for part in self._spell_out(key):

@@ -19,7 +19,7 @@ class Buffer:
         self.whole = Layout.dense(shape)
         self.dtype = dtype
         self.nbytes = packed_bytes(self.whole.size, dtype)
-        self.stored_bytes = self.whole.size * dtype.stored.itemsize
+        self.stored_bytes = self.whole.size * dtype.stored_bytes
         self.address = self.reserved = 0  # until an allocator places it
         self.storage: Storage | None = None
         self.freed = False
@@ -52,7 +52,7 @@ class View(Struct, frozen=True, gc=False):
         return packed_bytes(self.layout.size, self.dtype)
 
     def footprint(self) -> Footprint:
-        item, layout = self.dtype.stored.itemsize, self.layout
+        item, layout = self.dtype.stored_bytes, self.layout
         offset = layout.offset * item
         if layout.strides == (1,):
             run = layout.shape[0] * item

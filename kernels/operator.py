@@ -118,7 +118,7 @@ def _solve(operator: Operator, problem: Problem) -> tuple[Shape, Pipeline]:
 
 
 def item_bytes(problem: Problem) -> int:
-    return problem.dtype.stored.itemsize
+    return problem.dtype.stored_bytes
 
 
 def scalar(value: Any, call: str) -> Array:

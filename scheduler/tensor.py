@@ -84,10 +84,12 @@ class Tensor:
 
     def __getitem__(self, key: Any) -> "Tensor":
         view = self._view
-        if self.format is not _ND:
-            return self._with(view.layout.index(key))
-        part = View(view.buffer, view.dtype, view.layout.index(key))
-        return Tensor(self._host, self.device, part, self._lease, _ND)
+        shape, strides = view.layout.shape, view.layout.strides
+        if type(key) is int and shape and 0 <= key < shape[0] and self.format is _ND:
+            row = Layout(shape[1:], strides[1:], view.layout.offset + key * strides[0])
+            part = View(view.buffer, view.dtype, row)  # the commonest index, spelt out for speed
+            return Tensor(self._host, self.device, part, self._lease, _ND)
+        return self._with(view.layout.index(key))
 
     def reshape(self, *shape: Any) -> "Tensor":
         """A view, never a copy: a shape that the strides cannot express is refused."""

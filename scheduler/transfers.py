@@ -118,7 +118,7 @@ def _as_bytes(end: End, call: str, count: int | None = None) -> End:
         raise ArgumentError(f"{call}: the packed bytes of {dtype} are not modelled")
     if not isinstance(end, View):
         return end.reshape(-1).view(np.uint8)[:count]
-    offset = end.layout.offset * end.dtype.stored.itemsize
+    offset = end.layout.offset * end.dtype.stored_bytes
     return View(end.buffer, DataType.UINT8, Layout.dense((count,), offset))
 
 

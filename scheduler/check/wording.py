@@ -13,7 +13,7 @@ from .order import Actor
 
 def region(buffer: Buffer, runs: Runs) -> str:
     """The smallest slice of the tensor that holds `runs`, and their bytes."""
-    item, shape = buffer.dtype.stored.itemsize, buffer.whole.shape or (1,)
+    item, shape = buffer.dtype.stored_bytes, buffer.whole.shape or (1,)
     firsts, lasts = runs[0] // item, (runs[1] - 1) // item
     slices, wrapped = [], False
     for size, low, high in zip(
