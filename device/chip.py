@@ -63,6 +63,16 @@ class Chip(Struct, frozen=True, kw_only=True):
     link_start_ns: Extra
     peer_notify_ns: Extra
 
+    dma_block_bytes: Count
+    dma_max_rows: Annotated[int, Meta(ge=32)]
+    dma_max_row_bytes: Annotated[int, Meta(ge=32)]
+    dma_max_gm_gap: Count
+    dma_max_ub_gap: Count
+    dma_max_loop: Count
+    dma_loop_axes: Extra
+    dma_has_compact: bool
+    dma_rereads_rows: bool
+
     kernel_start_ns: Extra
     core_start_ns: Extra
     core_share_bytes: Count
