@@ -38,6 +38,8 @@ class Chip(Struct, frozen=True, kw_only=True):
     l2_bytes: Count
     ub_bytes: Count
     l1_bytes: Count
+    l0a_bytes: Count
+    l0b_bytes: Count
     l0c_bytes: Count
     memory_gb_s: Rate
     l2_gb_s: Rate
@@ -89,6 +91,27 @@ class Chip(Struct, frozen=True, kw_only=True):
     cube_block: Count
     cube_float32_depth: Count
     cube_efficiency: Annotated[float, Meta(gt=0, le=1)]
+
+    flag_ids: Count
+    issue_cycles: Extra
+    scalar_access_cycles: Extra
+    scalar_line_bytes: Count
+    barrier_ns: Extra
+    vector_slow_lanes: Count
+    vector_reduce_cycles: Count
+    ub_bank_groups: Count
+    ub_bank_bytes: Count
+    cube_start_cycles: Extra
+    cube_has_direct_paths: bool
+    l0a_bytes_a_cycle: Count
+    l0b_bytes_a_cycle: Count
+    dma_interval_ns: Extra
+    memory_latency_ns: Extra
+    request_bytes: Count
+    request_ns: Rate
+    line_bytes: Count
+    uncached_burst_bytes: Count
+    same_address_factor: Rate
 
     launch_call_ns: Extra
     operator_call_ns: Extra

@@ -26,6 +26,8 @@ class Cost(Struct, frozen=True, array_like=True, gc=False):
     copied_bytes: int = 0
     peer: int | None = None
     """The device at the other end of a link. Each pair has its own."""
+    vector_units: int = 0
+    """The vector cores that a mixed kernel holds beside its cube cores."""
 
 
 def resources(chip: Chip) -> dict[Resource, int]:

@@ -56,6 +56,10 @@ class Layout(Struct, frozen=True, gc=False):
         return self.row >= self.size
 
     def index(self, key: Any) -> "Layout":
+        if type(key) is slice and key.step is None and len(self.shape) == 1:  # as kernels slice
+            picked, stride = _pick(key, self.shape[0]), self.strides[0]
+            if isinstance(picked, range) and picked:
+                return Layout((len(picked),), self.strides, self.offset + stride * picked.start)
         shape, strides, offset = [], [], self.offset
         axes = zip(self.shape, self.strides, strict=True)
         for part in self._spell_out(key):

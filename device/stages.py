@@ -6,10 +6,8 @@ from typing import Literal
 from msgspec import Struct
 
 from .chip import Chip
+from .cores import Stage
 from .cost import Cost
-
-Stage = tuple[str, float, float]
-"""A pipe, and when it starts and ends one piece of work, from the start of the task."""
 
 _PIPES = {"vector": ("mte2", "v", "mte3"), "cube": ("mte2", "m", "fix")}
 
@@ -34,7 +32,7 @@ class StagePlan(Struct, frozen=True, kw_only=True):
 
 
 class Pipeline:
-    """A stage plan on a chip."""
+    """A stage plan on a chip: the instruction model of cores.py, in its steady state."""
 
     def __init__(self, chip: Chip, plan: StagePlan) -> None:
         self.plan = plan
@@ -45,11 +43,18 @@ class Pipeline:
         l2_share = chip.l2_gb_s / plan.cores
         # Stores drain through L2 behind the core's back, so a busy memory shows as slow loads.
         memory_ns = plan.memory_bytes / chip.memory_gb_s / max(plan.tiles * plan.steps, 1)
+        missed = min(plan.load_bytes, memory_ns * chip.memory_gb_s / plan.cores)
+        port_ns = (missed + plan.store_bytes / plan.steps) / chip.request_bytes * chip.request_ns
+        moving, latency = max(plan.load_bytes / load_rate, port_ns), chip.memory_latency_ns
         self._start = chip.kernel_start_ns + chip.core_start_ns * (plan.cores - 1)
-        self._load = max(
-            chip.dma_start_ns + plan.load_bytes / load_rate, plan.load_bytes / l2_share, memory_ns
-        )
         self._compute = plan.cycles * 1000 / chip.clock_mhz
+        if plan.buffers == 1:
+            moving += latency
+            memory_ns -= self._compute  # while one core computes, the memory serves the others
+        else:  # the latency shows once, and then only if the buffers are too few to cover it
+            self._start += latency * bool(plan.tiles)
+            moving = max(moving, (moving + latency + self._compute) / plan.buffers)
+        self._load = max(moving, plan.load_bytes / l2_share, memory_ns)
         self._store = max(
             chip.dma_start_ns + plan.store_bytes / store_rate, plan.store_bytes / l2_share
         )
@@ -69,8 +74,14 @@ class Pipeline:
             period = max(plan.steps * max(load, compute), store)
         return first + (plan.tiles - 1) * period + store
 
-    def stages(self) -> Iterator[Stage]:
-        """The work of one core, piece by piece."""
+    def on_all_cores(self) -> Iterator[Stage]:
+        stages = list(self.stages())
+        return (
+            (self.plan.unit, core, *each, 0) for core in range(self.plan.cores) for each in stages
+        )
+
+    def stages(self) -> Iterator[tuple[str, float, float]]:
+        """The work of one core, piece by piece: a pipe, a start and an end."""
         plan = self.plan
         loader, computer, storer = _PIPES[plan.unit]
         loaded = float(self._start)

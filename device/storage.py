@@ -56,6 +56,13 @@ class Storage:
         if footprint.run == self._size:
             pages = np.flatnonzero(self._fresh) if not overwrite else np.empty(0, np.intp)
             self._fresh = None
+        elif not footprint.repeats:
+            first, last = footprint.start // _PAGE, (footprint.stop - 1) // _PAGE
+            fresh = self._fresh[first : last + 1]
+            if overwrite:  # which needs poison only in the pages that it shares
+                fresh[1:-1] = False
+            pages = first + fresh.nonzero()[0]
+            fresh[:] = False
         else:
             starts, run = footprint.runs(bridge=_PAGE)
             reach = np.minimum(np.arange(0, run + _PAGE, _PAGE), run - 1)

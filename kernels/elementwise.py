@@ -93,6 +93,7 @@ def _on_vector_cores(
             in_float32 or (problem.dtype is DataType.BF16 and not chip.vector_has_bfloat16)
         )
         passes = instructions(problem) + operands * cast
+        conflicts = len(problem.shapes) == 2  # two sources meet in a bank group
         cores = min(chip.vector_cores, tiling.cores or chip.vector_cores)
         cores = min(cores, max(ceil_div(size * item, chip.core_share_bytes), 1))
         # Each operand has its buffers, and a float32 scratch tile if it is cast.
@@ -106,7 +107,7 @@ def _on_vector_cores(
             cores=cores,
             tiles=tiles,
             load_bytes=read_bytes / max(cores * tiles, 1),
-            cycles=passes * (vectors + chip.vector_start_cycles),
+            cycles=passes * (vectors + chip.vector_start_cycles) + conflicts * vectors,
             store_bytes=tile * item,
             buffers=tiling.buffers,
             memory_bytes=memory_traffic(chip, read_bytes, size * item),

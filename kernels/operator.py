@@ -69,7 +69,7 @@ class Operator:
         tiling: Tiling | None,
     ) -> Tensor:
         call = f"ops.{self.name}"
-        stream = _choose_stream(stream, operands, call)
+        stream = choose_stream(stream, operands, call)
         device, host = stream.device, stream._host
         inputs = [_input(stream, operand, call) for operand in operands]
         reads = tuple([view for view in inputs if isinstance(view, View)])
@@ -92,7 +92,14 @@ class Operator:
                 _check_output(_tensor(stream, out, call), shape, dtype, call)
                 spend()
             compute = functools.partial(self._compute, inputs, attributes, out._view)
-            task = Task(self.name, "kernel", pipeline.cost, reads, (out._view,), pipeline=pipeline)
+            task = Task(
+                self.name,
+                "kernel",
+                pipeline.cost,
+                reads,
+                (out._view,),
+                stages=pipeline.on_all_cores,
+            )
             task.run = compute if host.values else None
             stream._worker.submit(task)
         return out
@@ -125,7 +132,7 @@ def scalar(value: Any, call: str) -> Array:
     return to_element(value, np.dtype(np.float32), call)
 
 
-def _choose_stream(stream: Stream | None, operands: tuple[Operand, ...], call: str) -> Stream:
+def choose_stream(stream: Stream | None, operands: tuple[object, ...], call: str) -> Stream:
     if stream is None:
         devices = (each.device for each in operands if isinstance(each, Tensor) and each.device)
         stream = (next(devices, None) or get_device()).default_stream

@@ -25,11 +25,11 @@ class Units:
         self.released_by = 0
         """The id of the task that last gave units back."""
 
-    async def acquire(self, task: Task, priority: int) -> list[int]:
+    async def acquire(self, task: Task, priority: int, count: int) -> list[int]:
         granted: list[int] = []
 
         def wait(resume: Action) -> None:
-            heappush(self._waiting, (priority, task.id, task.cost.units, granted, resume))
+            heappush(self._waiting, (priority, task.id, count, granted, resume))
 
         # Dealt out at the instant's end, when every task that becomes ready in it has asked.
         self._clock.last(self._deal)

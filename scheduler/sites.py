@@ -25,7 +25,7 @@ _LIBRARIES = frozenset(
         "trio",
     }
 )
-_BUNDLED_PROGRAMS = ("npuloop.tools.demos", "npuloop.tools.bench")
+_BUNDLED_PROGRAMS = ("npuloop.tools.demos", "npuloop.tools.bench", "npuloop.kernels.library")
 _ASSIGNMENT = re.compile(r"\s*([\w.]+(?:\s*,\s*[\w.]+)*)\s*(?::[^=]*)?=(.*)")
 UNKNOWN = 0
 

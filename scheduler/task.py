@@ -1,14 +1,14 @@
 """The one shape of everything that runs on a stream."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import cast
 
 from msgspec import Struct
 
+from ..device.cores import Stage
 from ..device.cost import Cost
 from ..device.errors import TaskError
 from ..device.memory import View
-from ..device.stages import Pipeline
 from .check.findings import Kinds
 from .check.order import HOST, Actor, Known
 from .clock import Action
@@ -26,6 +26,9 @@ class Gate:
     async def enter(self, task: "Task") -> Sequence["Task"]:
         """Hold the task, and give those that it then comes after."""
         raise NotImplementedError
+
+    def start(self, task: "Task") -> None:
+        """The task has its cores. A kernel only now finds out what it costs and touches."""
 
     def leave(self, task: "Task") -> None:
         pass
@@ -46,7 +49,8 @@ class Task(Struct, eq=False, gc=False):
     run: Action | None = None
     """Computes the values. Called at the task's end, so that a reader who is early sees none."""
     awaits: "Task | None" = None
-    pipeline: Pipeline | None = None
+    stages: Callable[[], Iterable[Stage]] | None = None
+    """What its cores' pipes do, with cores numbered from 0."""
     gate: Gate | None = None
 
     # Set when it is queued.
@@ -67,7 +71,7 @@ class Task(Struct, eq=False, gc=False):
     waiters: list[Action] | None = None
 
     def forget(self) -> None:
-        self.run = self.awaits = self.gate = self.waiters = None
+        self.run = self.stages = self.awaits = self.gate = self.waiters = None
 
     def when_done(self, action: Action) -> None:
         if self.waiters is None:

@@ -29,7 +29,7 @@ class Tensor:
     __slots__ = ("__weakref__", "_host", "_lease", "_view", "device", "format")
 
     def __init__(
-        self, host: Host, device: "Device | None", view: View, lease: Lease, format: Format
+        self, host: Host, device: "Device | None", view: View, lease: Lease | None, format: Format
     ) -> None:
         self._host, self._view, self._lease = host, view, lease
         self.device = device

@@ -30,6 +30,7 @@ class Hardware:
         self._clock, self._counts = host.clock, resources(host.chip)
         self._units: dict[tuple[str | None, int | None], Units] = {}
         self.bandwidth = Bandwidth(host.clock, host.chip.memory_gb_s)
+        self.vector = self.units(Cost(0, "given", "vector"))
         self.ring_free_ns = 0
         self.stops_on_failure = self.saturates = False
         self.stopped_by: TaskError | None = None
@@ -144,7 +145,7 @@ class Worker:
         task.name, task.reads, task.writes = new.name, new.reads, new.writes
         task.run = new.run if task.run is old.run else task.run
         if task.cost is old.cost:
-            task.cost, task.pipeline = new.cost, new.pipeline
+            task.cost, task.stages = new.cost, new.stages
         sites = self._host.sites
         task.site = sites.replayed(new.site, sites.table[task.site].replayed_at)
 
@@ -219,11 +220,20 @@ class Worker:
             cost = task.cost
             if cost.resource:
                 units, asked = hardware.units(cost), clock.now
-                cores = await units.acquire(task, self.priority)
+                cores = await units.acquire(task, self.priority, cost.units)
                 if (start := clock.now) > asked:
                     cause = "cores" if cost.resource in CORES else "copy engine"
                     after = (units.released_by,)
+            beside = None
             try:
+                if task.gate:
+                    if cost.vector_units:
+                        beside = await hardware.vector.acquire(
+                            task, self.priority, cost.vector_units
+                        )
+                        start = clock.now
+                    task.gate.start(task)
+                    cost = task.cost
                 ns = chance.latency(cost.ns) if chance else cost.ns
                 if cost.memory_bytes and ns:
                     await hardware.bandwidth.use(cost, ns)
@@ -232,6 +242,8 @@ class Worker:
             finally:  # an abort too gives the cores back, and leaves the span so far
                 if cores:
                     units.release(task, cores)
+                    if beside:
+                        hardware.vector.release(task, beside)
                 task.end_ns = end = clock.now
                 if recorder.on:
                     previous = (task.id,)
@@ -240,8 +252,8 @@ class Worker:
                         self._stream, task.queued_ns, ready, cause, after, task.call, cost,
                     )  # fmt: skip
                     recorder.spans.append(span)
-            if recorder.pipes and task.pipeline and cores:
-                recorder.add_pipes(span, task.pipeline, cores)
+            if recorder.pipes and task.stages and cores:
+                recorder.add_pipes(span, task.stages(), {"cube": cores, "vector": beside or cores})
             if checker:
                 checker.ran(task, ready, follows)
             if task.run:

@@ -1,5 +1,6 @@
 """The `npuloop` command. Exit status: 0 clean, 1 findings or a failed program, 2 bad usage."""
 
+import fnmatch
 import importlib.util
 import io
 import shlex
@@ -112,13 +113,24 @@ def chips(
 
 
 @app.command()
-def bench(rounds: Annotated[int, Option(min=1, help="Runs behind each median.")] = 7) -> None:
-    """Measure npuloop's own speed beside its baseline. Needs npuloop\\[bench]."""
+def bench(
+    rounds: Annotated[int, Option(min=1, help="Runs behind each median.")] = 7,
+    kernels: Annotated[
+        str | None, Option(metavar="GLOB", help="Compare kernels with published times instead.")
+    ] = None,
+) -> None:
+    """Measure npuloop's own speed beside its baselines. Needs npuloop\\[bench]."""
+    if kernels:
+        from .bench import pipelines
+
+        if not (cases := fnmatch.filter(pipelines.CASES, kernels)):
+            raise ArgumentError(f"--kernels: no case matches {kernels!r}; try 'add*' or '*'")
+        return console().print(pipelines.report(cases))
     if not importlib.util.find_spec("simpy"):
         raise NpuError("the baseline is SimPy: install the `bench` extra, or run `make bench`")
-    from .bench import report
+    from .bench import speed
 
-    console().print(report(rounds))
+    return console().print(speed.report(rounds))
 
 
 def _given(**options: Any) -> dict[str, Any]:

@@ -38,8 +38,12 @@ Row = tuple[str, Selection]
 
 
 class Timeline:
-    def __init__(self, trace: Trace, duration_ns: int | None = None) -> None:
-        """A `duration_ns` longer than the trace's draws several timelines to one scale."""
+    def __init__(
+        self, trace: Trace, duration_ns: int | None = None, only: Span | None = None
+    ) -> None:
+        """A longer `duration_ns` draws several timelines to one scale. `only` picks one task."""
+        if only:
+            trace = trace._of([span for span in trace.spans if only.id in (span.id, span.parent)])
         self._trace = trace
         self._duration_ns = max(duration_ns or trace.duration_ns, 1)
 

@@ -21,6 +21,10 @@ class Coverage:
         self._recent: dict[int, Footprint] = {}
         self._fold_at = _FEWEST_TO_FOLD
 
+    @property
+    def is_empty(self) -> bool:
+        return not (self.whole or self._recent or len(self._runs[0]))
+
     def add(self, footprint: Footprint) -> None:
         if footprint.run == self._size:
             self.whole = True
@@ -39,6 +43,12 @@ class Coverage:
         missing = gaps(footprint.intervals(), self._runs)
         return missing if len(missing[0]) else None
 
+    def intervals(self) -> list[tuple[int, int]]:
+        self._fold()
+        if self.whole:
+            return [(0, self._size)]
+        return list(zip(self._runs[0].tolist(), self._runs[1].tolist(), strict=True))
+
     def _fold(self) -> None:
         if not self._recent:
             return
@@ -54,4 +64,4 @@ class Coverage:
         self._runs = merge(parts)
         self._recent.clear()
         self._fold_at = _FEWEST_TO_FOLD + len(self._runs[0])
-        self.whole = self._runs[1][0] - self._runs[0][0] == self._size
+        self.whole = self.whole or self._runs[1][0] - self._runs[0][0] == self._size

@@ -9,7 +9,8 @@ from typing import Literal
 from ...device.errors import ArgumentError, NpuError
 from ..trace.model import Site
 
-ERRORS = ("race", "host-race", "use-after-free", "uninitialized")
+ERRORS: tuple[str, ...] = ("race", "host-race", "use-after-free", "uninitialized")
+ERRORS += ("out-of-bounds", "misaligned", "pipe-race", "core-race", "flag")
 ADVICE = ("blocking-call", "pageable-copy", "unrecorded-wait", "broad-wait", "leak")
 
 Kinds = frozenset[str]

@@ -102,8 +102,9 @@ class Capture(Recording):
     invalidated_at: int | None
 
     def add(self, worker: "Worker", task: Task) -> None:
-        if self.group and task.kind != "kernel":
-            raise self.error(f"a task group holds only kernels, not a {task.kind}", Code.TASK_TYPE)
+        if self.group and (task.kind != "kernel" or task.gate):
+            why = f"a task group holds only operators and opaque tasks, not {task.name!r}"
+            raise self.error(why, Code.TASK_TYPE)
         super().add(worker, task)
         if self.group:
             self.nodes[-1].updatable = True

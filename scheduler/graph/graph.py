@@ -116,7 +116,8 @@ class Graph:
             numbers[task] = last[node.worker] = number
             nodes.append({
                 "id": number, "name": task.name, "kind": task.kind, "stream": node.worker.name,
-                "site": self._host.sites.table[task.site].brief, "duration_ns": task.cost.ns,
+                "site": self._host.sites.table[task.site].brief,
+                "duration_ns": None if task.gate and task.kind == "kernel" else task.cost.ns,
                 "reads": [view.buffer.name for view in task.reads],
                 "writes": [view.buffer.name for view in task.writes],
                 "after": sorted({each for each in after if each is not None}),
@@ -133,8 +134,8 @@ def update_task(group: TaskGroup, update: Recording) -> Task:
         counts = f"expected {len(group._nodes)} tasks, as in the group, found {len(update.nodes)}"
         raise update.error(f"stream.update: {counts}", Code.INTERNAL, group._site)
     for node in update.nodes:
-        if node.task.kind != "kernel":
-            why = f"stream.update: expected only kernels, found a {node.task.kind}"
+        if node.task.kind != "kernel" or node.task.gate:
+            why = f"stream.update: expected operators or opaque tasks, found {node.task.name!r}"
             raise update.error(why, Code.TASK_TYPE, node.task.site)
 
     pairs = list(zip(group._nodes, update.nodes, strict=True))

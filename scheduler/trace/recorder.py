@@ -1,9 +1,10 @@
 """Collects a trace while a simulation runs."""
 
 import itertools
+from collections.abc import Iterable
 from operator import attrgetter
 
-from ...device.stages import Pipeline
+from ...device.cores import Stage
 from .model import Block, Header, Lane, MemoryChange, Site, Span
 from .trace import Trace
 
@@ -25,25 +26,19 @@ class Recorder:
             self._lanes.append(lane)
         return len(self._lanes) - 1
 
-    def add_pipes(self, task: Span, pipeline: Pipeline, cores: list[int]) -> None:
-        """Every core does the same work, stretched as the task was by sharing the memory."""
-        stretch = task.duration_ns / max(pipeline.cost.ns, 1)
+    def add_pipes(self, task: Span, stages: Iterable[Stage], cores: dict[str, list[int]]) -> None:
+        """They are stretched as the task was, by sharing the memory."""
+        stretch = task.duration_ns / max(task.cost.ns if task.cost else 0, 1)
+        device = self._lanes[task.lane].device
 
         def place(ns: float) -> int:
             return min(task.start_ns + round(ns * stretch), task.end_ns)
 
-        stages = [(pipe, place(start), place(end)) for pipe, start, end in pipeline.stages()]
-        device = self._lanes[task.lane].device
-        for core in cores:
-            lanes = {
-                pipe: self._pipe_lane(Lane(f"{pipeline.plan.unit}{core}.{pipe}", "pipe", device))
-                for pipe in dict.fromkeys(stage[0] for stage in stages)
-            }
-            self.spans += (
-                Span(
-                    self.next_id(), pipe, "pipe", lanes[pipe], start, end, task.site, parent=task.id
-                )
-                for pipe, start, end in stages
+        for unit, core, pipe, start, end, site in stages:
+            lane = self._pipe_lane(Lane(f"{unit}{cores[unit][core]}.{pipe}", "pipe", device))
+            times = place(start), place(end)
+            self.spans.append(
+                Span(self.next_id(), pipe, "pipe", lane, *times, site or task.site, parent=task.id)
             )
 
     def _pipe_lane(self, lane: Lane) -> int:

@@ -6,9 +6,11 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Protocol
 
+from msgspec.structs import replace
+
 from ...device.units import show_time
 from . import file
-from .model import Block, Header
+from .model import Block, Header, Span
 from .selection import Selection
 
 
@@ -62,6 +64,9 @@ class Trace:
         )
         selection.trace = self
         return selection
+
+    def _of(self, spans: list[Span]) -> "Trace":
+        return Trace(self._header, replace(self._body, spans=spans))
 
     def __repr__(self) -> str:
         return f"<Trace of {len(self.spans)} spans over {show_time(self.duration_ns)}>"

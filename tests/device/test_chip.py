@@ -27,7 +27,7 @@ def test_every_constant_has_a_basis(name):
 
 def test_no_910b_measurement_passes_for_one_of_the_950():
     measured = {key for key, basis in load_chip("950PR").basis.items() if basis == "measured"}
-    assert measured == {"memory_gb_s"}
+    assert measured == {"memory_gb_s", "dma_interval_ns"}
 
 
 def test_a_profile_extends_a_chip_or_a_neighbouring_file(tmp_path):

@@ -152,3 +152,9 @@ asyncio.new_event_loop().close()
 asyncio.run(main())""")
     status, _, err = cli("run", "program.py")
     assert (status, err.count("\n"), err.startswith("program.py:4: host_work")) == (1, 1, True)
+
+
+def test_the_kernel_demo(cli):
+    out = cli("demo", "kernel")[1]
+    assert out.count("vector0.mte2") == 2
+    assert float(re.search(r"gives ([\d.]+)x", out)[1]) > 1.1

@@ -6,14 +6,17 @@ import time
 from collections.abc import Callable, Generator
 from typing import Any
 
+import numpy as np
 import simpy
-from rich.console import RenderableType
+from rich.console import Group, RenderableType
 
-from ..scheduler.api import get_device
-from ..scheduler.simulation import Simulation
-from .terminal import table
+from ...kernels import library
+from ...scheduler.api import get_device
+from ...scheduler.simulation import Simulation
+from ..terminal import table
 
 _STREAMS, _STEPS = 8, 5000
+_TILES, _TILE = 2048, 8192
 
 
 def _duration_us(step: int, stream: int) -> int:
@@ -72,6 +75,21 @@ def _cpu_seconds(work: Callable[[], object]) -> float:
     return time.process_time() - start
 
 
+def _tile_add() -> tuple[float, float]:
+    """Only the launch is timed, not the uploads."""
+    values = np.ones(_TILES * _TILE, np.float32)
+    with Simulation():
+        device = get_device()
+        x, y, z = (
+            device.tensor(values),
+            device.tensor(values),
+            device.empty(values.shape, "float32"),
+        )
+        kernel = _cpu_seconds(lambda: (library.add[48](x, y, z, _TILE), device.synchronize()))
+    other = values.copy()
+    return _cpu_seconds(lambda: np.add(values, other)), kernel
+
+
 def report(rounds: int) -> RenderableType:
     # Interleaved, so that a machine that speeds up or slows down affects all alike.
     samples = [[_cpu_seconds(work) for work in _WORK.values()] for _ in range(rounds)]
@@ -80,4 +98,10 @@ def report(rounds: int) -> RenderableType:
     grid = table(f"{tasks:,} tasks on {_STREAMS} streams", ">CPU a task", ">ratio")
     for name, seconds in zip(_WORK, medians, strict=True):
         grid.add_row(name, f"{seconds / tasks * 1e6:.2f} us", f"{seconds / medians[0]:.2f}")
-    return grid
+    plain, tiled = map(statistics.median, zip(*(_tile_add() for _ in range(rounds)), strict=True))
+    adds = table(f"{_TILES:,} tiles of {_TILE:,} float32", ">CPU", ">ratio")
+    adds.add_row("one np.add", f"{plain * 1e3:.0f} ms", "1.00")
+    adds.add_row(
+        "the tile kernel, values and checks on", f"{tiled * 1e3:.0f} ms", f"{tiled / plain:.2f}"
+    )
+    return Group(grid, "", adds)

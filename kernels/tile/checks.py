@@ -1,0 +1,141 @@
+"""Races and unwritten reads inside a kernel, by the vector clocks and histories of the streams."""
+
+import itertools
+from collections import defaultdict
+from typing import TYPE_CHECKING
+
+from ...device.dtypes import DataType
+from ...device.footprint import Footprint, common
+from ...device.layout import Layout
+from ...device.memory import Buffer, View
+from ...scheduler.check.coverage import Coverage
+from ...scheduler.check.history import Access, History, Index
+from ...scheduler.check.order import Actor
+from ...scheduler.check.wording import region
+from .pipes import Instruction, Pipe
+
+if TYPE_CHECKING:
+    from .launch import Run
+
+# A pipe's instructions only start in order, so each is judged as if it were no pipe's own.
+_IN_FLIGHT = Actor(-1, "", "", None)
+_NONE = frozenset[str]()
+
+
+class _Notes(History):
+    def __init__(self, size: int) -> None:
+        super().__init__(size)
+        self.atomics, self.lines, self.read = Index(), Index(), Coverage(size)
+
+
+class Checks:
+    def __init__(self, run: "Run") -> None:
+        self._run, self._ids = run, itertools.count(1)
+        self._notes: dict[Buffer, _Notes] = {}
+        self._local: dict[str, list[Buffer]] = defaultdict(list)
+
+    def access(self, pipe: Pipe, instruction: Instruction, site: int) -> None:
+        actor, id = pipe.actor, next(self._ids)
+        judged_as = actor if instruction.in_order else _IN_FLIGHT
+        for views, writes in ((instruction.reads, False), (instruction.writes, True)):
+            for view in views:
+                if (footprint := view.footprint()).run:
+                    access = Access(
+                        footprint, writes, judged_as, id, instruction.name, site, 0, _NONE
+                    )
+                    self._check(view.buffer, access, actor, instruction.atomic and writes)
+        actor.latest = id
+
+    def _check(self, buffer: Buffer, access: Access, actor: Actor, atomic: bool) -> None:
+        footprint, is_local = access.footprint, not buffer.address
+        if (notes := self._notes.get(buffer)) is None:
+            notes = self._notes[buffer] = _Notes(buffer.stored_bytes)
+            self._local[actor.name] += [buffer] * is_local
+        rivals = notes.writes.unordered(access, actor.known)
+        if access.writes and notes.reads.size:
+            rivals += notes.reads.unordered(access, actor.known)
+        if notes.atomics.size and not atomic:
+            rivals += notes.atomics.unordered(access, actor.known)
+        access.actor = actor
+        for rival in rivals:
+            if rival.id != access.id:
+                self._race(buffer, rival, access)
+        reads = atomic or not access.writes
+        if reads and not is_local and notes.written.is_empty:
+            notes.read.add(footprint)  # from before the kernel, which the streams' checker judges
+        elif reads and (missing := notes.written.missing(footprint)):
+            if not is_local:
+                for start, stop in zip(missing[0].tolist(), missing[1].tolist(), strict=True):
+                    notes.read.add(Footprint(start, stop, stop - start))
+            elif not rivals:
+                self._run.fault(
+                    "uninitialized", f"{actor.name} reads {region(buffer, missing)}, never written",
+                    [("read", access.site)], "load or fill those elements, or use a shorter view",
+                )  # fmt: skip
+        if access.writes and not notes.written.whole:
+            notes.written.add(footprint)
+        if access.writes and actor.kind == "s" and not is_local:
+            self._check_line(buffer, notes, access)
+        (notes.atomics if atomic else notes.writes if access.writes else notes.reads).add(access)
+
+    def _check_line(self, buffer: Buffer, notes: _Notes, store: Access) -> None:
+        size = self._run.chip.scalar_line_bytes
+        start = store.footprint.start // size * size
+        line = Access(
+            Footprint(start, start + size, size),
+            True,
+            store.actor,
+            store.id,
+            "",
+            store.site,
+            0,
+            _NONE,
+        )
+        for rival in notes.lines.unordered(line, store.actor.known):
+            self._run.fault(
+                "core-race",
+                f"{rival.actor.name} and {store.actor.name} store to the same {size}-byte line of "
+                f"{buffer.name} (bytes {start}-{start + size}), and each writes back all of it",
+                [("write", rival.site), ("write", store.site)],
+                f"give each core its own {size} bytes, or store from UB with core.copy",
+            )
+        notes.lines.add(line)
+
+    def _race(self, buffer: Buffer, first: Access, second: Access) -> None:
+        earlier, later = first.actor, second.actor
+        at = self._run.sites[second.site].brief
+        kind = "pipe-race" if earlier.name == later.name else "core-race"
+        if self._run.repeats(kind, first.site, second.site, second.id):
+            return
+        if kind == "core-race":
+            fix = "give each block its own part, store atomically, or await core.sync_all() between"
+        elif earlier is later:
+            fix = f'before {at}, add core.barrier("{later.kind}")'
+        else:
+            flag = f'("{earlier.kind}", "{later.kind}", id)'
+            fix = f"before {at}, add core.set_flag{flag} and core.wait_flag{flag}, or use a queue"
+        roles = ["write" if access.writes else "read" for access in (first, second)]
+        self._run.fault(
+            kind,
+            f"{region(buffer, common(first.footprint, second.footprint))} is "
+            f"{'written' if second.writes else 'read'} by {later.kind} of {later.name} with no "
+            f"order after its {roles[0]} by {earlier.kind} of {earlier.name}",
+            [(roles[0], first.site), (roles[1], second.site)],
+            fix,
+        )
+
+    def forget(self, core: str) -> None:
+        for buffer in self._local.pop(core, ()):
+            del self._notes[buffer]
+
+    def footprint(self) -> tuple[tuple[View, ...], tuple[View, ...]]:
+        """What the kernel really read and wrote of device memory."""
+        reads, writes = list[View](), list[View]()
+        for buffer, notes in self._notes.items():
+            if buffer.address:
+                for views, coverage in ((reads, notes.read), (writes, notes.written)):
+                    views += (
+                        View(buffer, DataType.UINT8, Layout.dense((stop - start,), start))
+                        for start, stop in coverage.intervals()
+                    )
+        return tuple(reads), tuple(writes)

@@ -1,0 +1,89 @@
+"""Copies on a core: which pipe takes each path, and what it costs."""
+
+import functools
+
+import numpy as np
+
+from ...device import dma
+from ...device.chip import Chip
+from ...device.cores import Traffic, gm_traffic
+from ...device.errors import ArgumentError, Code
+from ...device.layout import Shape
+from ...device.memory import View
+from ...device.units import round_up
+from .pipes import Instruction
+
+# For each path: its pipe, and the constant that has its rate.
+PATHS = {
+    ("gm", "ub"): ("mte2", "vector_load_gb_s"),
+    ("ub", "gm"): ("mte3", "vector_store_gb_s"),
+    ("gm", "l1"): ("mte2", "cube_load_gb_s"),
+    ("l1", "l0a"): ("mte1", "l0a_bytes_a_cycle"),
+    ("l1", "l0b"): ("mte1", "l0b_bytes_a_cycle"),
+    ("l0c", "gm"): ("fix", "cube_store_gb_s"),
+    ("l0c", "l1"): ("fix", "cube_store_gb_s"),
+}
+_OLDER_PATHS = {
+    ("gm", "l0a"): ("mte2", "cube_load_gb_s"),
+    ("gm", "l0b"): ("mte2", "cube_load_gb_s"),
+    ("l1", "gm"): ("mte3", "cube_store_gb_s"),
+}
+ATOMICS = {"add": np.add, "max": np.maximum, "min": np.minimum}
+
+
+def path(chip: Chip, source: str, target: str) -> tuple[str, float]:
+    """The pipe, and bytes a nanosecond."""
+    paths = PATHS | _OLDER_PATHS if chip.cube_has_direct_paths else PATHS
+    if (source, target) not in paths:
+        raise ArgumentError(
+            f"{chip.name} has no path from {source} to {target}", Code.NOT_SUPPORTED
+        )
+    pipe, constant = paths[source, target]
+    return pipe, getattr(chip, constant) * (chip.clock_mhz / 1000 if pipe == "mte1" else 1)
+
+
+def copy(
+    chip: Chip, dst: View, src: View, ends: tuple[str, str], ub_address: int, l2: bool
+) -> tuple[str, Instruction]:
+    """Raises `MisalignedError` if no DMA instruction can make the layout in UB."""
+    store = ends[1] == "gm"
+    gm, local = (dst, src) if store else (src, dst)
+    item, layout = dst.dtype.stored_bytes, gm.layout
+    start = layout.offset * item
+    pipe, ns, moved, requests = _price(
+        chip, ends, layout.shape, layout.strides, local.layout.strides, item,
+        start % chip.line_bytes, ub_address % chip.dma_block_bytes and ub_address, l2,
+    )  # fmt: skip
+    traffic = Traffic((gm.buffer, layout), moved, requests, store, l2) if "gm" in ends else None
+    return pipe, Instruction("copy", ns, (src,), (dst,), None, traffic)
+
+
+@functools.lru_cache(maxsize=4096)
+def _price(
+    chip: Chip, ends: tuple[str, str], shape: Shape, gm_strides: Shape, ub_strides: Shape,
+    item: int, start: int, ub_address: int, l2: bool,
+) -> tuple[str, float, int, int]:  # fmt: skip
+    pipe, rate = path(chip, *ends)
+    if "gm" not in ends:
+        padded = [*shape[:-2], *(round_up(size, chip.cube_block) for size in shape[-2:])]
+        return pipe, int(np.prod(padded)) * item / rate, 0, 0
+    if "ub" not in ends:  # the cube's paths rearrange rows into fractals, whatever their length
+        order = sorted(range(len(shape)), key=lambda axis: abs(gm_strides[axis]))
+        pitches, pitch = [0] * len(shape), 1
+        for axis in order:
+            pitches[axis], pitch = pitch, round_up(pitch * shape[axis], chip.dma_block_bytes)
+        dense = not order or gm_strides[order[0]] == 1
+        ub_strides = tuple(p if dense else p * chip.dma_block_bytes for p in pitches)
+    axes = [
+        dma.Axis(n, a * item, b * item)
+        for n, a, b in zip(shape, gm_strides, ub_strides, strict=True)
+    ]
+    transfer = dma.lower(chip, axes, item, start, ub_address, ends[1] == "gm")
+    ns, moved, requests, issues = 0.0, 0, 0, len(transfer) // max(len(transfer.body), 1)
+    for each in transfer.body:
+        rows = each.rows * int(np.prod([axis.size for axis in each.loops]))
+        pitch = each.row_bytes + each.gm_gap
+        size, count = gm_traffic(chip, each.gm_offset, each.row_bytes, rows, pitch, l2)
+        ns += issues * max(rows * each.row_bytes / rate, chip.dma_interval_ns)
+        moved, requests = moved + issues * size, requests + issues * count
+    return pipe, ns, moved, requests

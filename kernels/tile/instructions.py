@@ -1,0 +1,112 @@
+"""The vector instructions: one table of what each computes, takes and costs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from ...device.chip import Chip
+from ...device.dtypes import Array, DataType
+
+_F16, _F32, _BF16 = DataType.FLOAT16, DataType.FLOAT, DataType.BF16
+_I8, _U8, _I16, _I32, _I64 = map(DataType, ("int8", "uint8", "int16", "int32", "int64"))
+_FLOATS = frozenset({_F16, _F32})
+_NUMBERS = _FLOATS | {_I16, _I32}
+
+
+@dataclass(frozen=True)
+class VectorInstruction:
+    operands: int
+    function: Callable[..., Any]
+    dtypes: frozenset[DataType]
+    rate: str = "plain"
+    """"plain", "slow" or "reduce": which of the chip's rates it runs at."""
+    result: str = "same"
+    """"same" as the operands, a "mask", or one element for each "row"."""
+
+    def takes(self, chip: Chip, dtype: DataType) -> bool:
+        return dtype in self.dtypes or (dtype is _BF16 and chip.vector_has_bfloat16)
+
+    def cycles(self, chip: Chip, item: int) -> float:
+        """For each vector."""
+        if self.rate == "slow":
+            return chip.vector_bytes / item / chip.vector_slow_lanes
+        return chip.vector_reduce_cycles if self.rate == "reduce" else 1
+
+
+def _reduction(function: Callable[..., Any]) -> VectorInstruction:
+    return VectorInstruction(1, lambda x: function(x, axis=-1), _FLOATS, "reduce", "row")
+
+
+VECTOR = {
+    "add": VectorInstruction(2, np.add, _NUMBERS),
+    "sub": VectorInstruction(2, np.subtract, _NUMBERS),
+    "mul": VectorInstruction(2, np.multiply, _NUMBERS),
+    "max": VectorInstruction(2, np.maximum, _NUMBERS),
+    "min": VectorInstruction(2, np.minimum, _NUMBERS),
+    "div": VectorInstruction(2, np.divide, _FLOATS, "slow"),
+    "abs": VectorInstruction(1, np.abs, _FLOATS),
+    "relu": VectorInstruction(1, lambda x: np.maximum(x, 0), _FLOATS | {_I32}),
+    "reciprocal": VectorInstruction(1, np.reciprocal, _FLOATS),
+    "rsqrt": VectorInstruction(1, lambda x: 1 / np.sqrt(x), _FLOATS),
+    "exp": VectorInstruction(1, np.exp, _FLOATS, "slow"),
+    "ln": VectorInstruction(1, np.log, _FLOATS, "slow"),
+    "sqrt": VectorInstruction(1, np.sqrt, _FLOATS, "slow"),
+    "fill": VectorInstruction(1, np.asarray, _NUMBERS | {_BF16, DataType.UINT16, DataType.UINT32}),
+    "select": VectorInstruction(3, np.where, _FLOATS),
+    **{
+        name: VectorInstruction(2, getattr(np, name), _FLOATS, result="mask")
+        for name in ("less", "less_equal", "greater", "greater_equal", "not_equal")
+    },
+    "equal": VectorInstruction(2, np.equal, _FLOATS | {_I32}, result="mask"),
+    "reduce_sum": _reduction(np.sum),
+    "reduce_max": _reduction(np.max),
+    "reduce_min": _reduction(np.min),
+}
+
+_ROUNDINGS: dict[str, Callable[[Array], Array]] = {
+    "rint": np.rint,
+    "floor": np.floor,
+    "ceil": np.ceil,
+    "round": lambda x: np.trunc(x) + np.sign(x) * (np.abs(x - np.trunc(x)) >= 0.5),
+    "trunc": np.trunc,
+    "odd": lambda x: np.trunc(x) + np.sign(x) * ((x != np.trunc(x)) & (np.trunc(x) % 2 == 0)),
+}
+_EXACT, _FIVE = frozenset({"none"}), frozenset(_ROUNDINGS) - {"odd"}
+_CASTS = {
+    **dict.fromkeys([(_I8, _F16), (_U8, _F16), (_I16, _F32), (_F16, _F32), (_BF16, _F32)], _EXACT),
+    **dict.fromkeys([(_I32, _I16), (_I32, _I64), (_I64, _I32)], _EXACT),
+    **dict.fromkeys([(_F16, _I8), (_F16, _U8), (_I16, _F16), (_I32, _F32)], _FIVE | _EXACT),
+    **dict.fromkeys([(_F16, _I16), (_F16, _I32), (_BF16, _I32), (_I64, _F32)], _FIVE),
+    **dict.fromkeys([(_F32, to) for to in (_BF16, _I16, _I32, _I64, _F32)], _FIVE),
+    (_F32, _F16): frozenset(_ROUNDINGS) | _EXACT,
+}
+
+
+def cast_modes(chip: Chip, source: DataType, target: DataType) -> frozenset[str]:
+    if chip.vector_has_bfloat16 and {source, target} == {_F16, _BF16}:
+        return _FIVE
+    return _CASTS.get((source, target), frozenset())
+
+
+def cast(values: Array, target: np.dtype[Any], mode: str) -> Array:
+    """Integers saturate. float32 to float32 rounds to a whole number."""
+    if target.kind in "iu":
+        limits = np.iinfo(target)
+        if values.dtype.kind in "iu":
+            return np.clip(values, limits.min, limits.max).astype(target)
+        whole = _ROUNDINGS.get(mode, np.rint)(np.nan_to_num(values.astype(np.float64)))
+        return np.where(
+            whole >= limits.max, limits.max, np.maximum(whole, limits.min).astype(target)
+        )
+    if mode in ("none", "rint") and target != values.dtype:
+        return values.astype(target)
+    exact, info = values.astype(np.float64), ml_dtypes.finfo(target)  # type: ignore[no-untyped-call]
+    exponents = np.maximum(np.frexp(exact)[1] - 1, info.minexp) - info.nmant
+    spacing = 1.0 if target == values.dtype else np.ldexp(1.0, exponents)
+    rounded: Array = np.where(
+        np.isfinite(exact), _ROUNDINGS[mode](exact / spacing) * spacing, exact
+    )
+    return rounded.astype(target)

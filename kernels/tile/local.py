@@ -1,0 +1,164 @@
+"""A core's own memories, tensors in them, and queues of such tensors."""
+
+import math
+from collections import deque
+from typing import TYPE_CHECKING, Any
+
+from ...device.dtypes import DataType
+from ...device.errors import ArgumentError, Code
+from ...device.layout import Layout, Shape, ShapeLike, to_shape
+from ...device.memory import Buffer, View
+from ...device.units import round_up, show_bytes
+from .pipes import Flag, Pipes
+
+if TYPE_CHECKING:
+    from .launch import Run
+
+_MEMORIES = {"vector": ("ub",), "cube": ("l1", "l0a", "l0b", "l0c")}
+# For each position: its memory, the pipe that fills it, and the pipe that uses it.
+_POSITIONS = {
+    "vec_in": ("ub", "mte2", "v"),
+    "vec_out": ("ub", "v", "mte3"),
+    "vec_through": ("ub", "mte2", "mte3"),
+    "l1": ("l1", "mte2", "mte1"),
+    "l0a": ("l0a", "mte1", "m"),
+    "l0b": ("l0b", "mte1", "m"),
+    "l0c": ("l0c", "m", "fix"),
+}
+
+
+class Local:
+    """A tensor in a core's own memory, with numpy's basic indexing."""
+
+    __slots__ = ("_base", "_view", "memory")
+
+    def __init__(self, memory: str, base: int, view: View) -> None:
+        self.memory, self._base, self._view = memory, base, view
+
+    @property
+    def shape(self) -> Shape:
+        return self._view.layout.shape
+
+    @property
+    def size(self) -> int:
+        return self._view.layout.size
+
+    @property
+    def dtype(self) -> Any:
+        return self._view.dtype.numpy
+
+    @property
+    def address(self) -> int:
+        return self._base + self._view.layout.offset * self._view.dtype.stored_bytes
+
+    @property
+    def T(self) -> "Local":
+        return self._with(self._view.layout.transpose(range(len(self.shape))[::-1]))
+
+    def reshape(self, *shape: Any) -> "Local":
+        sizes = to_shape(shape[0] if len(shape) == 1 else shape, least=-1)
+        return self._with(self._view.layout.reshape(sizes))
+
+    def __getitem__(self, key: Any) -> "Local":
+        return self._with(self._view.layout.index(key))
+
+    def _with(self, layout: Layout) -> "Local":
+        return Local(self.memory, self._base, View(self._view.buffer, self._view.dtype, layout))
+
+    def __repr__(self) -> str:
+        return f"<Local {self._view.dtype}{list(self.shape)} at {self.memory}+{self.address}>"
+
+
+class Memories:
+    def __init__(self, run: "Run", unit: str) -> None:
+        self._run, self._unit = run, unit
+        self._used = dict.fromkeys(_MEMORIES[unit], 0)
+
+    def allocate(self, memory: str, shape: ShapeLike, dtype: Any, count: int) -> list[Local]:
+        if memory not in self._used:
+            raise ArgumentError(f"a {self._unit} core has {', '.join(self._used)}, not {memory!r}")
+        run, sizes, kind = self._run, to_shape(shape), DataType(dtype)
+        if kind.numpy is None or kind.bits < 8:
+            raise ArgumentError(f"kernels do not model {kind}", Code.UNSUPPORTED_DATA_TYPE)
+        chip, site = run.chip, run.site()
+        padded = (
+            sizes
+            if memory == "ub"
+            else (*sizes[:-2], *(round_up(n, chip.cube_block) for n in sizes[-2:]))
+        )
+        each = round_up(math.prod(padded) * kind.stored_bytes, chip.dma_block_bytes)
+        used, capacity = self._used[memory], getattr(chip, f"{memory}_bytes")
+        if used + each * count > capacity:
+            run.stop(
+                "out-of-bounds",
+                f"{memory.upper()} needs {show_bytes(used + each * count)} "
+                f"of {show_bytes(capacity)}: {count} x {show_bytes(each)} here",
+                [("alloc", site)],
+                f"use fewer buffers, or tiles of at most {show_bytes((capacity - used) // count)}",
+            )
+        self._used[memory] += each * count
+        name = run.sites[site].variable or memory
+        buffers = (Buffer(name + f".{n}" * (count > 1), None, sizes, kind) for n in range(count))
+        return [
+            Local(memory, used + n * each, View(b, kind, b.whole)) for n, b in enumerate(buffers)
+        ]
+
+
+class Queue:
+    """Buffers that pass from one pipe to another and back. It copies nothing: it sets flags."""
+
+    def __init__(
+        self, run: "Run", pipes: Pipes, memories: Memories, position: str, shape: ShapeLike,
+        dtype: Any, buffers: int,
+    ) -> None:  # fmt: skip
+        if position not in _POSITIONS:
+            raise ArgumentError(
+                f"queue: expected one of {', '.join(_POSITIONS)}, found {position!r}"
+            )
+        memory, self._filler, self._user = _POSITIONS[position]
+        self._run, self._pipes = run, pipes
+        self._free = deque(memories.allocate(memory, shape, dtype, buffers))
+        self._queued: deque[Local] = deque()
+        self._held: dict[Buffer, Local] = {}
+        self._used: set[Buffer] = set()
+
+    def alloc(self) -> Local:
+        """The next free buffer, which the filling pipe may use once its last user is done."""
+        if not self._free:
+            self._misuse("alloc finds no free buffer, and would spin", "free one, or add buffers")
+        local = self._hold(self._free.popleft())
+        if local._view.buffer in self._used:
+            self._pipes.wait_flag(self._flag(local, ready=False))
+        return local
+
+    def enque(self, local: Local) -> None:
+        self._queued.append(local := self._release(local, "enque"))
+        self._pipes.set_flag(self._flag(local, ready=True))
+
+    def deque(self) -> Local:
+        if not self._queued:
+            self._misuse("deque finds the queue empty", "enque a buffer first")
+        self._pipes.wait_flag(self._flag(self._queued[0], ready=True))
+        return self._hold(self._queued.popleft())
+
+    def free(self, local: Local) -> None:
+        self._free.append(local := self._release(local, "free"))
+        self._used.add(local._view.buffer)
+        self._pipes.set_flag(self._flag(local, ready=False))
+
+    def _flag(self, local: Local, ready: bool) -> Flag:
+        ends = (self._filler, self._user) if ready else (self._user, self._filler)
+        return (*ends, local._view.buffer)
+
+    def _hold(self, local: Local) -> Local:
+        self._held[local._view.buffer] = local
+        return local
+
+    def _release(self, local: Local, call: str) -> Local:
+        if not isinstance(local, Local) or local._view.buffer not in self._held:
+            why = f"{call} is given {local!r}, which this queue has not handed out"
+            self._misuse(why, "pass what its alloc or deque returned, once")
+        return self._held.pop(local._view.buffer)
+
+    def _misuse(self, what: str, fix: str) -> None:
+        self._run.stop("flag", f"{self._pipes.label}: {what}", [("queue", self._run.site())], fix)

@@ -1,0 +1,241 @@
+"""A core's pipes and flags. The kernel's code issues; a pipe runs once nothing holds it."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
+
+from ...device.cores import PIPES, Step, Traffic
+from ...device.errors import ArgumentError, whole_number
+from ...device.memory import Buffer, View
+from ...scheduler.check.order import Actor, Known, merged
+
+if TYPE_CHECKING:
+    from .launch import Run
+
+_CUBE_PAIRS = ("m mte1", "m mte2", "m fix", "mte1 mte2", "mte1 mte3", "mte1 fix", "mte2 mte3")
+UNIT_PIPES = {
+    "vector": ("s", "v", "mte2", "mte3"),
+    "cube": ("s", "m", "mte1", "mte2", "mte3", "fix"),
+}
+_PAIRS: dict[str, set[tuple[str, ...]]] = {
+    "vector": {(a, b) for a in UNIT_PIPES["vector"] for b in UNIT_PIPES["vector"] if a != b},
+    "cube": {
+        tuple(pair.split()[::way])
+        for pair in (*_CUBE_PAIRS, "fix mte2", "fix mte3")
+        for way in (1, -1)
+    },
+}
+
+Flag = tuple[str, str, object]
+
+
+class Mark(Struct, frozen=True):
+    """A point that others can come after: in order, and in time."""
+
+    known: Known
+    steps: tuple[Step, ...]
+    site: int = 0
+
+
+class Instruction(Struct):
+    name: str
+    ns: float
+    reads: tuple[View, ...] = ()
+    writes: tuple[View, ...] = ()
+    run: Callable[[], object] | None = None
+    traffic: Traffic | None = None
+    atomic: bool = False
+    in_order: bool = False
+    """Whether it comes after the earlier work of its own pipe, with no barrier."""
+
+
+class Pipe:
+    def __init__(self, name: str, slot: int, label: str) -> None:
+        self.name, self.actor = name, Actor(slot, name, label, None)
+        self.steps: list[Step] = []
+        self.needs: tuple[Step, ...] = ()
+        """What the next step must wait for."""
+        self.backlog: deque[Callable[[], bool]] = deque()
+        """What was issued behind a wait that has not passed. Each says whether it could run."""
+        self.buffers: set[Buffer] = set()
+        """Those that it has been told to touch."""
+        self.held_by: tuple[Flag, int] | None = None
+
+    def mark(self, site: int = 0) -> Mark:
+        actor = self.actor
+        return Mark(actor.known | {actor.slot: actor.latest}, (*self.steps[-1:], *self.needs), site)
+
+    def hear(self, issued: Known) -> None:
+        """Come after what the scalar unit knew when it issued."""
+        if issued is not (actor := self.actor).from_host:
+            actor.from_host, actor.known = issued, merged(actor.known, issued)
+
+    def follow(self, mark: Mark) -> None:
+        self.actor.known = merged(self.actor.known, mark.known)
+        self.needs = tuple(dict.fromkeys(self.needs + mark.steps))
+
+
+class Pipes:
+    def __init__(self, run: "Run", unit: str, number: int, label: str) -> None:
+        self._run, self.unit, self.label = run, unit, label
+        self.all = {
+            name: Pipe(name, 1 + number * len(PIPES) + PIPES.index(name), label)
+            for name in UNIT_PIPES[unit]
+        }
+        self._scalar = self.all["s"]
+        self._flags: dict[Flag, Mark] = {}
+        self._issue_ns, self._each_ns = 0.0, run.chip.issue_cycles * 1000 / run.chip.clock_mhz
+
+    def pipe(self, name: str) -> Pipe:
+        if name not in self.all:
+            pipes = ", ".join(self.all)
+            raise ArgumentError(f"a {self.unit} core has the pipes {pipes}, not {name!r}")
+        return self.all[name]
+
+    def issue(self, name: str, instruction: Instruction) -> None:
+        pipe, site, scalar = self.pipe(name), self._run.site(), self._scalar
+        self._issue_ns += self._each_ns
+        for view in instruction.reads + instruction.writes:
+            pipe.buffers.add(view.buffer)
+        issuer, issue_ns, issued = (
+            next(reversed(scalar.steps), None),
+            self._issue_ns,
+            scalar.actor.known,
+        )
+
+        def execute() -> bool:
+            pipe.hear(issued)
+            step = Step(
+                instruction.name,
+                site,
+                instruction.ns,
+                pipe.needs,
+                issuer,
+                issue_ns,
+                instruction.traffic,
+            )
+            if self._run.checks:
+                self._run.checks.access(pipe, instruction, site)
+            if instruction.run and self._run.values:
+                instruction.run()
+            pipe.steps.append(step)
+            pipe.needs = ()
+            return True
+
+        self._send(pipe, execute)
+
+    def scalar(self, instruction: Instruction) -> None:
+        """As the vendor's compiler does, order it with whatever else touches its tensor."""
+        scalar = self._scalar
+        for view in instruction.reads + instruction.writes:
+            users = [p for p in self.all.values() if p is not scalar and view.buffer in p.buffers]
+            self.require_progress(users)
+            for pipe in users:
+                scalar.follow(pipe.mark())
+        self.issue("s", instruction)
+        scalar.actor.known = scalar.mark().known
+        self._issue_ns = 0
+
+    def check_flag(self, source: str, target: str, id: int) -> Flag:
+        if (source, target) not in _PAIRS[self.unit]:
+            raise ArgumentError(f"a {self.unit} core has no flag from {source!r} to {target!r}")
+        return source, target, whole_number(id, "flag id", 0, self._run.chip.flag_ids - 1)
+
+    def set_flag(self, flag: Flag) -> None:
+        pipe, site, issued = self.all[flag[0]], self._run.site(), self._scalar.actor.known
+
+        def raise_it() -> bool:
+            if earlier := self._flags.get(flag):
+                self._run.fault(
+                    "flag", f"{self.label}: flag {flag} is set twice with no wait between",
+                    [("set", earlier.site), ("set", site)], "wait for it once for each set",
+                )  # fmt: skip
+            pipe.hear(issued)
+            self._flags[flag] = pipe.mark(site)
+            self._resume(self.all[flag[1]])
+            return True
+
+        self._send(pipe, raise_it)
+
+    def wait_flag(self, flag: Flag) -> None:
+        pipe, site = self.all[flag[1]], self._run.site()
+
+        def clear_it() -> bool:
+            if (mark := self._flags.pop(flag, None)) is None:
+                pipe.held_by = flag, site
+                return False
+            pipe.follow(mark)
+            return True
+
+        self._send(pipe, clear_it)
+        if pipe is self._scalar:
+            self.require_progress([pipe])
+            self._stall()
+
+    def barrier(self, name: str) -> None:
+        if name == "all":
+            self.resume_after(self.drained())
+        elif name == "s":
+            raise ArgumentError("the scalar pipe is always in order, and takes no barrier")
+        else:
+            pipe = self.pipe(name)
+            self.when_reached(name, pipe.follow)
+
+    def when_reached(self, name: str, then: Callable[[Mark], object]) -> None:
+        pipe, site, issued = self.pipe(name), self._run.site(), self._scalar.actor.known
+
+        def reach() -> bool:
+            pipe.hear(issued)
+            then(pipe.mark(site))
+            return True
+
+        self._send(pipe, reach)
+
+    def drained(self) -> list[Mark]:
+        self.require_progress(list(self.all.values()))
+        return [pipe.mark() for pipe in self.all.values()]
+
+    def resume_after(self, marks: list[Mark]) -> None:
+        """Issue nothing more until these points have been passed."""
+        for mark in marks:
+            self._scalar.follow(mark)
+        self._stall()
+
+    def finish(self) -> list[Mark]:
+        marks = self.drained()
+        for flag, mark in self._flags.items():
+            if isinstance(flag[2], int):  # a queue waits for its own at the end
+                self._run.fault(
+                    "flag", f"{self.label}: flag {flag} is still set when the kernel ends, "
+                    "and would let a wait of the next kernel pass too early",
+                    [("set", mark.site)], "wait for it after the loop",
+                )  # fmt: skip
+        return marks
+
+    def require_progress(self, pipes: list[Pipe]) -> None:
+        if held := [(pipe, *pipe.held_by) for pipe in pipes if pipe.backlog and pipe.held_by]:
+            waits = "; ".join(f"{pipe.name} waits for flag {flag}" for pipe, flag, _ in held)
+            self._run.stop(
+                "flag", f"deadlock on {self.label}: {waits}, and no set can come first",
+                [("wait", site) for *_, site in held],
+                "set each loop-carried flag once before the loop, and wait for it once after",
+            )  # fmt: skip
+
+    def _stall(self) -> None:
+        scalar = self._scalar
+        issuer = next(reversed(scalar.steps), None)
+        scalar.steps.append(Step("wait", 0, 0, scalar.needs, issuer, self._issue_ns))
+        scalar.needs, self._issue_ns = (), 0
+
+    def _send(self, pipe: Pipe, action: Callable[[], bool]) -> None:
+        if pipe.backlog or not action():
+            pipe.backlog.append(action)
+
+    def _resume(self, pipe: Pipe) -> None:
+        if not pipe.held_by:
+            return
+        pipe.held_by = None
+        while pipe.backlog and pipe.backlog[0]():
+            pipe.backlog.popleft()

@@ -1,0 +1,31 @@
+"""A tiled add on one core, with one buffer and then with two."""
+
+from typing import Any
+
+import numpy as np
+from rich.console import Console
+
+import npuloop as npu
+from npuloop.kernels import library
+
+from ..timeline import Timeline
+
+TILES, TILE = 8, 4096
+
+
+def show(console: Console, options: dict[str, Any]) -> npu.Trace:
+    values, times = np.arange(TILES * TILE, dtype=np.float32), []
+    for buffers, title in ((1, "One buffer: each load waits for the add"), (2, "Two buffers")):
+        with npu.Simulation(pipes=True, **options) as sim:
+            dev = npu.get_device()
+            x, y, z = dev.tensor(values), dev.tensor(values), dev.empty(values.shape, np.float32)
+            launch = library.add[1](x, y, z, TILE, buffers)
+            dev.synchronize()
+            if not np.array_equal(z.numpy(), 2 * values):
+                raise npu.NpuError("the kernel's sums differ from numpy's")
+        [task] = sim.trace.select(kind="kernel")
+        times.append(task.duration_ns)
+        console.rule(title, align="left")
+        console.print(Timeline(sim.trace, times[0], only=task), str(launch.profile), "", sep="\n")
+    console.print(f"Both match numpy. The second buffer gives {times[0] / times[1]:.2f}x.")
+    return sim.trace
