@@ -7,16 +7,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ...device.cores import vector_cycles
 from ...device.dma import MisalignedError
-from ...device.dtypes import Array, DataType
+from ...device.dtypes import DataType
 from ...device.errors import ArgumentError, Code, NpuError, expect, whole_number
 from ...device.layout import Layout, ShapeLike
 from ...device.memory import View
 from ...device.units import ceil_div, round_up
 from ...scheduler.tensor import Tensor, view_on
 from ...scheduler.transfers import to_element
-from . import copies
+from . import copies, vector
 from .instructions import VECTOR, VectorInstruction, cast, cast_modes
 from .local import Local, Memories, Queue
 from .pipes import Instruction, Pipes
@@ -186,89 +185,9 @@ class Core:
         return functools.partial(self._vector, name, VECTOR[name])
 
     def _vector(self, name: str, instruction: VectorInstruction, dst: Any, *sources: Any) -> None:
-        tensors = [each for each in sources if isinstance(each, Local | Tensor)]
-        if len(sources) != instruction.operands or not (tensors or name == "fill"):
-            raise ArgumentError(
-                f"{name}: expected a destination and {instruction.operands} operands"
-            )
-        for each in (dst, *tensors):
-            if not isinstance(each, Local) or each.memory != "ub":
-                raise ArgumentError(f"{name}: expected tensors in UB, found {each!r}")
-        chip, out = self._chip, dst._view
-        views = [each._view for each in tensors]
-        typed = views[name == "select" :] or [out]
-        dtype, shape = typed[0].dtype, typed[0].layout.shape
-        if not instruction.takes(chip, dtype):
-            why = f"{name}: {chip.name} has no such instruction for {dtype}; cast first"
-            raise ArgumentError(why, Code.UNSUPPORTED_DATA_TYPE)
-        expected = {"mask": DataType.BOOL, "cast": out.dtype}.get(instruction.result, dtype)
-        sized = (
-            out.layout.size == math.prod(shape[:-1])
-            if instruction.result == "row"
-            else out.layout.shape == shape
-        )
-        if (
-            out.dtype is not expected
-            or not sized
-            or any(
-                view.layout.shape != shape or (view.dtype is not dtype and view in typed)
-                for view in views
-            )
-        ):
-            raise ArgumentError(
-                f"{name}: nothing broadcasts or converts, but found {dst!r} and {tensors}"
-            )
-        self._check_operands(name, dst, tensors, instruction.result == "row")
-        item = max(dtype.stored_bytes, out.dtype.stored_bytes)
-        row = min(view.layout.row for view in typed) or 1
-        repeats = math.prod(shape) // row * ceil_div(row * item, chip.vector_bytes)
-        addresses = tuple([each.address for each in tensors])
-        cycles = _cycles(chip, repeats, instruction.cycles(chip, item), dst.address, addresses)
-        operands = [
-            each._view if isinstance(each, Local) else to_element(each, dtype.stored, name)
-            for each in sources
-        ]
-
-        def run() -> None:
-            arrays = [each.array() if isinstance(each, View) else each for each in operands]
-            if isinstance(instruction.function, np.ufunc):
-                instruction.function(*arrays, out=out.array())
-            else:
-                result: Array = instruction.function(*arrays)
-                out.array()[...] = result.reshape(out.layout.shape) if result.ndim else result
-
-        self._pipes.issue(
-            "v",
-            Instruction(name, cycles * self._cycle_ns, tuple(views), (out,), run, in_order=True),
-        )
-
-    def _check_operands(self, name: str, dst: Local, sources: list[Any], reduces: bool) -> None:
-        block = self._chip.dma_block_bytes
-        for each in sources if reduces else (dst, *sources):
-            layout, item = each._view.layout, each._view.dtype.stored_bytes
-            steps = (
-                s
-                for n, s in zip(layout.shape, layout.strides, strict=True)
-                if n > 1 and abs(s) >= layout.row
-            )
-            if each.address % block or (
-                not layout.contiguous and any(s * item % block for s in steps)
-            ):
-                self._fault(
-                    "misaligned", f"{name} needs rows on {block} bytes, but has {each!r}",
-                    f"slice at multiples of {block // item} elements",
-                )  # fmt: skip
-        for each in sources:
-            if (
-                each._view.buffer is dst._view.buffer
-                and each._view != dst._view
-                and not reduces
-                and each._view.footprint().overlaps(dst._view.footprint())
-            ):
-                self._fault(
-                    "pipe-race", f"{name} writes {dst!r}, partly over its source {each!r}",
-                    "let them coincide exactly, or not at all",
-                )  # fmt: skip
+        self._pipes.issue("v", vector.prepare(self._chip, name, instruction, dst, sources))
+        for kind, what, fix in vector.faults(self._chip, name, instruction, dst, sources):
+            self._fault(kind, what, fix)
 
     def _transfer(
         self, dst: View, src: View, ends: tuple[str, str], address: int, l2: bool,
@@ -337,7 +256,6 @@ class Core:
 
 
 _MOVE = VectorInstruction(1, np.asarray, frozenset(DataType))
-_cycles = functools.lru_cache(maxsize=4096)(vector_cycles)
 
 
 def _address(*operands: Operand) -> int:

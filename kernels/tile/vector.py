@@ -1,0 +1,112 @@
+"""Turns a call of a vector instruction into work for the vector pipe, and checks its operands."""
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from ...device.chip import Chip
+from ...device.cores import vector_cycles
+from ...device.dtypes import Array, DataType
+from ...device.errors import ArgumentError, Code
+from ...device.memory import View
+from ...device.units import ceil_div
+from ...scheduler.tensor import Tensor
+from ...scheduler.transfers import to_element
+from .instructions import VectorInstruction
+from .local import Local
+from .pipes import Instruction
+
+_cycles = functools.lru_cache(maxsize=4096)(vector_cycles)
+
+
+def prepare(
+    chip: Chip, name: str, instruction: VectorInstruction, dst: Local, sources: Sequence[Any]
+) -> Instruction:
+    tensors = _in_ub(name, instruction, dst, sources)
+    out, views = dst._view, tuple([each._view for each in tensors])
+    typed = views[name == "select" :] or (out,)  # a mask does not set the type
+    dtype, shape = typed[0].dtype, typed[0].layout.shape
+    if not instruction.takes(chip, dtype):
+        why = f"{name}: {chip.name} has no such instruction for {dtype}; cast first"
+        raise ArgumentError(why, Code.UNSUPPORTED_DATA_TYPE)
+    if not _agree(instruction, out, views, typed):
+        raise ArgumentError(
+            f"{name}: nothing broadcasts or converts, but found {dst} and {tensors}"
+        )
+    item = max(dtype.stored_bytes, out.dtype.stored_bytes)
+    row = min(view.layout.row for view in typed) or 1
+    repeats = math.prod(shape) // row * ceil_div(row * item, chip.vector_bytes)
+    addresses = tuple([each.address for each in tensors])
+    cycles = _cycles(chip, repeats, instruction.cycles(chip, item), dst.address, addresses)
+    operands = [
+        each._view if isinstance(each, Local) else to_element(each, dtype.stored, name)
+        for each in sources
+    ]
+
+    def run() -> None:
+        arrays = [each.array() if isinstance(each, View) else each for each in operands]
+        if isinstance(instruction.function, np.ufunc):
+            instruction.function(*arrays, out=out.array())
+        else:
+            result: Array = instruction.function(*arrays)
+            out.array()[...] = result.reshape(out.layout.shape) if result.ndim else result
+
+    return Instruction(name, cycles * 1000 / chip.clock_mhz, views, (out,), run, in_order=True)
+
+
+def faults(
+    chip: Chip, name: str, instruction: VectorInstruction, dst: Local, sources: Sequence[Any]
+) -> Iterator[tuple[str, str, str]]:
+    """The kind, the words and the fix of each. A reduction writes single elements anywhere."""
+    block, reduces = chip.dma_block_bytes, instruction.result == "row"
+    tensors = [each for each in sources if isinstance(each, Local)]
+    for each in tensors if reduces else (dst, *tensors):
+        if not _is_aligned(each, block):
+            fix = f"slice at multiples of {block // each._view.dtype.stored_bytes} elements"
+            yield "misaligned", f"{name} needs rows on {block} bytes, but has {each}", fix
+    for each in () if reduces else tensors:
+        source, out = each._view, dst._view
+        if (
+            source.buffer is out.buffer
+            and source != out
+            and source.footprint().overlaps(out.footprint())
+        ):
+            what = f"{name} writes {dst}, partly over its source {each}"
+            yield "pipe-race", what, "let them coincide exactly, or not at all"
+
+
+def _in_ub(
+    name: str, instruction: VectorInstruction, dst: Any, sources: Sequence[Any]
+) -> list[Local]:
+    tensors: list[Any] = [each for each in sources if isinstance(each, Local | Tensor)]
+    if len(sources) != instruction.operands or not (tensors or name == "fill"):
+        raise ArgumentError(f"{name}: expected a destination and {instruction.operands} operands")
+    for each in (dst, *tensors):
+        if not isinstance(each, Local) or each.memory != "ub":
+            raise ArgumentError(f"{name}: expected tensors in UB, found {each!r}")
+    return tensors
+
+
+def _agree(
+    instruction: VectorInstruction, out: View, views: Sequence[View], typed: Sequence[View]
+) -> bool:
+    dtype, shape = typed[0].dtype, typed[0].layout.shape
+    reduces = instruction.result == "row"
+    return (
+        out.dtype is {"mask": DataType.BOOL, "cast": out.dtype}.get(instruction.result, dtype)
+        and (out.layout.size == math.prod(shape[:-1]) if reduces else out.layout.shape == shape)
+        and all(view.layout.shape == shape for view in views)
+        and all(view.dtype is dtype for view in typed)
+    )
+
+
+def _is_aligned(tensor: Local, block: int) -> bool:
+    layout, item = tensor._view.layout, tensor._view.dtype.stored_bytes
+    if layout.contiguous:
+        return not tensor.address % block
+    axes = zip(layout.shape, layout.strides, strict=True)
+    steps = (stride * item for size, stride in axes if size > 1 and abs(stride) >= layout.row)
+    return not any(each % block for each in (tensor.address, *steps))
