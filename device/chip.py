@@ -111,6 +111,8 @@ class Chip(Struct, frozen=True, kw_only=True):
     request_ns: Rate
     line_bytes: Count
     uncached_burst_bytes: Count
+    full_rate_bytes: Count
+    short_copy_factor: Rate
     same_address_factor: Rate
 
     launch_call_ns: Extra

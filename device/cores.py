@@ -105,6 +105,7 @@ class _Memory:
         if not (traffic.writes and traffic.cached and self._absorbs_writes):
             crowded = not traffic.cached and self._reading.get(traffic.key, 0) > start
             slowdown = chip.same_address_factor if crowded else 1
+            slowdown *= chip.short_copy_factor if size < chip.full_rate_bytes else 1
             self.bytes += size
             self._free = max(self._free, start) + size / chip.memory_gb_s * slowdown
             # A write drains behind the core's back, for as long as L2 has room for it.

@@ -73,3 +73,9 @@ class View(Struct, frozen=True, gc=False):
         strides = [stride * dtype.itemsize for stride in layout.strides]
         offset = layout.offset * dtype.itemsize
         return np.ndarray(layout.shape, dtype, storage.bytes, offset, strides)
+
+
+class Atomic(View, frozen=True, gc=False):
+    """Bytes that a kernel only combines into. Stores of one operation need no order."""
+
+    operation: str

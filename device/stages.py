@@ -44,6 +44,8 @@ class Pipeline:
         # Stores drain through L2 behind the core's back, so a busy memory shows as slow loads.
         memory_ns = plan.memory_bytes / chip.memory_gb_s / max(plan.tiles * plan.steps, 1)
         missed = min(plan.load_bytes, memory_ns * chip.memory_gb_s / plan.cores)
+        if plan.unit == "vector" and plan.store_bytes < chip.full_rate_bytes:
+            memory_ns *= chip.short_copy_factor
         port_ns = (missed + plan.store_bytes / plan.steps) / chip.request_bytes * chip.request_ns
         moving, latency = max(plan.load_bytes / load_rate, port_ns), chip.memory_latency_ns
         self._start = chip.kernel_start_ns + chip.core_start_ns * (plan.cores - 1)

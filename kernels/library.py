@@ -90,10 +90,16 @@ def matmul(
     k: int = 64,
     buffers: int = 2,
 ) -> None:
-    """`c = a @ b`, in tiles of `m` by `n`, stepping `k` along the inner axis."""
+    """`c = a @ b`, in tiles of `m` by `n`, stepping `k` along the inner axis.
+
+    The defaults fill the 910B's buffers in half precision: for float32, halve `k`.
+    """
     a1, a0 = (core.queue(position, (m, k), a.dtype, buffers) for position in ("l1", "l0a"))
     b1, b0 = (core.queue(position, (k, n), b.dtype, buffers) for position in ("l1", "l0b"))
-    results, across = core.queue("l0c", (m, n), np.float32, 1), ceil_div(c.shape[1], n)
+    results, across = (
+        core.queue("l0c", (m, n), np.int32 if a.dtype == np.int8 else np.float32, 1),
+        ceil_div(c.shape[1], n),
+    )
     for part in core.tiles(ceil_div(c.shape[0], m) * across, 1):
         top, left = part.start // across * m, part.start % across * n
         tile, result = c[top : top + m, left : left + n], results.alloc()

@@ -1,13 +1,14 @@
 """Races and unwritten reads inside a kernel, by the vector clocks and histories of the streams."""
 
-import itertools
 from collections import defaultdict
 from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
 
 from ...device.dtypes import DataType
 from ...device.footprint import Footprint, common
 from ...device.layout import Layout
-from ...device.memory import Buffer, View
+from ...device.memory import Atomic, Buffer, View
 from ...scheduler.check.coverage import Coverage
 from ...scheduler.check.history import Access, History, Index
 from ...scheduler.check.order import Actor
@@ -15,7 +16,7 @@ from ...scheduler.check.wording import region
 from .pipes import Instruction, Pipe
 
 if TYPE_CHECKING:
-    from .launch import Run
+    from .run import Run
 
 # A pipe's instructions only start in order, so each is judged as if it were no pipe's own.
 _IN_FLIGHT = Actor(-1, "", "", None)
@@ -25,17 +26,19 @@ _NONE = frozenset[str]()
 class _Notes(History):
     def __init__(self, size: int) -> None:
         super().__init__(size)
-        self.atomics, self.lines, self.read = Index(), Index(), Coverage(size)
+        self.lines, self.read = Index(), Coverage(size)
+        self.atomics = defaultdict[str, tuple[Index, Coverage]](lambda: (Index(), Coverage(size)))
+        """By operation: only stores of one kind give the same result in any order."""
 
 
 class Checks:
     def __init__(self, run: "Run") -> None:
-        self._run, self._ids = run, itertools.count(1)
+        self._run = run
         self._notes: dict[Buffer, _Notes] = {}
         self._local: dict[str, list[Buffer]] = defaultdict(list)
 
-    def access(self, pipe: Pipe, instruction: Instruction, site: int) -> None:
-        actor, id = pipe.actor, next(self._ids)
+    def access(self, pipe: Pipe, instruction: Instruction, id: int, site: int) -> None:
+        actor = pipe.actor
         judged_as = actor if instruction.in_order else _IN_FLIGHT
         for views, writes in ((instruction.reads, False), (instruction.writes, True)):
             for view in views:
@@ -43,10 +46,10 @@ class Checks:
                     access = Access(
                         footprint, writes, judged_as, id, instruction.name, site, 0, _NONE
                     )
-                    self._check(view.buffer, access, actor, instruction.atomic and writes)
+                    self._check(view.buffer, access, actor, instruction.atomic if writes else None)
         actor.latest = id
 
-    def _check(self, buffer: Buffer, access: Access, actor: Actor, atomic: bool) -> None:
+    def _check(self, buffer: Buffer, access: Access, actor: Actor, atomic: str | None) -> None:
         footprint, is_local = access.footprint, not buffer.address
         if (notes := self._notes.get(buffer)) is None:
             notes = self._notes[buffer] = _Notes(buffer.stored_bytes)
@@ -54,13 +57,18 @@ class Checks:
         rivals = notes.writes.unordered(access, actor.known)
         if access.writes and notes.reads.size:
             rivals += notes.reads.unordered(access, actor.known)
-        if notes.atomics.size and not atomic:
-            rivals += notes.atomics.unordered(access, actor.known)
+        for operation, (index, _) in notes.atomics.items():
+            if operation != atomic:
+                rivals += index.unordered(access, actor.known)
         access.actor = actor
         for rival in rivals:
             if rival.id != access.id:
-                self._race(buffer, rival, access)
-        reads = atomic or not access.writes
+                self._race(buffer, *sorted((rival, access), key=lambda each: each.id))
+        if atomic:
+            notes.atomics[atomic][0].add(access)
+            notes.atomics[atomic][1].add(footprint)
+            return
+        reads = not access.writes
         if reads and not is_local and notes.written.is_empty:
             notes.read.add(footprint)  # from before the kernel, which the streams' checker judges
         elif reads and (missing := notes.written.missing(footprint)):
@@ -74,32 +82,33 @@ class Checks:
                 )  # fmt: skip
         if access.writes and not notes.written.whole:
             notes.written.add(footprint)
-        if access.writes and actor.kind == "s" and not is_local:
+        if (
+            access.writes
+            and not is_local
+            and not rivals
+            and (actor.kind == "s" or notes.lines.size)
+        ):
             self._check_line(buffer, notes, access)
-        (notes.atomics if atomic else notes.writes if access.writes else notes.reads).add(access)
+        (notes.writes if access.writes else notes.reads).add(access)
 
     def _check_line(self, buffer: Buffer, notes: _Notes, store: Access) -> None:
-        size = self._run.chip.scalar_line_bytes
-        start = store.footprint.start // size * size
-        line = Access(
-            Footprint(start, start + size, size),
-            True,
-            store.actor,
-            store.id,
-            "",
-            store.site,
-            0,
-            _NONE,
-        )
-        for rival in notes.lines.unordered(line, store.actor.known):
-            self._run.fault(
-                "core-race",
-                f"{rival.actor.name} and {store.actor.name} store to the same {size}-byte line of "
-                f"{buffer.name} (bytes {start}-{start + size}), and each writes back all of it",
-                [("write", rival.site), ("write", store.site)],
-                f"give each core its own {size} bytes, or store from UB with core.copy",
-            )
-        notes.lines.add(line)
+        """A scalar store writes back its whole line, over whatever another core has put there."""
+        size, known, line = self._run.chip.scalar_line_bytes, store.actor.known, store
+        rivals = []
+        if store.actor.kind == "s":
+            start = store.footprint.start // size * size
+            line = replace(store, footprint=Footprint(start, start + size, size))
+            rivals = notes.writes.unordered(line, known)
+            notes.lines.add(line)
+        for rival in rivals + notes.lines.unordered(line, known):
+            if rival.actor.name != store.actor.name:
+                self._run.fault(
+                    "core-race",
+                    f"{rival.actor.name} and {store.actor.name} store to the same {size}-byte line "
+                    f"of {buffer.name}, and a scalar store writes back all of it",
+                    [("write", rival.site), ("write", store.site)],
+                    f"give each core its own {size} bytes, or store from UB with core.copy",
+                )
 
     def _race(self, buffer: Buffer, first: Access, second: Access) -> None:
         earlier, later = first.actor, second.actor
@@ -133,9 +142,17 @@ class Checks:
         reads, writes = list[View](), list[View]()
         for buffer, notes in self._notes.items():
             if buffer.address:
-                for views, coverage in ((reads, notes.read), (writes, notes.written)):
-                    views += (
-                        View(buffer, DataType.UINT8, Layout.dense((stop - start,), start))
-                        for start, stop in coverage.intervals()
-                    )
+                reads += _views(buffer, notes.read)
+                writes += _views(buffer, notes.written)
+                for operation, (_, stored) in notes.atomics.items():
+                    atomics = [
+                        Atomic(buffer, v.dtype, v.layout, operation) for v in _views(buffer, stored)
+                    ]
+                    writes += atomics
+                    reads += (view for view in atomics if notes.written.missing(view.footprint()))
         return tuple(reads), tuple(writes)
+
+
+def _views(buffer: Buffer, coverage: Coverage) -> list[View]:
+    layouts = (Layout.dense((stop - start,), start) for start, stop in coverage.intervals())
+    return [View(buffer, DataType.UINT8, layout) for layout in layouts]

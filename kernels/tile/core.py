@@ -21,13 +21,14 @@ from .local import Local, Memories, Queue
 from .pipes import Instruction, Pipes
 
 if TYPE_CHECKING:
-    from .launch import Run
+    from .run import Run
 
 Operand = Tensor | Local
 _ACCUMULATORS = {
     **dict.fromkeys((DataType.FLOAT16, DataType.BF16, DataType.FLOAT), DataType.FLOAT),
     DataType.INT8: DataType.INT32,
 }
+_ATOMIC_TYPES = {*_ACCUMULATORS, DataType.INT16, DataType.INT32}
 _SMALL_MMAD_BLOCKS = 10  # under this, accumulating needs a barrier
 
 
@@ -82,7 +83,7 @@ class Core:
             into.dtype is not out_of.dtype and source != "l0c"
         ):
             raise ArgumentError(f"copy: expected one shape and dtype, found {src!r} into {dst!r}")
-        if source == target == "ub":
+        if source == target == "ub" and atomic is None:
             return self._vector("copy", _MOVE, dst, src)
         return self._transfer(into, out_of, (source, target), _address(dst, src), l2, atomic)
 
@@ -175,7 +176,7 @@ class Core:
 
     def scalar_work(self, cycles: float) -> None:
         """The scalar unit's own arithmetic, which Python does for free."""
-        if not isinstance(cycles, int | float) or not 0 <= cycles < math.inf:
+        if not isinstance(cycles, int | float | np.integer) or not 0 <= cycles < math.inf:
             raise ArgumentError(f"scalar_work: expected cycles, 0 or more, found {cycles!r}")
         self._pipes.scalar(Instruction("scalar", cycles * self._cycle_ns))
 
@@ -201,6 +202,12 @@ class Core:
             raise ArgumentError(
                 f"fixpipe cannot convert {src.dtype} to {dst.dtype}", Code.UNSUPPORTED_DATA_TYPE
             )
+        if atomic and dst.dtype not in _ATOMIC_TYPES:
+            raise ArgumentError(
+                f"there is no atomic store of {dst.dtype}", Code.UNSUPPORTED_DATA_TYPE
+            )
+        if ends == ("ub", "ub"):
+            return self._vector("copy", _MOVE, Local("ub", 0, dst), Local("ub", 0, src))
         try:
             pipe, instruction = copies.copy(self._chip, dst, src, ends, address, l2)
         except MisalignedError as error:
@@ -218,8 +225,8 @@ class Core:
                 values = copies.ATOMICS[atomic](dst.array(), values.astype(dst.dtype.stored))
             dst.array(overwrite=True)[...] = values
 
-        instruction.run, instruction.atomic = run, atomic is not None
-        self._pipes.issue(pipe, instruction)
+        instruction.run, instruction.atomic = run, atomic
+        return self._pipes.issue(pipe, instruction)
 
     def _operand(self, operand: Operand) -> tuple[View, str]:
         if isinstance(operand, Local):

@@ -4,6 +4,7 @@ import math
 from collections import deque
 from typing import TYPE_CHECKING, Any
 
+from ...device.chip import Chip
 from ...device.dtypes import DataType
 from ...device.errors import ArgumentError, Code
 from ...device.layout import Layout, Shape, ShapeLike, to_shape
@@ -12,7 +13,7 @@ from ...device.units import round_up, show_bytes
 from .pipes import Flag, Pipes
 
 if TYPE_CHECKING:
-    from .launch import Run
+    from .run import Run
 
 _MEMORIES = {"vector": ("ub",), "cube": ("l1", "l0a", "l0b", "l0c")}
 # For each position: its memory, the pipe that fills it, and the pipe that uses it.
@@ -81,12 +82,7 @@ class Memories:
         if kind.numpy is None or kind.bits < 8:
             raise ArgumentError(f"kernels do not model {kind}", Code.UNSUPPORTED_DATA_TYPE)
         chip, site = run.chip, run.site()
-        padded = (
-            sizes
-            if memory == "ub"
-            else (*sizes[:-2], *(round_up(n, chip.cube_block) for n in sizes[-2:]))
-        )
-        each = round_up(math.prod(padded) * kind.stored_bytes, chip.dma_block_bytes)
+        each = _space(chip, memory, sizes, kind.stored_bytes)
         used, capacity = self._used[memory], getattr(chip, f"{memory}_bytes")
         if used + each * count > capacity:
             run.stop(
@@ -102,6 +98,19 @@ class Memories:
         return [
             Local(memory, used + n * each, View(b, kind, b.whole)) for n, b in enumerate(buffers)
         ]
+
+
+def _space(chip: Chip, memory: str, shape: Shape, item: int) -> int:
+    """The cube's memories hold whole fractals: 16 rows of one block, or 16 x 16 in L0C."""
+    block, side = chip.dma_block_bytes, chip.cube_block
+    if memory == "ub":
+        return round_up(math.prod(shape) * item, block)
+    width = side if memory == "l0c" else block // item
+    if len(shape) < 2:
+        return round_up(math.prod(shape), side * width) * item
+    ways = [shape[-2:], shape[:-3:-1]] if memory == "l0b" else [shape[-2:]]  # B, or B transposed
+    matrix = min(round_up(rows, side) * round_up(columns, width) for rows, columns in ways)
+    return math.prod(shape[:-2]) * matrix * item
 
 
 class Queue:

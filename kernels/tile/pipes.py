@@ -1,6 +1,6 @@
 """A core's pipes and flags. The kernel's code issues; a pipe runs once nothing holds it."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -12,7 +12,7 @@ from ...device.memory import Buffer, View
 from ...scheduler.check.order import Actor, Known, merged
 
 if TYPE_CHECKING:
-    from .launch import Run
+    from .run import Run
 
 _CUBE_PAIRS = ("m mte1", "m mte2", "m fix", "mte1 mte2", "mte1 mte3", "mte1 fix", "mte2 mte3")
 UNIT_PIPES = {
@@ -46,7 +46,7 @@ class Instruction(Struct):
     writes: tuple[View, ...] = ()
     run: Callable[[], object] | None = None
     traffic: Traffic | None = None
-    atomic: bool = False
+    atomic: str | None = None
     in_order: bool = False
     """Whether it comes after the earlier work of its own pipe, with no barrier."""
 
@@ -60,7 +60,8 @@ class Pipe:
         self.backlog: deque[Callable[[], bool]] = deque()
         """What was issued behind a wait that has not passed. Each says whether it could run."""
         self.buffers: set[Buffer] = set()
-        """Those that it has been told to touch."""
+        self.held_buffers = Counter[Buffer]()
+        """Those that it has touched, and those that its backlog will."""
         self.held_by: tuple[Flag, int] | None = None
 
     def mark(self, site: int = 0) -> Mark:
@@ -89,7 +90,7 @@ class Pipes:
         self._issue_ns, self._each_ns = 0.0, run.chip.issue_cycles * 1000 / run.chip.clock_mhz
 
     def pipe(self, name: str) -> Pipe:
-        if name not in self.all:
+        if not isinstance(name, str) or name not in self.all:
             pipes = ", ".join(self.all)
             raise ArgumentError(f"a {self.unit} core has the pipes {pipes}, not {name!r}")
         return self.all[name]
@@ -97,8 +98,12 @@ class Pipes:
     def issue(self, name: str, instruction: Instruction) -> None:
         pipe, site, scalar = self.pipe(name), self._run.site(), self._scalar
         self._issue_ns += self._each_ns
-        for view in instruction.reads + instruction.writes:
-            pipe.buffers.add(view.buffer)
+        buffers, id = (
+            [view.buffer for view in instruction.reads + instruction.writes],
+            next(self._run.ids),
+        )
+        if held := bool(pipe.backlog):
+            pipe.held_buffers.update(buffers)
         issuer, issue_ns, issued = (
             next(reversed(scalar.steps), None),
             self._issue_ns,
@@ -107,6 +112,9 @@ class Pipes:
 
         def execute() -> bool:
             pipe.hear(issued)
+            pipe.buffers.update(buffers)
+            if held:
+                pipe.held_buffers.subtract(buffers)
             step = Step(
                 instruction.name,
                 site,
@@ -117,7 +125,7 @@ class Pipes:
                 instruction.traffic,
             )
             if self._run.checks:
-                self._run.checks.access(pipe, instruction, site)
+                self._run.checks.access(pipe, instruction, id, site)
             if instruction.run and self._run.values:
                 instruction.run()
             pipe.steps.append(step)
@@ -130,10 +138,10 @@ class Pipes:
         """As the vendor's compiler does, order it with whatever else touches its tensor."""
         scalar = self._scalar
         for view in instruction.reads + instruction.writes:
-            users = [p for p in self.all.values() if p is not scalar and view.buffer in p.buffers]
-            self.require_progress(users)
-            for pipe in users:
-                scalar.follow(pipe.mark())
+            self.require_progress([p for p in self.all.values() if p.held_buffers[view.buffer]])
+            for pipe in self.all.values():
+                if pipe is not scalar and view.buffer in pipe.buffers:
+                    scalar.follow(pipe.mark())
         self.issue("s", instruction)
         scalar.actor.known = scalar.mark().known
         self._issue_ns = 0

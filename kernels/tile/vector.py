@@ -11,6 +11,7 @@ from ...device.chip import Chip
 from ...device.cores import vector_cycles
 from ...device.dtypes import Array, DataType
 from ...device.errors import ArgumentError, Code
+from ...device.layout import Layout
 from ...device.memory import View
 from ...device.units import ceil_div
 from ...scheduler.tensor import Tensor
@@ -54,6 +55,8 @@ def prepare(
             result: Array = instruction.function(*arrays)
             out.array()[...] = result.reshape(out.layout.shape) if result.ndim else result
 
+    if 0 in shape:
+        return Instruction(name, 0)
     return Instruction(name, cycles * 1000 / chip.clock_mhz, views, (out,), run, in_order=True)
 
 
@@ -64,14 +67,14 @@ def faults(
     block, reduces = chip.dma_block_bytes, instruction.result == "row"
     tensors = [each for each in sources if isinstance(each, Local)]
     for each in tensors if reduces else (dst, *tensors):
-        if not _is_aligned(each, block):
+        if not _is_aligned(each, block, reduces):
             fix = f"slice at multiples of {block // each._view.dtype.stored_bytes} elements"
             yield "misaligned", f"{name} needs rows on {block} bytes, but has {each}", fix
     for each in () if reduces else tensors:
         source, out = each._view, dst._view
         if (
             source.buffer is out.buffer
-            and source != out
+            and not _coincide(source.layout, out.layout)
             and source.footprint().overlaps(out.footprint())
         ):
             what = f"{name} writes {dst}, partly over its source {each}"
@@ -100,13 +103,22 @@ def _agree(
         and (out.layout.size == math.prod(shape[:-1]) if reduces else out.layout.shape == shape)
         and all(view.layout.shape == shape for view in views)
         and all(view.dtype is dtype for view in typed)
+        and all(view.dtype is DataType.BOOL for view in views[: len(views) - len(typed)])
     )
 
 
-def _is_aligned(tensor: Local, block: int) -> bool:
+def _coincide(one: Layout, other: Layout) -> bool:
+    """The stride of an axis of one element says nothing."""
+    steps = [
+        [axis for axis in zip(each.shape, each.strides, strict=True) if axis[0] > 1]
+        for each in (one, other)
+    ]
+    return one.offset == other.offset and steps[0] == steps[1]
+
+
+def _is_aligned(tensor: Local, block: int, by_rows: bool) -> bool:
     layout, item = tensor._view.layout, tensor._view.dtype.stored_bytes
-    if layout.contiguous:
-        return not tensor.address % block
+    row = math.prod(layout.shape[-1:]) if by_rows else layout.row
     axes = zip(layout.shape, layout.strides, strict=True)
-    steps = (stride * item for size, stride in axes if size > 1 and abs(stride) >= layout.row)
+    steps = (stride * item for size, stride in axes if size > 1 and abs(stride) >= row)
     return not any(each % block for each in (tensor.address, *steps))

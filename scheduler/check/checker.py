@@ -12,7 +12,7 @@ import numpy as np
 from ...device.dtypes import DataType, poison
 from ...device.footprint import Footprint, Runs
 from ...device.layout import Layout
-from ...device.memory import Buffer, View
+from ...device.memory import Atomic, Buffer, View
 from ..task import Task
 from .findings import Findings, Kinds, allowed
 from .history import Access, History, history_of
@@ -52,16 +52,14 @@ class Checker:
         for view in task.reads:
             if view.buffer.device is None and self._host.values and view.layout.size:
                 history_of(view.buffer)
-                self._snapshots.queued(view, _access(task, view.footprint(), False))
+                self._snapshots.queued(view, _access(task, view, False))
 
     def uses_dropped(self, task: Task, dropped: set[Buffer]) -> None:
         """A graph keeps addresses, so what it uses may have been dropped since its capture."""
         for views, writes in ((task.reads, False), (task.writes, True)):
             for view in views:
                 if view.buffer in dropped and not history_of(view.buffer).freed_by:
-                    self._reporter.stale_address(
-                        view.buffer, _access(task, view.footprint(), writes)
-                    )
+                    self._reporter.stale_address(view.buffer, _access(task, view, writes))
 
     def ran(self, task: Task, ready_ns: int, follows: Sequence[Task]) -> None:
         actor = task.actor
@@ -75,11 +73,11 @@ class Checker:
             actor.follow(earlier.known, earlier.actor.slot, earlier.id)
         actor.latest, task.known = task.id, actor.known
         for view in task.reads:
-            self._check(view.buffer, _access(task, view.footprint(), False), actor.known)
+            self._check(view.buffer, _access(task, view, False), actor.known)
             if view.buffer in self._snapshots.open:
                 self._snapshots.ran(view.buffer, task.id)
         for view in task.writes:
-            self._check(view.buffer, _access(task, view.footprint(), True), task.known)
+            self._check(view.buffer, _access(task, view, True), task.known)
         if task.cost.ns:
             self.waits.last_work[actor.slot] = task
         if task.kind == "callback":  # it runs on the host, and may tell any task there
@@ -191,9 +189,10 @@ class Checker:
         return (from_host or {}) | {HOST: oldest.id}
 
 
-def _access(task: Task, footprint: Footprint, writes: bool) -> Access:
+def _access(task: Task, view: View, writes: bool) -> Access:
+    name = f"atomic {view.operation}" if type(view) is Atomic else task.name
     return Access(
-        footprint, writes, task.actor, task.id, task.name, task.site, task.end_ns, task.allowed
+        view.footprint(), writes, task.actor, task.id, name, task.site, task.end_ns, task.allowed
     )
 
 

@@ -10,6 +10,8 @@ from .findings import Finding, Findings, Party
 from .history import Access
 from .order import Actor
 
+_ATOMICS = ("atomic add", "atomic max", "atomic min")
+
 
 def region(buffer: Buffer, runs: Runs) -> str:
     """The smallest slice of the tensor that holds `runs`, and their bytes."""
@@ -48,7 +50,8 @@ class Reporter:
     def race(self, buffer: Buffer, one: Access, other: Access) -> None:
         first, second = sorted((one, other), key=lambda access: access.id)
         kind = "race" if first.actor.kind == second.actor.kind == "stream" else "host-race"
-        if kind in first.allowed or kind in second.allowed:
+        commute = first.name == second.name and first.name in _ATOMICS
+        if commute or kind in first.allowed or kind in second.allowed:
             return
         if found := self._known_races.get((kind, first.site, second.site)):
             found._again(other.id)

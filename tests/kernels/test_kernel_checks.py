@@ -190,3 +190,78 @@ def test_streams_see_what_a_kernel_really_touched(other):
     assert [str(found)[:16] for found in sim.findings] == ["race: x[511:512]"] * (
         other.start == 511
     )
+
+
+async def barriers_of_two_sizes(core, x):
+    if core.index >= 2:
+        await core.sync_all(2)
+    await core.sync_all()
+
+
+def in_place_by_another_route(core, x):
+    core.fill(a := core.local("ub", (2, 64), "f4"), 1)
+    core.add(a[0:1], a[0][None], 1)
+    core.reduce_max(a[1, :1], a[0, :0])
+    core.data_copy(a[1], a[0], 64)
+
+
+def a_scalar_beside_a_held_pipe(core, x):
+    core.copy(a := core.local("ub", 256, "f4"), x[0])
+    core.wait_flag("s", "mte2", 1)
+    core.get(a, 0)
+    core.set_flag("s", "mte2", 1)
+
+
+@pytest.mark.parametrize(
+    "body", [barriers_of_two_sizes, in_place_by_another_route, a_scalar_beside_a_held_pipe]
+)
+def test_unusual_but_correct_kernels_are_silent(body):
+    assert reports(body, 4) == []
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "fits"), [((2048, 8), "f4", True), ((4096, 16), "i1", False)]
+)
+def test_a_fractal_is_32_bytes_wide(shape, dtype, fits):
+    expect(reports(lambda core, x: core.local("l0a", shape, dtype), unit="cube"), fits, "128 KiB")
+
+
+@kernel
+def store(core, x, atomics):
+    core.fill(tile := core.local("ub", 8, "f4"), 1)
+    core.barrier()
+    core.copy(x, tile, atomic=atomics[core.index])
+
+
+@pytest.mark.parametrize("second", ["add", "max", None])
+@pytest.mark.parametrize("kind", ["race", "core-race"])
+def test_only_atomic_stores_of_one_kind_need_no_order(kind, second):
+    with npu.Simulation(check="collect") as sim:
+        dev = npu.get_device()
+        x = dev.tensor(np.zeros(8, "f4"))
+        for atomics in [["add"], [second]] if kind == "race" else [["add", second]]:
+            store[len(atomics)](x, atomics, stream=dev.stream())
+    assert [finding.kind for finding in sim.findings] == [kind] * (second != "add")
+
+
+@pytest.mark.parametrize("scalar_block", [0, 1])
+def test_a_scalar_store_shares_a_line_with_another_cores_copy(scalar_block):
+    def body(core, x):
+        if core.index == scalar_block:
+            core.set(x, (0, 0), 1)
+        else:
+            store.function(core, x[0, 8:16], [None, None])
+
+    expect(reports(body, 2), False, "same 64-byte line")
+
+
+def test_the_fix_follows_the_order_of_issue_not_of_running():
+    def body(core, x):
+        core.fill(a := core.local("ub", 256, "f4"), 1)
+        core.barrier()
+        core.wait_flag("mte2", "v", 0)
+        core.fill(a, 5)
+        core.copy(x[0], a)
+        core.set_flag("mte2", "v", 0)
+
+    expect(reports(body), False, 'set_flag("v", "mte3", id)')

@@ -143,7 +143,7 @@ def test_a_mixed_kernel_with_atomic_stores(signals):
         matmul_then_double[1](dev.tensor(a), dev.empty((16, 16), "f4"), out, signals)
         dev.stream().task("all the vector cores", 1, cores=48)
         assert np.array_equal(result(out), np.maximum(a @ a, 0).reshape(2, 8, 16).sum(0))
-    assert [finding.kind for finding in sim.findings] == ["core-race"] * (not signals)
+    assert [finding.kind for finding in sim.findings] == ["core-race", "flag"] * (not signals)
     lanes = {sim.trace.lanes[span.lane].name for span in sim.trace.select(kind="pipe")}
     assert {"cube0.m", "cube0.fix", "vector0.mte3", "vector1.mte3"} <= lanes
     first, second = sim.trace.select(kind="kernel")
@@ -176,8 +176,8 @@ def test_the_built_in_add_agrees(cores, size, tile, buffers):
 
 
 def test_quick_published_cases():
-    ladder = [pipelines.predict_us(case) for case in ("add4_b1", "add6_b1")]
-    assert ladder == pytest.approx([264.02, 184.52], rel=0.08)
+    ladder = [pipelines.predict_us(case) for case in ("add2_b1", "add4_b1", "add6_b1")]
+    assert ladder == pytest.approx([306.58, 264.02, 184.52], rel=0.05)
     for case in ("copy_ub_s4_b1", "copy_ub_s6_950", "bank1", "bank2", "cube_loop_b3", "l1_l0a_b3"):
         assert pipelines.predict_us(case) == pytest.approx(pipelines.CASES[case][1], rel=0.08)
 
