@@ -93,6 +93,8 @@ class Chip(Struct, frozen=True, kw_only=True):
     cube_efficiency: Annotated[float, Meta(gt=0, le=1)]
 
     flag_ids: Count
+    signal_ids: Count
+    mmad_ordered_blocks: Count
     issue_cycles: Extra
     scalar_access_cycles: Extra
     scalar_line_bytes: Count

@@ -89,6 +89,15 @@ class DataType(Enum):
 _BY_NUMPY = {member.numpy: member for member in DataType if member.numpy is not None}
 
 
+def fixed_width(dtype: Any) -> DataType:
+    """A type whose elements can be laid out in memory."""
+    if not (found := DataType(dtype)).bits:
+        raise ArgumentError(
+            f"dtype: expected a type of fixed width, found {found}", Code.UNSUPPORTED_DATA_TYPE
+        )
+    return found
+
+
 def packed_bytes(count: int, dtype: DataType) -> int:
     return (count * dtype.bits + 7) // 8
 

@@ -102,7 +102,8 @@ class Layout(Struct, frozen=True, gc=False):
         shape, strides = (tuple(of[axis] for axis in order) for of in (self.shape, self.strides))
         return Layout(shape, strides, self.offset)
 
-    def reshape(self, shape: Shape) -> "Layout":
+    def reshape(self, *sizes: Any) -> "Layout":
+        shape = to_shape(sizes[0] if len(sizes) == 1 else sizes, least=-1)
         if -1 not in shape and math.prod(shape) == self.size and self.contiguous:
             return Layout.dense(shape, self.offset)
         # numpy knows when a reshape needs no copy. This stand-in's elements are never read.

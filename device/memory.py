@@ -41,6 +41,9 @@ class Buffer:
         self.history: Any = None
         """The checker's notes."""
 
+    def bytes(self, start: int, count: int) -> "View":
+        return View(self, DataType.UINT8, Layout.dense((count,), start))
+
 
 class View(Struct, frozen=True, gc=False):
     buffer: Buffer

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..device import dma
 from ..device.chip import load_chip
-from ..device.dtypes import DataType
+from ..device.dtypes import fixed_width
 from ..device.errors import ArgumentError, Code, whole_number
 from ..device.layout import Layout, ShapeLike, to_shape
 
@@ -25,7 +25,7 @@ def lower_copy(
     chip: str | os.PathLike[str] = "910B2",
 ) -> dma.Transfer:
     """The instructions that load a view into UB, or `store` it. Strides default to dense ones."""
-    sizes, bits = to_shape(shape), _bits(dtype)
+    sizes, bits = to_shape(shape), fixed_width(dtype).bits
     gm, ub = (_strides(given, sizes) for given in (gm_strides, ub_strides))
     offsets = [whole_number(offset, "lower_copy offset") for offset in (gm_offset, ub_offset)]
     if any(
@@ -60,16 +60,11 @@ def lower_tile(
         whole_number(value, f"lower_tile {name}", sizes[1])
     if width < ub_width:  # the tile is then the matrix's whole width
         whole_number(sizes[1], "lower_tile columns", width, width)
-    item, offset = _bytes(1, _bits(dtype)), whole_number(gm_offset, "lower_tile gm_offset")
+    item, offset = (
+        _bytes(1, fixed_width(dtype).bits),
+        whole_number(gm_offset, "lower_tile gm_offset"),
+    )
     return dma.lower_tile(load_chip(chip), item, sizes[0], sizes[1], ub_width, width, offset)
-
-
-def _bits(dtype: Any) -> int:
-    if not (bits := DataType(dtype).bits):
-        raise ArgumentError(
-            f"dtype: expected a type of fixed width, found {dtype}", Code.UNSUPPORTED_DATA_TYPE
-        )
-    return bits
 
 
 def _strides(given: Sequence[int] | None, shape: tuple[int, ...]) -> tuple[int, ...]:

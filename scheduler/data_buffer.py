@@ -2,7 +2,6 @@
 
 from ..device.dtypes import DataType
 from ..device.errors import ArgumentError, Code, whole_number
-from ..device.layout import Layout
 from ..device.memory import Buffer, View
 from .check.findings import allowed
 from .context import current
@@ -61,9 +60,7 @@ class DataBuffer:
         if self._host is not host:
             raise ArgumentError(f"{call}: {self!r} is of another simulation", Code.WRONG_CONTEXT)
         if not self._size:  # the vendor checks no address then
-            return View(
-                Buffer("nothing", device, (0,), DataType.UINT8), DataType.UINT8, Layout.dense((0,))
-            )
+            return Buffer("nothing", device, (0,), DataType.UINT8).bytes(0, 0)
         host.heap.read_notes()
         if (buffer := host.heap.find(self._address)) is None:
             raise ArgumentError(
@@ -78,7 +75,7 @@ class DataBuffer:
                 f"which has {buffer.nbytes - offset} bytes from there",
                 Code.RT_PARAM_INVALID,
             )
-        return View(buffer, DataType.UINT8, Layout.dense((self._size,), offset))
+        return buffer.bytes(offset, self._size)
 
     def __repr__(self) -> str:
         return f"DataBuffer({self._address:#x}, {self._size})"

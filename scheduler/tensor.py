@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..device.allocator import MallocPolicy
-from ..device.dtypes import BLOCKED_FORMATS, Array, DataType, Format
+from ..device.dtypes import BLOCKED_FORMATS, Array, DataType, Format, fixed_width
 from ..device.errors import ArgumentError, Code, NpuError, expect
 from ..device.layout import Layout, Shape, ShapeLike, to_shape
 from ..device.memory import Buffer, View
@@ -93,8 +93,7 @@ class Tensor:
 
     def reshape(self, *shape: Any) -> "Tensor":
         """A view, never a copy: a shape that the strides cannot express is refused."""
-        sizes = to_shape(shape[0] if len(shape) == 1 else shape, least=-1)
-        return self._with(self._view.layout.reshape(sizes))
+        return self._with(self._view.layout.reshape(*shape))
 
     def transpose(self, *axes: Any) -> "Tensor":
         """As numpy's: a permutation of all the axes, which by default reverses them."""
@@ -207,11 +206,7 @@ def allocate(
     pool: Pool | None = None,
 ) -> Tensor:
     """`call` spends the host's time, and is told whether a pool had a block ready."""
-    index, sizes, data_type = device.index if device else None, to_shape(shape), DataType(dtype)
-    if not data_type.bits:
-        raise ArgumentError(
-            f"dtype: expected a type of fixed width, found {data_type}", Code.UNSUPPORTED_DATA_TYPE
-        )
+    index, sizes, data_type = device.index if device else None, to_shape(shape), fixed_width(dtype)
     if name is not None:
         expect(name, str, "name")
     buffer = Buffer("", index, sizes, data_type)

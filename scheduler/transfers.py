@@ -8,7 +8,7 @@ import numpy as np
 from ..device.cost import Direction, copy_cost, fill_cost
 from ..device.dtypes import Array, DataType, packed_bytes
 from ..device.errors import ArgumentError, Code
-from ..device.layout import Layout, Shape
+from ..device.layout import Shape
 from ..device.memory import View
 from .data_buffer import DataBuffer
 from .host_array import HostArray
@@ -119,7 +119,7 @@ def _as_bytes(end: End, call: str, count: int | None = None) -> End:
     if not isinstance(end, View):
         return end.reshape(-1).view(np.uint8)[:count]
     offset = end.layout.offset * end.dtype.stored_bytes
-    return View(end.buffer, DataType.UINT8, Layout.dense((count,), offset))
+    return end.buffer.bytes(offset, count)
 
 
 def _type_of(end: End) -> tuple[Shape, DataType]:

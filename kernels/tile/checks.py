@@ -5,9 +5,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from ...device.dtypes import DataType
 from ...device.footprint import Footprint, common
-from ...device.layout import Layout
 from ...device.memory import Atomic, Buffer, View
 from ...scheduler.check.coverage import Coverage
 from ...scheduler.check.history import Access, History, Index
@@ -154,5 +152,4 @@ class Checks:
 
 
 def _views(buffer: Buffer, coverage: Coverage) -> list[View]:
-    layouts = (Layout.dense((stop - start,), start) for start, stop in coverage.intervals())
-    return [View(buffer, DataType.UINT8, layout) for layout in layouts]
+    return [buffer.bytes(start, stop - start) for start, stop in coverage.intervals()]

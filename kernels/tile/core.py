@@ -29,7 +29,6 @@ _ACCUMULATORS = {
     DataType.INT8: DataType.INT32,
 }
 _ATOMIC_TYPES = {*_ACCUMULATORS, DataType.INT16, DataType.INT32}
-_SMALL_MMAD_BLOCKS = 10  # under this, accumulating needs a barrier
 
 
 class Core:
@@ -70,11 +69,13 @@ class Core:
 
     def signal(self, pipe: str, id: int) -> None:
         """In a mixed kernel, once `pipe` gets here: release this block's other kind of core."""
-        self._run.signal(self, pipe, whole_number(id, "signal id", 0, 15))
+        self._run.signal(self, pipe, whole_number(id, "signal id", 0, self._chip.signal_ids - 1))
 
     async def wait_signal(self, id: int) -> None:
         """A cube core waits for all its vector cores, and a vector core for its cube core."""
-        await self._run.wait_signal(self, whole_number(id, "signal id", 0, 15))
+        await self._run.wait_signal(
+            self, whole_number(id, "signal id", 0, self._chip.signal_ids - 1)
+        )
 
     def copy(self, dst: Operand, src: Operand, l2: bool = True, atomic: str | None = None) -> None:
         """Any two views of one shape. `atomic` is "add", "max" or "min", for a store."""
@@ -141,7 +142,7 @@ class Core:
 
         reads, ordered = (
             (av, bv, cv)[: 2 + accumulate],
-            not accumulate or blocks >= _SMALL_MMAD_BLOCKS,
+            not accumulate or blocks >= chip.mmad_ordered_blocks,
         )
         self._pipes.issue(
             "m", Instruction("mmad", cycles * self._cycle_ns, reads, (cv,), run, in_order=ordered)

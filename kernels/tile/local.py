@@ -57,8 +57,7 @@ class Local:
         return self._with(self._view.layout.transpose(range(len(self.shape))[::-1]))
 
     def reshape(self, *shape: Any) -> "Local":
-        sizes = to_shape(shape[0] if len(shape) == 1 else shape, least=-1)
-        return self._with(self._view.layout.reshape(sizes))
+        return self._with(self._view.layout.reshape(*shape))
 
     def __getitem__(self, key: Any) -> "Local":
         return self._with(self._view.layout.index(key))

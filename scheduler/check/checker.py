@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ...device.dtypes import DataType, poison
+from ...device.dtypes import poison
 from ...device.footprint import Footprint, Runs
-from ...device.layout import Layout
 from ...device.memory import Atomic, Buffer, View
 from ..task import Task
 from .findings import Findings, Kinds, allowed
@@ -203,5 +202,5 @@ def _unwritten(buffer: Buffer, missing: Runs) -> bool:
     if buffer.storage is None or "float" not in str(buffer.dtype) or buffer.dtype.bits < 16:
         return False
     start, stop = int(missing[0][0]), int(missing[1][0])
-    first_gap = View(buffer, DataType.UINT8, Layout.dense((stop - start,), start))
+    first_gap = buffer.bytes(start, stop - start)
     return bool(np.all(first_gap.array() == poison(buffer.dtype)))
