@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench calibrate
 
 demo: .venv/has-product
 	$(BIN)/npuloop demo
@@ -17,6 +17,10 @@ lint: .venv/has-test .venv/has-lint
 
 bench: .venv/has-bench
 	$(BIN)/npuloop bench
+
+calibrate: .venv/has-plot
+	$(BIN)/npuloop calibrate measurements/ops.csv --fresh -o device/chips
+	$(BIN)/python measurements/report.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

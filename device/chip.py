@@ -18,17 +18,34 @@ Extra = Annotated[int, Meta(ge=0, le=10**12)]
 Rate = Annotated[float, Meta(ge=1e-6, le=1e12)]
 """In GB/s, which is bytes a nanosecond, unless the name says otherwise."""
 
+Share = Annotated[float, Meta(gt=0, le=1)]
+Amount = Annotated[float, Meta(ge=0, le=1e9)]
+
 _BUILT_IN = Path(__file__).with_name("chips")
 
 
+class Factors(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
+    """How one operator differs from the chip's typical one, as `npuloop calibrate` found."""
+
+    rows: Extra = 0
+    """How many measurements on this very chip stand behind it."""
+    start: Rate = 1.0
+    compute: Rate = 1.0
+    row: Rate = 1.0
+    missed: Rate = 1.0
+
+
 class Chip(Struct, frozen=True, kw_only=True):
-    """Each constant is explained beside its value in chips/910B2.toml."""
+    """Each constant is explained beside its value in chips/base/910B2.toml."""
 
     name: str
+    family: str = ""
     basis: dict[str, Basis]
+    operators: dict[str, Factors] = {}
 
     cube_cores: Cores
     vector_cores: Cores
+    aicpu_cores: Cores
     clock_mhz: Rate
     max_streams: Count
     queue_depth: Count
@@ -87,10 +104,27 @@ class Chip(Struct, frozen=True, kw_only=True):
     vector_start_cycles: Extra
     vector_has_bfloat16: bool
     has_saturation: bool
-    gelu_cycles: Rate
     cube_block: Count
     cube_float32_depth: Count
-    cube_efficiency: Annotated[float, Meta(gt=0, le=1)]
+    aicpu_start_ns: Extra
+    aicpu_step_ns: Rate
+
+    lead: Amount
+    ramp: Amount
+    setup_ns: Amount
+    l2_kept: Share
+    missed: Amount
+    vector_memory_share: Share
+    cube_memory_share: Share
+    turnaround: Amount
+    vector_slowdown: Rate
+    cube_slowdown: Rate
+    cube_exposed: Amount
+    row_cycles: Amount
+    burst_ns: Amount
+    emulated_cycles: Amount
+    vector_unaligned: Rate
+    cube_unaligned: Rate
 
     flag_ids: Count
     signal_ids: Count
@@ -136,7 +170,7 @@ class Chip(Struct, frozen=True, kw_only=True):
         return hash(self.name)
 
 
-_CONSTANTS = [name for name in Chip.__struct_fields__ if name not in ("name", "basis")]
+_CONSTANTS = Chip.__struct_fields__[Chip.__struct_fields__.index("cube_cores") :]
 
 
 def built_in_chips() -> list[str]:
@@ -148,11 +182,16 @@ def load_chip(chip: str | os.PathLike[str]) -> Chip:
     return _load(_locate(chip, Path()), ())
 
 
+def built_in_name(chip: str) -> str | None:
+    """Such as "910B2", or "base/910B2" for that chip before its operators were calibrated."""
+    base = "base/" * chip.startswith("base/")
+    name = chip.removeprefix(base).strip().upper().removeprefix("ASCEND").lstrip(" _-")
+    return base + name if name in built_in_chips() else None
+
+
 def _locate(chip: object, folder: Path) -> Path:
-    if isinstance(chip, str):
-        name = chip.strip().upper().removeprefix("ASCEND").lstrip(" _-")
-        if name in built_in_chips():
-            return _BUILT_IN / f"{name}.toml"
+    if isinstance(chip, str) and (name := built_in_name(chip)):
+        return _BUILT_IN / f"{name}.toml"
     if isinstance(chip, str | os.PathLike) and os.path.isfile(folder / chip):
         return folder / chip
     found = os.fspath(chip) if isinstance(chip, os.PathLike) else chip
@@ -167,11 +206,13 @@ def _load(path: Path, extended_by: tuple[Path, ...]) -> Chip:
         if path.resolve() in extended_by:
             raise ValueError("it extends itself")
         table = tomllib.loads(path.read_text("utf-8-sig"))
-        fields: dict[str, Any] = {"basis": {}}
+        fields: dict[str, Any] = {"basis": {}, "operators": {}}
         if "extends" in table:
             parent = _locate(table.pop("extends"), path.parent)
             fields = msgspec.structs.asdict(_load(parent, (*extended_by, path.resolve())))
         fields["name"] = table.pop("name", path.stem)
+        fields["family"] = table.pop("family", fields.get("family", ""))
+        fields["operators"] |= msgspec.convert(table.pop("operators", {}), dict[str, Any])
         for constant, (value, basis) in _marked(table).items():
             fields[constant], fields["basis"][constant] = value, basis
         if missing := [constant for constant in _CONSTANTS if constant not in fields]:
@@ -191,7 +232,7 @@ def _marked(table: dict[str, Any]) -> dict[str, tuple[Any, str]]:
     constants: dict[str, tuple[Any, str]] = {}
     for key, value in table.items():
         if isinstance(value, dict) and key not in get_args(Basis):
-            raise ValueError(f"expected one of {', '.join(get_args(Basis))}, found [{key}]")
+            raise ValueError(f"expected {', '.join(get_args(Basis))} or operators, found [{key}]")
         basis, entries = (key, value) if isinstance(value, dict) else ("assumed", {key: value})
         for constant, figure in entries.items():
             if constant not in _CONSTANTS:
@@ -203,7 +244,7 @@ def _marked(table: dict[str, Any]) -> dict[str, tuple[Any, str]]:
 
 
 def _hint(key: str) -> str:
-    if key in ("name", "extends"):
+    if key in ("name", "family", "extends"):
         return "it belongs above the first heading"
     close = difflib.get_close_matches(key.lower(), [*_CONSTANTS, "extends"], 1)
     return f"did you mean {close[0]!r}?" if close else "`npuloop chips 910B2` lists them"

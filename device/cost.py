@@ -9,15 +9,18 @@ from .chip import Chip
 from .units import ceil_div
 
 Direction = Literal["h2d", "d2h", "d2d", "link"]
-Resource = Literal["cube", "vector", "h2d", "d2h", "d2d", "link"]
-CORES = ("cube", "vector")
+Resource = Literal["cube", "vector", "aicpu", "h2d", "d2h", "d2d", "link"]
+CORES = ("cube", "vector", "aicpu")
+Basis = Literal["given", "modelled", "extrapolated", "uncalibrated"]
+UNMEASURED = ("extrapolated", "uncalibrated")
 
 
 class Cost(Struct, frozen=True, array_like=True, gc=False):
     ns: int
     """The duration with the chip to itself."""
-    basis: Literal["given", "modelled"]
-    """Whether the program stated the duration, or the model worked it out."""
+    basis: Basis
+    """Whether the program stated the duration, or the model worked it out. An operator is
+    "extrapolated" if it was measured only on related chips, and "uncalibrated" if on none."""
     resource: Resource | None = None
     units: int = 0
     """How many of that resource's cores or engines it holds."""
@@ -34,6 +37,7 @@ def resources(chip: Chip) -> dict[Resource, int]:
     return {
         "cube": chip.cube_cores,
         "vector": chip.vector_cores,
+        "aicpu": chip.aicpu_cores,
         "h2d": chip.h2d_engines,
         "d2h": chip.d2h_engines,
         "d2d": chip.d2d_engines,

@@ -31,7 +31,8 @@ class Buffer:
         self.site = self.made_by = 0
         """Where it was allocated, and the id of that call."""
         self.may_leak = False
-        self.in_graph = False
+        self.in_graph = 0
+        """How many times captured tasks name it."""
         self.dropped_at = 0
         """Where it was let go of, noted only if a graph uses it."""
         self.block: Any = None
@@ -76,6 +77,22 @@ class View(Struct, frozen=True, gc=False):
         strides = [stride * dtype.itemsize for stride in layout.strides]
         offset = layout.offset * dtype.itemsize
         return np.ndarray(layout.shape, dtype, storage.bytes, offset, strides)
+
+
+class Indexed(View, frozen=True, gc=False):
+    """A view of which a task reads only the slices along `axis` that `indices` turn out to name."""
+
+    axis: int
+    indices: View
+
+    def slices(self, values: bool) -> list[View]:
+        """With no values, the indices are zeros."""
+        size = self.layout.shape[self.axis]
+        named = np.unique(self.indices.array() if values else [0][: self.indices.layout.size])
+        named = named[(named >= 0) & (named < size)]
+        runs = np.split(named, np.flatnonzero(np.diff(named) > 1) + 1) if named.size else []
+        keys = ((slice(None),) * self.axis + (slice(run[0], run[-1] + 1),) for run in runs)
+        return [View(self.buffer, self.dtype, self.layout.index(key)) for key in keys]
 
 
 class Atomic(View, frozen=True, gc=False):

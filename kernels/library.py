@@ -1,5 +1,7 @@
 """Kernels to learn from."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from ..device.units import ceil_div
@@ -94,6 +96,14 @@ def matmul(
 
     The defaults fill the 910B's buffers in half precision: for float32, halve `k`.
     """
+    for _ in matmul_tiles(core, a, b, c, m, n, k, buffers):
+        pass
+
+
+def matmul_tiles(
+    core: Core, a: Tensor, b: Tensor, c: Tensor, m: int, n: int, k: int, buffers: int = 2
+) -> Iterator[None]:
+    """The body of `matmul`, which pauses when it has issued the store of each tile."""
     a1, a0 = (core.queue(position, (m, k), a.dtype, buffers) for position in ("l1", "l0a"))
     b1, b0 = (core.queue(position, (k, n), b.dtype, buffers) for position in ("l1", "l0b"))
     results, across = (
@@ -121,3 +131,4 @@ def matmul(
         results.enque(result)
         core.fixpipe(tile, results.deque()[: tile.shape[0], : tile.shape[1]])
         results.free(result)
+        yield

@@ -2,12 +2,14 @@
 
 import gc
 import threading
+import weakref
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from ..device.allocator import Allocator, MallocPolicy
 from ..device.chip import Chip
 from ..device.errors import OutOfMemoryError
-from ..device.memory import Buffer
+from ..device.memory import Buffer, View
 from ..device.units import show_bytes
 from .clock import Clock
 from .sites import Sites
@@ -26,13 +28,23 @@ _PINNED_BYTES = 2**42  # more than any host has
 class Lease:
     """The program's hold on a buffer, shared by every tensor over it."""
 
-    __slots__ = ("_heap", "buffer")
+    __slots__ = ("_heap", "buffer", "sublease")
+    sublease: "weakref.ref[Sublease]"
 
     def __init__(self, heap: "Heap", buffer: Buffer) -> None:
         self._heap, self.buffer = heap, buffer
 
     def __del__(self) -> None:
         self._heap.dropped(self.buffer)
+
+
+class Sublease:
+    """The program's part of a lease that a graph holds too, so that the graph can see it end."""
+
+    __slots__ = ("__weakref__", "lease")
+
+    def __init__(self, lease: Lease) -> None:
+        self.lease, lease.sublease = lease, weakref.ref(self)
 
 
 class Heap:
@@ -149,6 +161,14 @@ class Heap:
         self.notes += [(buffer, self._clock.now) for buffer in self._collected]
         self._collected.clear()
         self.read_notes()
+
+    def let_go(self, views: Iterable[View], ns: int) -> None:
+        """A task no longer counts as a user of these."""
+        for view in views:
+            buffer = view.buffer
+            buffer.users, buffer.used_ns = buffer.users - 1, ns
+            if not buffer.held and not buffer.users:
+                self.take_back(buffer, ns)
 
     def take_back(self, buffer: Buffer, ns: int) -> None:
         if not buffer.freed:

@@ -1,6 +1,7 @@
 """The host: each call costs it time, and it can block on the device or await it."""
 
 import asyncio
+import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterable, Sequence
@@ -66,6 +67,12 @@ class Host:
         """Whether other threads, or a foreign loop, have had a part in the run."""
         self.workers: list[Worker] = []
         self.captures: list[Recording] = []
+        self.plugins: tuple[tuple[Any, ...], dict[str, Any]] = ((), {})
+        """The engines that the program passed, and their options."""
+        self.engines: Any = None
+        """What `kernels` makes of those, on first use."""
+        self.closing = contextlib.ExitStack()
+        """What is to be done when the simulation ends."""
         self.data_buffers: dict[int, int] = {}
         """The sites of those that have not been destroyed."""
         self.in_task: Task | None = None

@@ -6,7 +6,7 @@ import functools
 import inspect
 import math
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal, Self, TypeVar, cast
 
 import msgspec
@@ -64,12 +64,15 @@ class Simulation:
         strict: bool | str | Iterable[str] = False,
         cancel_at: int | None = None,
         watchdog_s: float = 10,
+        engines: Iterable[object] = (),
+        engine_options: Mapping[str, Any] | None = None,
     ) -> None:
         """`chip` is a built-in name or a profile's path. A `seed` other than 0 perturbs the
         schedule. `values=False` models only time and order. `pipes=True` traces the pipes of every
         core. `strict` names the advice that fails the run, or is True for all. `cancel_at=k`
         cancels the task that makes the k-th await. `watchdog_s` is how much real time a thread
-        may seem stuck for."""
+        may seem stuck for. `engines` join the built-in and installed ones, and all are initialized
+        with `engine_options`."""
         count = whole_number(devices, "devices", 1, _MOST_DEVICES)
         self.seed = whole_number(seed, "seed", 0, 2**63 - 1)
         for name, flag in {"values": values, "pipes": pipes, "trace": trace}.items():
@@ -82,6 +85,9 @@ class Simulation:
         if not isinstance(watchdog_s, int | float) or not watchdog_s > 0:
             raise ArgumentError(f"watchdog_s: expected seconds above 0, found {watchdog_s!r}")
         host.threads.watchdog_s, self.faults = watchdog_s, host.faults
+        expect(engines, Iterable, "engines")
+        expect(engine_options or {}, Mapping, "engine_options")
+        host.plugins = tuple(engines), dict(engine_options or {})
         if check != "off":
             host.checker = Checker(host, forbidden)
         if cancel_at is not None:
@@ -218,6 +224,7 @@ class Simulation:
                 for worker in list(host.workers):
                     worker.close()
             host.threads.close()
+            host.closing.close()
         if failing := self._raises():
             raise self._with_victim(CheckError(failing))
 

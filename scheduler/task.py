@@ -52,6 +52,8 @@ class Task(Struct, eq=False, gc=False):
     stages: Callable[[], Iterable[Stage]] | None = None
     """What its cores' pipes do, with cores numbered from 0."""
     gate: Gate | None = None
+    call_of: object = None
+    """For an operator, what it was called with."""
 
     # Set when it is queued.
     id: int = 0
@@ -71,7 +73,7 @@ class Task(Struct, eq=False, gc=False):
     waiters: list[Action] | None = None
 
     def forget(self) -> None:
-        self.run = self.stages = self.awaits = self.gate = self.waiters = None
+        self.run = self.stages = self.call_of = self.awaits = self.gate = self.waiters = None
 
     def when_done(self, action: Action) -> None:
         if self.waiters is None:

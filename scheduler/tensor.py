@@ -12,7 +12,7 @@ from ..device.layout import Layout, Shape, ShapeLike, to_shape
 from ..device.memory import Buffer, View
 from ..device.storage import Storage
 from .check.findings import allowed
-from .heap import Lease
+from .heap import Lease, Sublease
 from .host import Host, exclusive
 from .host_array import HostArray, as_read
 from .pool import Pool, reserve
@@ -29,7 +29,12 @@ class Tensor:
     __slots__ = ("__weakref__", "_host", "_lease", "_view", "device", "format")
 
     def __init__(
-        self, host: Host, device: "Device | None", view: View, lease: Lease | None, format: Format
+        self,
+        host: Host,
+        device: "Device | None",
+        view: View,
+        lease: Lease | Sublease | None,
+        format: Format,
     ) -> None:
         self._host, self._view, self._lease = host, view, lease
         self.device = device
@@ -169,7 +174,8 @@ class Tensor:
                 Code.INVALID_PARAM,
             )
         host.call("tensor.free", 0 if buffer.block else host.chip.free_call_ns)
-        if buffer.block and any(self._lease in capture.leases for capture in host.captures):
+        lease = self._lease.lease if isinstance(self._lease, Sublease) else None
+        if buffer.block and any(lease in capture.leases for capture in host.captures):
             return  # as when it is dropped: the graph keeps what its capture allocated
         if host.checker:
             host.checker.free(buffer)
@@ -222,7 +228,8 @@ def allocate(
             lease = reserve(host, buffer, policy, patient)
         for capture in host.captures:
             capture.leases.append(lease)
-    return Tensor(host, device, View(buffer, data_type, buffer.whole), lease, format)
+    held = Sublease(lease) if host.captures else lease
+    return Tensor(host, device, View(buffer, data_type, buffer.whole), held, format)
 
 
 def view_on(device: "Device", tensor: Tensor, call: str, pinned: bool = True) -> View:

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 
 from ..device.cost import CORES, Cost, resources
 from ..device.errors import Code, NpuError, TaskError
-from ..device.memory import View
 from . import overflow
 from .check.findings import allowed
 from .check.order import HOST, Actor, merged
@@ -141,16 +140,14 @@ class Worker:
         """Give a copy of `old` that has not run the work of `new`. An injected fault stays."""
         for view in new.reads + new.writes:
             view.buffer.users += 1
-        self.let_go(old.reads + old.writes)
-        task.name, task.reads, task.writes = new.name, new.reads, new.writes
+        self._host.heap.let_go(old.reads + old.writes, self._host.clock.now)
+        task.name, task.call_of = new.name, new.call_of
+        task.reads, task.writes = new.reads, new.writes
         task.run = new.run if task.run is old.run else task.run
         if task.cost is old.cost:
             task.cost, task.stages = new.cost, new.stages
         sites = self._host.sites
         task.site = sites.replayed(new.site, sites.table[task.site].replayed_at)
-
-    def let_go(self, views: tuple[View, ...]) -> None:
-        self._retire(Task("", "", reads=views, end_ns=self._host.clock.now))
 
     def raise_failure(self, tasks: Sequence[Task] = ()) -> None:
         """Raise what a wait for `tasks`, or for all this stream's work, has to report."""
@@ -272,15 +269,12 @@ class Worker:
 
     def _retire(self, task: Task) -> None:
         task.done = True
-        for view in task.reads + task.writes:
-            buffer = view.buffer
-            buffer.users, buffer.used_ns = buffer.users - 1, task.end_ns
-            if not buffer.held and not buffer.users:
-                self._host.heap.take_back(buffer, task.end_ns)
+        if views := task.reads + task.writes:
+            self._host.heap.let_go(views, task.end_ns)
         if task.waiters:
             for waiter in task.waiters:
                 self._host.clock.soon(waiter)
-        if task.run or task.awaits or task.waiters or task.gate:
+        if task.run or task.awaits or task.waiters or task.gate or task.call_of:
             task.forget()
 
     def _run(self, task: Task, run: Action) -> None:

@@ -29,6 +29,7 @@ app = typer.Typer(
 )
 
 TracePath = Annotated[Path, Argument(metavar="TRACE", help="A file that a run saved.")]
+TablePath = Annotated[Path, Argument(metavar="TABLE", help="A CSV file of operators.")]
 ChipName = Annotated[str | None, Option("--chip", help="A built-in chip, or a TOML profile.")]
 Output = Annotated[Path | None, Option("-o", "--output", help="Where to save the trace.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
@@ -110,6 +111,30 @@ def chips(
         _print_json(found[0] if name else found)
     else:
         console().print(chip_report(found[0]) if name else chips_report(found))
+
+
+@app.command()
+def predict(table: TablePath, chip: ChipName = None) -> None:
+    """Print a table of operators back with predicted_us, and any errors against duration_us."""
+    from .accuracy import commands
+
+    raise typer.Exit(int(commands.predict(table, chip)))
+
+
+@app.command()
+def calibrate(
+    table: TablePath,
+    output: Annotated[
+        Path | None, Option("-o", "--output", help="A TOML file, or a folder for several chips.")
+    ] = None,
+    chip: Annotated[str | None, Option(help="The chip or profile to start from.")] = None,
+    fresh: Annotated[bool, Option("--fresh", help="Ignore the built-in calibration.")] = False,
+    folds: Annotated[int | None, Option(min=2, help="Also cross-validate, in this many.")] = None,
+) -> None:
+    """Fit a chip profile to a table of measured operators."""
+    from .accuracy import commands
+
+    raise typer.Exit(int(commands.calibrate(table, output, chip, fresh, folds)))
 
 
 @app.command()

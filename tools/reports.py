@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from msgspec.structs import astuple
 from rich.console import Group, RenderableType
 from rich.text import Text
 
@@ -76,4 +77,8 @@ def chip_report(chip: Chip) -> RenderableType:
     for constant in Chip.__struct_fields__:
         if constant in chip.basis:
             grid.add_row(constant, str(getattr(chip, constant)).lower(), chip.basis[constant])
-    return grid
+    operators = table("operator", ">rows", ">start", ">compute", ">row", ">missed")
+    for name, factors in sorted(chip.operators.items()):
+        operators.add_row(printable(name), *(f"{each:g}" for each in astuple(factors)))
+    note = "Fitted factors. With 0 rows they come from related chips. Others are uncalibrated."
+    return Group(grid, "", operators, note) if chip.operators else grid

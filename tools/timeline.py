@@ -9,6 +9,7 @@ from rich.columns import Columns
 from rich.console import Console, ConsoleOptions, RenderResult
 from rich.text import Text
 
+from ..device.cost import UNMEASURED
 from ..device.units import show_time
 from ..scheduler.trace.model import WAITS, Span
 from ..scheduler.trace.selection import Selection
@@ -80,6 +81,8 @@ class Timeline:
             key.remove("▓ collective")
         scale = f"▄ ░ ╌ under half of a {show_time(self._duration_ns / width)} column"
         yield Columns([Text(entry, "dim") for entry in (*key, scale)], padding=(0, 2))
+        if guessed := sorted({printable(span.name) for span in trace.spans if _is_guess(span)}):
+            yield Text(f"? no measurement on this chip: {', '.join(guessed)}", "dim")
 
     def _host_rows(self) -> Iterator[Row]:
         lanes = self._by_lane("host", "blocked")
@@ -147,10 +150,17 @@ class Timeline:
                 names.append((int(start) + 2, span))
         marks = [_mark(column) for column in columns]
         for column, span in names:
-            if cell_len(span.name) == len(span.name) and span.name.isprintable():
+            if (
+                cell_len(name := span.name + "?" * _is_guess(span)) == len(name)
+                and name.isprintable()
+            ):
                 style = f"reverse {_LOOKS[_look(span)][2]}"
-                marks[column : column + len(span.name)] = [(c, style) for c in span.name]
+                marks[column : column + len(name)] = [(c, style) for c in name]
         return Text.assemble(*marks)
+
+
+def _is_guess(span: Span) -> bool:
+    return span.cost is not None and span.cost.basis in UNMEASURED
 
 
 def _look(span: Span) -> str:

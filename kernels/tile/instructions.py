@@ -24,7 +24,9 @@ class VectorInstruction:
     rate: str = "plain"
     """"plain", "slow" or "reduce": which of the chip's rates it runs at."""
     result: str = "same"
-    """"same" as the operands, a "mask", or one element for each "row"."""
+    """"same" as the operands, a "mask", one element for each "row", or "reshaped" from them."""
+    passes: int = 1
+    """A library function stands for several instructions. These counts are assumed."""
 
     def takes(self, chip: Chip, dtype: DataType) -> bool:
         return dtype in self.dtypes or (dtype is _BF16 and chip.vector_has_bfloat16)
@@ -33,7 +35,7 @@ class VectorInstruction:
         """For each vector."""
         if self.rate == "slow":
             return chip.vector_bytes / item / chip.vector_slow_lanes
-        return chip.vector_reduce_cycles if self.rate == "reduce" else 1
+        return chip.vector_reduce_cycles if self.rate == "reduce" else self.passes
 
 
 def _reduction(function: Callable[..., Any]) -> VectorInstruction:
@@ -54,6 +56,13 @@ VECTOR = {
     "exp": VectorInstruction(1, np.exp, _FLOATS, "slow"),
     "ln": VectorInstruction(1, np.log, _FLOATS, "slow"),
     "sqrt": VectorInstruction(1, np.sqrt, _FLOATS, "slow"),
+    "tanh": VectorInstruction(1, np.tanh, _FLOATS, passes=10),
+    "sin": VectorInstruction(1, np.sin, _FLOATS, passes=30),
+    "cos": VectorInstruction(1, np.cos, _FLOATS, passes=30),
+    "broadcast": VectorInstruction(1, np.asarray, frozenset(DataType), result="reshaped"),
+    "transpose": VectorInstruction(
+        1, np.transpose, frozenset(DataType), result="reshaped", passes=4
+    ),
     "fill": VectorInstruction(1, np.asarray, _NUMBERS | {_BF16, DataType.UINT16, DataType.UINT32}),
     "select": VectorInstruction(3, np.where, _FLOATS),
     **{

@@ -8,17 +8,18 @@ from typing import Any, Literal, overload
 import numpy as np
 from msgspec.structs import replace
 
-from ...device.cores import Stage, Step, Track, schedule
+from ...device.cores import Stage, Step, schedule
 from ...device.cost import Cost
 from ...device.errors import ArgumentError, whole_number
 from ...scheduler.device import Device
 from ...scheduler.stream import Stream
 from ...scheduler.task import Gate, Task
 from ...scheduler.tensor import Tensor, view_on
-from ..operator import choose_stream
+from ..placement import choose_stream
 from .profile import Profile, profile
 from .run import Run, Unit
 
+_Tracks = list[tuple[tuple[str, int], str, list[Step]]]
 _MOST_BLOCKS = 65_535
 _NOMINAL = 10**6
 """The duration of a kernel's task until it starts, by which an injected slow-down is carried."""
@@ -42,7 +43,7 @@ class _Execution(Gate):
 
     def start(self, task: Task) -> None:
         host, kernel = self._device._host, self._kernel
-        run, chip = Run(self._device, task, kernel.unit, self._blocks), host.chip
+        run = Run(self._device, task, kernel.unit, self._blocks)
         outer, host.refusal = host.refusal, "a kernel must not call the runtime"
         try:
             if not task.run:  # or a fault has been injected
@@ -52,10 +53,7 @@ class _Execution(Gate):
             task.run, run.stopped = functools.partial(_raise, error), True
         finally:
             host.refusal = outer
-        tracks = list(run.tracks())
-        timed: list[Track] = [(place, steps) for place, _, steps in tracks]
-        traffic, cores = schedule(chip, timed), len({place for place, *_ in tracks})
-        lead_ns = chip.kernel_start_ns + chip.core_start_ns * (cores - 1)
+        tracks, traffic, lead_ns = _timed(run)
         self.launch.profile = measured = profile(tracks, lead_ns)
         task.cost = replace(
             task.cost, ns=measured.task_ns * task.cost.ns // _NOMINAL, memory_bytes=traffic
@@ -68,14 +66,22 @@ class _Execution(Gate):
         )
         for view in task.reads + task.writes:
             view.buffer.users += 1
-        self._device.default_stream._worker.let_go(held)
+        host.heap.let_go(held, host.clock.now)
+
+
+def _timed(run: Run) -> tuple[_Tracks, int, int]:
+    """Its tracks, the bytes that reached the memory, and the time before the first instruction."""
+    chip, tracks = run.chip, list(run.tracks())
+    traffic = schedule(chip, [(place, steps) for place, _, steps in tracks])
+    cores = len({place for place, *_ in tracks})
+    return tracks, traffic, chip.kernel_start_ns + chip.core_start_ns * (cores - 1)
 
 
 def _raise(error: Exception) -> None:
     raise error
 
 
-def _stages(tracks: list[tuple[tuple[str, int], str, list[Step]]], lead_ns: int) -> Iterator[Stage]:
+def _stages(tracks: _Tracks, lead_ns: int) -> Iterator[Stage]:
     for (unit, core), pipe, steps in tracks:
         free = 0.0
         for step in steps:
@@ -95,19 +101,40 @@ class Kernel:
         self.function, self.unit = function, unit
         self.__doc__ = function.__doc__
 
+    @functools.cached_property
+    def source(self) -> str:
+        return inspect.getsource(self.function)
+
+    def __str__(self) -> str:
+        return self.source
+
     def __getitem__(self, blocks: int) -> Callable[..., Launch]:
         return functools.partial(self._launch, whole_number(blocks, "blocks", 1, _MOST_BLOCKS))
 
     def _launch(
         self, blocks: int, *args: Any, stream: Stream | None = None, **options: Any
     ) -> Launch:
-        name, values = self.function.__name__, (*args, *options.values())
+        name = self.function.__name__
+        stream = choose_stream(stream, (*args, *options.values()), name)
+        task, launch = self._task(stream.device, blocks, args, options)
+        stream._queue(f"launch {name}", stream._host.chip.launch_call_ns, task)
+        return launch
+
+    def _dry_run(self, device: Device, blocks: int, args: tuple[Any, ...]) -> int:
+        run = Run(device, self._task(device, blocks, args, {})[0], self.unit, blocks, dry=True)
+        run.execute(self.function, args, {})
+        tracks, _, lead_ns = _timed(run)
+        return profile(tracks, lead_ns).task_ns
+
+    def _task(
+        self, device: Device, blocks: int, args: tuple[Any, ...], options: dict[str, Any]
+    ) -> tuple[Task, Launch]:
+        name, values, chip = self.function.__name__, (*args, *options.values()), device._host.chip
+        whole_number(blocks, "blocks", 1, _MOST_BLOCKS)
         try:
             inspect.signature(self.function).bind(None, *args, **options)
         except TypeError as error:
             raise ArgumentError(f"{name}: {error}") from None
-        stream = choose_stream(stream, values, name)
-        device, chip = stream.device, stream._host.chip
         views = tuple(
             view_on(device, each, name, False) for each in values if isinstance(each, Tensor)
         )
@@ -120,10 +147,7 @@ class Kernel:
         args = tuple(map(_unowned, args))
         gate = _Execution(self, device, blocks, args, {k: _unowned(v) for k, v in options.items()})
         cost = Cost(_NOMINAL, "modelled", unit, cores, vector_units=beside)
-        stream._queue(
-            f"launch {name}", chip.launch_call_ns, Task(name, "kernel", cost, views, gate=gate)
-        )
-        return gate.launch
+        return Task(name, "kernel", cost, views, gate=gate), gate.launch
 
 
 def _unowned(value: Any) -> Any:

@@ -28,18 +28,21 @@ class _Stopped(BaseException):
 class Run:
     """Blocks take turns, each running until it waits for another."""
 
-    def __init__(self, device: Device, task: Task, unit: Unit, blocks: int) -> None:
+    def __init__(
+        self, device: Device, task: Task, unit: Unit, blocks: int, dry: bool = False
+    ) -> None:
+        """A `dry` run only issues instructions: it has no values and no checks."""
         host = self._host = device._host
         self.device, self.chip, self.values, self.sites = (
             device,
             host.chip,
-            host.values,
+            host.values and not dry,
             host.sites.table,
         )
         self.ids = itertools.count(1)
         """Rising in the order that instructions are issued."""
         self.site = functools.partial(host.sites.caller, 3)
-        self.checks = Checks(self) if host.checker else None
+        self.checks = Checks(self) if host.checker and not dry else None
         self._task, self._mixed = task, unit == "mix"
         pair = self.chip.vector_cores // self.chip.cube_cores
         counts = {"cube": blocks, "vector": pair * blocks} if self._mixed else {unit: blocks}

@@ -11,7 +11,7 @@ from ...device.chip import Chip
 from ...device.cores import vector_cycles
 from ...device.dtypes import Array, DataType
 from ...device.errors import ArgumentError, Code
-from ...device.layout import Layout
+from ...device.layout import Layout, Shape
 from ...device.memory import View
 from ...device.units import ceil_div
 from ...scheduler.tensor import Tensor
@@ -33,7 +33,11 @@ def prepare(
     if not instruction.takes(chip, dtype):
         why = f"{name}: {chip.name} has no such instruction for {dtype}; cast first"
         raise ArgumentError(why, Code.UNSUPPORTED_DATA_TYPE)
-    if not _agree(instruction, out, views, typed):
+    if instruction.result == "reshaped":
+        shape, typed = out.layout.shape, (out,)
+        if out.dtype is not dtype or not _reshapes(name, views[0].layout.shape, shape):
+            raise ArgumentError(f"{name}: {tensors[0]} cannot become {dst}")
+    elif not _agree(instruction, out, views, typed):
         raise ArgumentError(
             f"{name}: nothing broadcasts or converts, but found {dst} and {tensors}"
         )
@@ -47,13 +51,15 @@ def prepare(
         for each in sources
     ]
 
+    reduces = instruction.result == "row"
+
     def run() -> None:
         arrays = [each.array() if isinstance(each, View) else each for each in operands]
         if isinstance(instruction.function, np.ufunc):
             instruction.function(*arrays, out=out.array())
         else:
             result: Array = instruction.function(*arrays)
-            out.array()[...] = result.reshape(out.layout.shape) if result.ndim else result
+            out.array()[...] = result.reshape(out.layout.shape) if reduces else result
 
     if 0 in shape:
         return Instruction(name, 0)
@@ -105,6 +111,13 @@ def _agree(
         and all(view.dtype is dtype for view in typed)
         and all(view.dtype is DataType.BOOL for view in views[: len(views) - len(typed)])
     )
+
+
+def _reshapes(name: str, source: Shape, target: Shape) -> bool:
+    if name == "transpose":
+        return len(source) == 2 and source[::-1] == target
+    sizes = zip(source, target, strict=False)
+    return len(source) == len(target) and all(old in (1, new) for old, new in sizes)
 
 
 def _coincide(one: Layout, other: Layout) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 
 from ...device.dtypes import poison
 from ...device.footprint import Footprint, Runs
-from ...device.memory import Atomic, Buffer, View
+from ...device.memory import Atomic, Buffer, Indexed, View
 from ..task import Task
 from .findings import Findings, Kinds, allowed
 from .history import Access, History, history_of
@@ -72,7 +72,8 @@ class Checker:
             actor.follow(earlier.known, earlier.actor.slot, earlier.id)
         actor.latest, task.known = task.id, actor.known
         for view in task.reads:
-            self._check(view.buffer, _access(task, view, False), actor.known)
+            for part in view.slices(self._host.values) if type(view) is Indexed else (view,):
+                self._check(view.buffer, _access(task, part, False), actor.known)
             if view.buffer in self._snapshots.open:
                 self._snapshots.ran(view.buffer, task.id)
         for view in task.writes:

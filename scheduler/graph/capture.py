@@ -42,6 +42,8 @@ class Node:
     task: Task
     """A template, which each replay copies."""
     worker: "Worker"
+    watched: bool = False
+    """Whether its outputs are watched for overflow."""
     updatable: bool = False
     updates: list[Task] = field(default_factory=list)
     """Replacements that have been queued, but have not taken effect."""
@@ -73,8 +75,8 @@ class Recording:
     def add(self, worker: "Worker", task: Task) -> None:
         task.allowed = allowed.get()
         for view in task.reads + task.writes:
-            view.buffer.in_graph = True
-        self.nodes.append(Node(task, worker))
+            view.buffer.in_graph += 1
+        self.nodes.append(Node(task, worker, worker.detects_overflow or worker.saturates))
 
     def error(self, what: str, code: Code, site: int | None = None) -> CaptureError:
         sites = self.host.sites

@@ -41,7 +41,7 @@ class _Latest(Gate):
         del self._node.replays[self]
         if (latest := self._node.task) is not self._template:
             self._worker.rebind(task, self._template, latest)
-        self._worker.let_go(self._held)
+        self._host.heap.let_go(self._held, self._host.clock.now)
         if self._host.checker:
             self._host.checker.uses_dropped(task, self._dropped)
         return ()
@@ -84,6 +84,19 @@ class Graph:
         on.count_as_one(len(on.pending) - queued)
         self._replayed[on] = on.tail
 
+    def _replace(self, old: list[Node], new: Node) -> None:
+        """What no task names any more, the graph need not keep."""
+        nodes = self._capture.nodes
+        nodes[nodes.index(old[-1])] = new
+        nodes[:] = [node for node in nodes if node not in old]
+        for view in new.task.reads:
+            view.buffer.in_graph += 1
+        named = [view.buffer for node in old for view in node.task.reads + node.task.writes]
+        for buffer in named:
+            buffer.in_graph -= 1
+        unused = {buffer for buffer in named if not (buffer.in_graph or buffer.block)}
+        self._leases[:] = [lease for lease in self._leases if lease.buffer not in unused]
+
     @exclusive
     def destroy(self) -> None:
         """Block until its replays are done, then let go of its memory."""
@@ -118,6 +131,7 @@ class Graph:
                 "id": number, "name": task.name, "kind": task.kind, "stream": node.worker.name,
                 "site": self._host.sites.table[task.site].brief,
                 "duration_ns": None if task.gate and task.kind == "kernel" else task.cost.ns,
+                "basis": task.cost.basis,
                 "reads": [view.buffer.name for view in task.reads],
                 "writes": [view.buffer.name for view in task.writes],
                 "after": sorted({each for each in after if each is not None}),

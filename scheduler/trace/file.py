@@ -5,7 +5,6 @@ The frames are one header, any number of blocks, and an empty frame that marks t
 
 import os
 import struct
-import uuid
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,6 +13,7 @@ from typing import BinaryIO
 import msgspec
 
 from ...device.errors import TraceError
+from ..files import replacing
 from .model import Block, Header
 
 VERSION = 1
@@ -24,19 +24,10 @@ _SPANS_IN_BLOCK = 16_384
 
 
 def write(path: Path, header: Header, body: Block) -> None:
-    """An older file stays until the new one is whole."""
-    draft = path.parent / f".{uuid.uuid4().hex}.part"
-    try:
-        with draft.open("wb") as file:
-            file.write(_PREAMBLE.pack(_SIGNATURE, VERSION))
-            for payload in _payloads(header, body):
-                file.write(_FRAME.pack(len(payload), zlib.crc32(payload)) + payload)
-        os.replace(draft, path)
-    except (OSError, UnicodeError) as error:
-        raise TraceError(f"cannot write {path}: {getattr(error, 'strerror', error)}") from None
-    finally:
-        if os.path.exists(draft):
-            draft.unlink()
+    with replacing(path, TraceError) as file:
+        file.write(_PREAMBLE.pack(_SIGNATURE, VERSION))
+        for payload in _payloads(header, body):
+            file.write(_FRAME.pack(len(payload), zlib.crc32(payload)) + payload)
 
 
 def _payloads(header: Header, body: Block) -> Iterator[bytes]:

@@ -69,7 +69,7 @@ def by_engine(trace: Trace) -> dict[tuple[int, Resource], Selection]:
     for span in trace.spans:
         if span.cost and span.cost.resource:
             engines[trace.lanes[span.lane].device or 0, span.cost.resource].append(span)
-    flow = ["h2d", "cube", "vector", "d2d", "link", "d2h"]
+    flow = ["h2d", "cube", "vector", "aicpu", "d2d", "link", "d2h"]
     keys = sorted(engines, key=lambda key: (key[0], flow.index(key[1])))
     return {key: Selection(engines[key]) for key in keys}
 

@@ -22,7 +22,12 @@ def test_built_in_chips(name, cube, vector, mhz, gib):
 
 @pytest.mark.parametrize("name", built_in_chips())
 def test_every_constant_has_a_basis(name):
-    assert set(load_chip(name).basis) == set(Chip.__struct_fields__) - {"name", "basis"}
+    assert set(load_chip(name).basis) == set(Chip.__struct_fields__) - {
+        "name",
+        "family",
+        "basis",
+        "operators",
+    }
 
 
 def test_no_910b_measurement_passes_for_one_of_the_950():

@@ -4,8 +4,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from npuloop import ops
-from npuloop.device.chip import load_chip
+from npuloop.device.chip import Factors, load_chip
 from npuloop.device.stages import Pipeline, StagePlan
+from npuloop.kernels import elementwise
 
 CHIP = load_chip("910B2")
 
@@ -22,18 +23,25 @@ CHIP = load_chip("910B2")
         cycles=st.integers(0, 1000),
         store_bytes=st.integers(0, 400_000),
         buffers=st.integers(1, 4),
-        memory_bytes=st.integers(0, 10**7),
-    )
+        read_bytes=st.integers(0, 10**7),
+        written_bytes=st.integers(0, 10**7),
+    ),
+    st.sampled_from([None, Factors()]),
 )
-def test_the_closed_form_is_where_the_stages_end(plan):
-    pipeline = Pipeline(CHIP, plan)
-    assert pipeline.cost.ns == pytest.approx(max(end for *_, end in pipeline.stages()), abs=0.51)
+def test_the_closed_form_is_where_the_stages_end(plan, factors):
+    pipeline = Pipeline(CHIP, plan, factors)
+    assert pipeline.ns == pytest.approx(max(end for *_, end in pipeline.stages()))
+
+
+@elementwise
+def four_instructions(x):
+    return (x + 1) * x * x * x
 
 
 def four_tiles_on_each_core(buffers):
     def program(dev):
         x = dev.tensor(np.ones(4 * 4 * 1024, np.float32))
-        ops.gelu(x, tiling=ops.Tiling(tile=1024, buffers=buffers))
+        four_instructions(x, tiling=ops.Tiling(tile=1024, buffers=buffers))
 
     return program
 
@@ -43,7 +51,7 @@ def four_tiles_on_each_core(buffers):
 @pytest.mark.parametrize(("buffers", "ns"), [(1, 1000 + 4 * 128 + 64), (2, 1000 + 4 * 64 + 128)])
 def test_one_buffer_against_two(simulate, buffers, ns):
     sim = simulate(four_tiles_on_each_core(buffers))
-    assert sim.trace.select(name="gelu").busy_ns == ns
+    assert sim.trace.select(kind="kernel").busy_ns == ns
     assert not sim.trace.select(kind="pipe")
 
 

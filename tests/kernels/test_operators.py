@@ -6,6 +6,7 @@ import pytest
 
 import npuloop as npu
 from npuloop import ops
+from npuloop.kernels import Spec, operator, vector_plan
 
 TOLERANCES = {np.float32: 1e-5, np.float16: 1e-3, ml_dtypes.bfloat16: 8e-3}
 
@@ -18,16 +19,106 @@ def tanh_gelu(x):
     return x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2
 
 
+def softmax(x, axis=-1):
+    return np.exp(x) / np.exp(x).sum(axis, keepdims=True)
+
+
+def rms_norm(x, weight=1, eps=1e-6):
+    return x / np.sqrt((x**2).mean(-1, keepdims=True) + eps) * weight
+
+
+def attention(q, k, v, causal=False):
+    out = np.zeros((*q.shape[:3], v.shape[3]))
+    for b, s, n in np.ndindex(q.shape[:3]):
+        seen = np.s_[b, : k.shape[1] - (q.shape[1] - 1 - s) * causal, n * k.shape[2] // q.shape[2]]
+        out[b, s, n] = softmax(k[seen] @ q[b, s, n] / math.sqrt(q.shape[3])) @ v[seen]
+    return out
+
+
+def turned(x, angle, pairs):
+    """As complex numbers."""
+    first, second = pairs
+    product = (x[..., first] + 1j * x[..., second]) * (angle[..., first] * (1 + 1j))
+    out = np.empty_like(x)
+    out[..., first], out[..., second] = product.real, product.imag
+    return out
+
+
+def rotary(x, half, interleaved):
+    full = ops.concat([half[..., None]] * 2, -1) if interleaved else ops.concat([half, half], -1)
+    return ops.rotary_embedding(x, *[full.reshape(3, 8)] * 2, interleaved=interleaved)
+
+
+def heads_first(x):
+    return x.transpose(0, 2, 1, 3)
+
+
+PAIR, CUBE = [(3, 1, 5), (4, 1)], [(3, 4, 6)]
 CASES = [
-    (ops.add, np.add, [(3, 1, 5), (4, 1)]),
+    (ops.add, np.add, PAIR),
     (ops.add, np.add, [(), ()]),
     (ops.add, np.add, [(0, 3), (3,)]),
     (lambda x, y: ops.add(x, y, alpha=1.1), lambda x, y: x + 1.1 * y, [(7,), (2, 7)]),
-    (lambda x: ops.add(2, x, alpha=-1), lambda x: 2 - x, [(9,)]),
+    (lambda x: ops.sub(2, x, alpha=3), lambda x: 2 - 3 * x, [(9,)]),
     (lambda x, y: ops.mul(x.T, y[::-2]), lambda x, y: x.T * y[::-2], [(3, 4), (6,)]),
+    *((getattr(ops, name), getattr(np, name), PAIR) for name in ("maximum", "minimum")),
+    *((getattr(ops, name), getattr(np, name), CUBE) for name in ("abs", "exp", "sin", "cos")),
+    *((getattr(ops, name), getattr(np, name), CUBE) for name in ("tanh", "copy", "transpose")),
+    (ops.div, np.divide, PAIR),
+    (lambda x, y: ops.where(ops.less(x, y), x, 7), lambda x, y: np.where(x < y, x, 7), PAIR),
+    (lambda x: ops.log(ops.abs(x)), lambda x: np.log(abs(x)), CUBE),
+    (lambda x: ops.sqrt(ops.abs(x)), lambda x: abs(x) ** 0.5, CUBE),
+    (lambda x: ops.rsqrt(ops.abs(x)), lambda x: abs(x) ** -0.5, CUBE),
+    (lambda x: ops.scaled_exp(x, 0.5, 1, base=2), lambda x: 2 ** (x / 2 + 1), CUBE),
+    (ops.relu, lambda x: x * (x > 0), CUBE),
+    (ops.sigmoid, lambda x: (1 + np.tanh(x / 2)) / 2, CUBE),
+    (ops.silu, lambda x: x * (1 + np.tanh(x / 2)) / 2, CUBE),
+    (ops.mish, lambda x: x * np.tanh(np.log1p(np.exp(x))), [(2000,)]),
     (ops.gelu, exact_gelu, [(2000,)]),
     (ops.gelu, exact_gelu, [()]),
     (lambda x: ops.gelu(x, approximate="tanh"), tanh_gelu, [(2000,)]),
+    (lambda x: ops.gelu(x, "sigmoid"), lambda x: x * (1 + np.tanh(0.851 * x)) / 2, CUBE),
+    (lambda x: ops.fill(x, 2.5), lambda x: np.full_like(x, 2.5), CUBE),
+    (ops.reduce_sum, np.sum, CUBE),
+    (ops.reduce_sum, np.sum, [(0, 3)]),
+    (lambda x: ops.reduce_sum(x, [0, -1], True), lambda x: x.sum((0, 2), keepdims=True), CUBE),
+    (lambda x: ops.reduce_mean(x, 1), lambda x: x.mean(1), CUBE),
+    (lambda x: ops.reduce_max(x.T, -1), lambda x: x.T.max(-1), CUBE),
+    (ops.softmax, softmax, CUBE),
+    (ops.softmax, softmax, [(3, 0)]),
+    (lambda x: ops.softmax(x, dim=0), lambda x: softmax(x, 0), CUBE),
+    (ops.rms_norm, rms_norm, [(3, 4, 6), (6,)]),
+    (ops.rms_norm, rms_norm, [(0, 6)]),
+    (lambda *x: ops.add_rms_norm(*x)[0], lambda x, r, w: rms_norm(x + r, w), [(2, 6), (2, 6), 6]),
+    (lambda *x: ops.add_rms_norm(*x)[1], np.add, CUBE * 2),
+    (
+        ops.layer_norm,
+        lambda x, w, b: (x - x.mean(-1)[:, None]) / np.sqrt(x.var(-1)[:, None] + 1e-5) * w + b,
+        [(5, 9), 9, 9],
+    ),
+    (lambda x: ops.swiglu(x, 1), lambda x: x[:, :2] / (1 + np.exp(-x[:, :2])) * x[:, 2:], CUBE),
+    (lambda *x: ops.concat(x, 1), lambda *x: np.hstack(x), [(2, 3), (2, 0), (2, 1)]),
+    (lambda x: ops.transpose(x, (1, 0, 2)), lambda x: x.swapaxes(0, 1), CUBE),
+    (ops.attention, attention, [(2, 3, 4, 8), (2, 5, 2, 8), (2, 5, 2, 6)]),
+    (ops.attention, attention, [(0, 3, 4, 8), (0, 5, 2, 8), (0, 5, 2, 6)]),
+    (
+        lambda *x: heads_first(ops.attention(*map(heads_first, x), causal=True, layout="BNSD")),
+        lambda *x: attention(*x, causal=True),
+        [(2, 3, 4, 8), (2, 5, 1, 8), (2, 5, 1, 8)],
+    ),
+    (
+        lambda x, a: rotary(x, a, False),
+        lambda x, a: turned(x, np.tile(a, 2), (np.s_[:4], np.s_[4:])),
+        [(2, 3, 8), (3, 4)],
+    ),
+    (
+        lambda x, a: rotary(x, a, True),
+        lambda x, a: turned(x, a.repeat(2, -1), (np.s_[::2], np.s_[1::2])),
+        [(2, 3, 8), (3, 4)],
+    ),
+    (ops.batch_matmul, np.matmul, [(2, 3, 4), (2, 4, 5)]),
+    (ops.matmul_nz, np.matmul, [(3, 4), (4, 5)]),
+    (lambda a, b, c: ops.matmul(a, b.T, c), lambda a, b, c: a @ b.T + c, [(3, 4), (5, 4), 5]),
     *(
         (ops.matmul, np.matmul, shapes)
         for shapes in (
@@ -54,6 +145,138 @@ def test_values_match_float64(dev, operator, reference, shapes, dtype):
     expected = reference(*(array.astype(np.float64) for array in arrays))
     assert (result.dtype, result.shape) == (dtype, np.shape(expected))
     np.testing.assert_allclose(result.numpy().astype(float), expected, TOLERANCES[dtype], 1e-5)
+
+
+def computed(dev, operator, *arrays, **named):
+    result = operator(*(dev.tensor(a) if isinstance(a, np.ndarray) else a for a in arrays), **named)
+    dev.synchronize()
+    return [each.numpy() for each in result] if isinstance(result, tuple) else result.numpy()
+
+
+@pytest.mark.parametrize(
+    "name", ["equal", "not_equal", "less", "less_equal", "greater", "greater_equal"]
+)
+def test_comparisons(dev, name):
+    x = np.float16([0, 0.1, 0.2, np.nan])
+    for operands in ((x, 0.1), (x[:, None], x), (np.int64([2**53 + 1]), np.int64([2**53]))):
+        found = computed(dev, getattr(ops, name), *operands)
+        assert found.dtype == bool
+        assert np.array_equal(found, getattr(np, name)(*operands))
+
+
+@pytest.mark.parametrize(
+    ("operator", "operands", "dtype", "value"),
+    [
+        (ops.add, (np.float32([1]), np.array([2], ml_dtypes.bfloat16)), "float32", 3),
+        (ops.add, (np.float16([1]), np.array([2], ml_dtypes.bfloat16)), "float32", 3),
+        (ops.mul, (np.int64([3]), np.float16([0.5])), "float16", 1.5),
+        (ops.mul, (np.int32([3]), 0.5), "float32", 1.5),
+        (ops.add, (np.int64([2**60]), 1), "int64", 2**60 + 1),
+        (ops.div, (np.int32([3]), np.int32([2])), "float32", 1.5),
+        (ops.add, (np.float64([1]), 1e-12), "float64", 1 + 1e-12),
+        (ops.div, (np.float32([1]), 0.0), "float32", np.inf),
+        (ops.cast, (np.float32([-2.7]), "int32"), "int32", -2),
+        (ops.cast, (np.array([True]), np.float16), "float16", 1),
+        (ops.reduce_sum, (np.int8([100, 100]),), "int64", 200),
+        (ops.argmax, (np.float16([[1, 5, 5]]), -1), "int64", 1),
+    ],
+)
+def test_result_types(dev, operator, operands, dtype, value):
+    found = computed(dev, operator, *operands)
+    assert (found.dtype, found.item()) == (dtype, value)
+
+
+def test_a_negative_zero_is_not_taken_for_zero(dev):
+    quotients = [computed(dev, ops.div, np.float32([1]), zero).item() for zero in (0.0, -0.0)]
+    assert quotients == [np.inf, -np.inf]
+
+
+def test_gathers(dev):
+    x, rows = np.arange(12, dtype="f2").reshape(4, 3), np.int32([[3, 0], [1, 1]])
+    assert np.array_equal(computed(dev, ops.embedding, x, rows), x[rows])
+    assert np.array_equal(computed(dev, ops.gather, x.T, rows, -1), x.T[:, rows])
+    assert computed(dev, ops.gather_elements, x, rows).tolist() == [[9, 1], [3, 4]]
+    with pytest.raises(npu.TaskError, match="expected indices from 0 to 3, found -1"):
+        computed(dev, ops.embedding, x, rows - 1)
+
+
+@pytest.mark.parametrize(("row", "found"), [(1, []), (2, ["uninitialized"]), (3, ["race"])])
+def test_a_gather_is_judged_by_the_rows_that_it_takes(simulate, row, found):
+    def program(dev):
+        table, rows = dev.empty((4, 8), "f4"), dev.tensor(np.int64([0, row]))
+        ops.fill(table[:2], 1)
+        dev.stream().fill(table[3], 2)
+        ops.gather(table, rows)
+
+    assert [finding.kind for finding in simulate(program).findings] == found
+
+
+def test_quantised_matmul_is_near_the_exact_one(dev):
+    random = np.random.default_rng(0)
+    x, w = random.normal(size=(5, 64)).astype("f2"), random.integers(-127, 128, (64, 7), np.int8)
+    x[0], scale, bias = 0, random.uniform(0.01, 0.02, 7).astype("f4"), np.arange(7, dtype="f4")
+    small, each_row = computed(dev, ops.dynamic_quant, x)
+    assert (small.dtype, abs(small[1:]).max(-1).tolist()) == ("int8", [127] * 4)
+    found = computed(dev, ops.quant_matmul, small, w, scale, each_row, bias, dtype="float32")
+    np.testing.assert_allclose(found, x.astype(float) @ w * scale + bias, atol=0.2)
+    found = computed(dev, ops.quant_matmul, small, w, scale, None, bias.astype("i4"))
+    np.testing.assert_allclose(found, (small.astype(float) @ w + bias) * scale, 1e-3)
+
+
+def test_a_users_operator(simulate):
+    def pooled(problem):
+        x = problem["x"]
+        return Spec((*x.shape[:-1], x.shape[-1] // problem["width"]), x.dtype)
+
+    def pool(x, width=2):
+        return x.reshape(*x.shape[:-1], -1, width).max(-1)
+
+    def program(dev):
+        for plan in (lambda problem: vector_plan(problem, 1), None):
+            found = computed(dev, operator(pooled, plan)(pool), np.float16([1, 5, 3, 2]))
+            assert found.tolist() == [5, 3]
+
+    spans = simulate(program).trace.select(name="pool")
+    assert [span.cost.resource for span in spans] == ["vector", "aicpu"]
+    assert {span.cost.basis for span in spans} == {"uncalibrated"}
+
+
+def test_two_phases(simulate):
+    def program(dev):
+        x = dev.tensor(np.ones(4, "f4"))
+        size, once = ops.add.plan(x, 1)
+        assert (size, dev.query()) == (0, True)
+        y = once.launch()
+        with pytest.raises(npu.ArgumentError, match="a launch has used it up"):
+            once.launch()
+        again = ops.add.plan(y, x, out=y).executor
+        again.set_repeatable()
+        for _ in range(3):
+            again.launch()
+        again.destroy()
+        with pytest.raises(npu.ArgumentError, match="destroyed"):
+            again.launch()
+        dev.synchronize()
+        assert y.numpy().tolist() == [5] * 4
+
+    trace = simulate(program, {"operator_call_ns": 900, "launch_call_ns": 200}).trace
+    calls = [span.duration_ns for span in trace.select(kind="host") if "ops.add" in span.name]
+    assert calls == [700, 200, 700, 200, 200, 200]
+
+
+@pytest.mark.parametrize(("shared", "found"), [(False, []), (True, ["race"])])
+def test_two_streams_cannot_share_a_workspace(simulate, shared, found):
+    def program(dev):
+        x = dev.tensor(np.ones(100_000, "f4"))
+        plans = [ops.reduce_sum.plan(x) for _ in range(2)]
+        size = plans[0].workspace_size
+        with pytest.raises(npu.ArgumentError, match=f"workspace of {size} bytes"):
+            plans[0].executor.launch(dev.empty(size - 1, "uint8"))
+        spaces = [dev.empty(size, "uint8") for _ in range(2)]
+        plans[0].executor.launch(spaces[0], dev.stream())
+        plans[1].executor.launch(spaces[not shared], dev.stream())
+
+    assert [finding.kind for finding in simulate(program).findings] == found
 
 
 def test_out_may_be_an_input_or_a_strided_view(dev):
@@ -83,39 +306,28 @@ def test_matmul_time_by_hand(simulate):
     assert simulate(program).trace.select(name="matmul").busy_ns == round(1000 + 4.096 + 4 + 0.5)
 
 
-# Published durations (docs/model.md gives the sources). They guard the model's scale.
-@pytest.mark.parametrize(
-    ("chip", "operator", "shapes", "dtype", "us"),
-    [
-        ("910B1", ops.add, [(4, 1024, 12288)] * 2, "float16", 237.48),
-        ("910B1", ops.matmul, [(4096, 12288), (12288, 4608)], "float16", 1474.54),
-        ("910B2", ops.gelu, [(4096, 4096)], "bfloat16", 62.32),
-        ("910B2", ops.matmul, [(1, 8192), (8192, 4096)], "float16", 56.59),
-        ("910B4", ops.mul, [(220233216,), (1,)], "float32", 2657.76),
-        ("950PR", ops.gelu, [(8192, 8192)], "float32", 387.265),
-    ],
-)
-def test_times_are_near_published_ones(chip, operator, shapes, dtype, us):
-    with npu.Simulation(chip, values=False) as sim:
-        dev = npu.get_device()
-        tensors = [dev.empty(shape, dtype) for shape in shapes]
-        dev.default_stream.task("write", 0, writes=tensors)
-        operator(*tensors)
-    assert sim.trace.select(kind="kernel").busy_ns / 1000 == pytest.approx(us, rel=0.25)
-
-
 BAD_CALLS = {
     r"broadcast together, found \(2, 3\) and \(3, 2\)": lambda x, dev: ops.add(x, x.T),
     r"found 3 in \(2, 3\) and 2 in \(2, 3\)": lambda x, dev: ops.matmul(x, x),
-    "found a scalar": lambda x, dev: ops.matmul(x, 2),
-    "found float32 and float16": lambda x, dev: ops.mul(x, dev.empty(3, "float16")),
-    "found int32": lambda x, dev: ops.gelu(dev.empty(3, "int32")),
+    "expected b to be a Tensor, found 2": lambda x, dev: ops.matmul(x, 2),
+    "found float32 and float16": lambda x, dev: ops.matmul(x, dev.empty(3, "float16")),
+    "expected floats, found int32": lambda x, dev: ops.softmax(dev.empty(3, "int32")),
     "found ndarray; upload it": lambda x, dev: ops.add(x, np.ones(3)),
     "on device 0, found .* pinned": lambda x, dev: ops.add(x, npu.pinned_empty(3, "float32")),
     r"out to be float32\[2, 3\], found float32\[3\]": lambda x, dev: ops.gelu(x, out=x[0]),
     "plain format": lambda x, dev: ops.gelu(dev.empty(3, "float32", format="fractal_nz")),
-    "alpha: expected a number": lambda x, dev: ops.add(x, x, alpha="2"),
-    "found 'erf'": lambda x, dev: ops.gelu(x, approximate="erf"),
+    "alpha='2': Expected `int": lambda x, dev: ops.add(x, x, alpha="2"),
+    "'erf': expected 'none' or": lambda x, dev: ops.gelu(x, approximate="erf"),
+    "'axis'; it takes x, dim, out and stream": lambda x, dev: ops.softmax(x, axis=0),
+    r"an axis of float32\[2, 3\], found 2": lambda x, dev: ops.reduce_sum(x, 2),
+    "elements to choose from": lambda x, dev: ops.argmax(x[:0]),
+    "condition to be bool": lambda x, dev: ops.where(x, x, x),
+    "300 out of bounds for int8": lambda x, dev: ops.add(dev.empty(3, "int8"), 300),
+    "found only numbers": lambda x, dev: ops.add(1, 2),
+    "indices to be int32 or int64": lambda x, dev: ops.gather(x, x),
+    "weight to have shape": lambda x, dev: ops.rms_norm(x, x),
+    "a list of Tensors": lambda x, dev: ops.concat([]),
+    "the axes BSND": lambda x, dev: ops.attention(x, x, x),
     "expected Stream": lambda x, dev: ops.gelu(x, stream="compute"),
     "largest tile that fits is 8192": lambda x, dev: ops.add(x, x, tiling=ops.Tiling(tile=8193)),
     "buffers: expected 1 or more": lambda x, dev: ops.Tiling(buffers=0),

@@ -69,6 +69,8 @@ EXPECTED = {
     "less": A < B, "less_equal": A <= B, "greater": A > B, "greater_equal": A >= B,
     "equal": A == B, "not_equal": A != B, "select": [4, 0.5, 1, 9],
     "reduce_sum": [14.25], "reduce_max": [9], "reduce_min": [0.25],
+    "tanh": np.tanh(A), "sin": np.sin(A), "cos": np.cos(A), "broadcast": np.full((3, 8), 4),
+    "transpose": np.tile(A, (8, 2)).T,
 }  # fmt: skip
 
 
@@ -76,6 +78,8 @@ EXPECTED = {
 def test_every_vector_instruction(dev, name):
     expected = np.asarray(EXPECTED[name])
     inputs = {1: [B if name in ("abs", "relu", "fill") else A], 2: [A, B], 3: [A > B, A, B]}
+    if name in ("broadcast", "transpose"):
+        inputs[1] = [A[:1, None] if name == "broadcast" else expected.T]
     out = dev.empty(expected.shape, bool if expected.dtype == bool else "f4")
     apply[1](name, out, *map(dev.tensor, inputs[VECTOR[name].operands]))
     np.testing.assert_allclose(result(out), expected, 1e-6)

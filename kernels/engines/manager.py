@@ -1,0 +1,153 @@
+"""A simulation's engines: their life cycle, and which of them runs each operator."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from math import copysign
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ...device.chip import Chip, Factors
+from ...device.cores import Stage
+from ...device.cost import Basis, Cost
+from ...device.errors import ArgumentError, Code, NpuError, expect, whole_number
+from ...device.stages import Pipeline, StagePlan
+from ...device.units import to_ns
+from ...scheduler.host import Host
+from ..operators.problem import Problem, Spec, Tiling
+from .built_in import built_in_engines
+from .contract import Engine, GraphOptimizer, KernelStore
+
+if TYPE_CHECKING:
+    from ..operators.operator import Operator
+
+_TYPICAL = Factors()
+
+
+class Solution(NamedTuple):
+    problem: Problem
+    cost: Cost
+    stages: Callable[[], Iterable[Stage]] | None = None
+    workspace_bytes: int = 0
+
+
+class Engines:
+    def __init__(
+        self, chip: Chip, given: Sequence[Engine], options: Mapping[str, Any],
+        closing: contextlib.ExitStack,
+    ) -> None:  # fmt: skip
+        """Each step of the life cycle is taken by every engine before the next. An engine replaces
+        an earlier one of its name, and among equal costs the one that was passed first wins."""
+        for engine in given:
+            expect(engine, Engine, "engines")
+        by_name = {each.name: each for each in (*built_in_engines(), *_installed())}
+        excluded = options.get("exclude_engines", ())
+        excluded = {excluded} if isinstance(excluded, str) else set(excluded)
+        if unknown := excluded - by_name.keys() - {each.name for each in given}:
+            raise ArgumentError(f"exclude_engines: expected {', '.join(by_name)}, found {unknown}")
+        others = [each for each in by_name.values() if all(each.name != g.name for g in given)]
+        engines = sorted((*given, *others), key=lambda engine: engine.cost)
+        self._chip, self._excluded = chip, excluded
+        self._solve = functools.lru_cache(maxsize=4096, typed=True)(self._solve_anew)
+        self._stores: list[tuple[Engine, KernelStore]] = []
+        self.optimizers: list[GraphOptimizer] = []
+        with contextlib.ExitStack() as undo:
+            # They end in the reverse order of these: stores, optimizers, engines.
+            ends = [undo.enter_context(contextlib.ExitStack()) for _ in range(3)]
+            for engine in engines:
+                _start(engine, engine.name, options, ends[0])
+            stores = [(e, *each) for e in engines for each in e.kernel_stores().items()]
+            optimizers = [(e, *each) for e in engines for each in e.graph_optimizers().items()]
+            for engine, name, store in stores:
+                _start(store, name, options, ends[2])
+                self._stores.append((engine, store))
+            for engine, name, optimizer in optimizers:
+                _start(optimizer, name, options, ends[1])
+                self.optimizers += [optimizer] * (engine.name not in excluded)
+            closing.push(undo.pop_all())
+
+    def solve(
+        self, operator: "Operator[Any]", arguments: dict[str, Any], outputs: tuple[Spec, ...],
+        tiling: Tiling | None,
+    ) -> Solution:  # fmt: skip
+        """`outputs` describes those that the caller has given, if any."""
+        try:
+            hash(values := tuple(arguments.values()))
+        except TypeError as error:
+            raise operator.error(f"expected tensors, numbers, strings or lists ({error})") from None
+        signs = tuple([copysign(1, each) for each in values if type(each) is float])  # of zeros
+        try:
+            return self._solve(operator, outputs, tiling, tuple(arguments), signs, *values)
+        except _Unsupported:
+            raise
+        except ValueError as error:
+            raise operator.error(error) from None
+
+    def _solve_anew(
+        self, operator: "Operator[Any]", outputs: tuple[Spec, ...], tiling: Tiling | None,
+        names: tuple[str, ...], signs: object, *values: Any,
+    ) -> Solution:  # fmt: skip
+        problem = operator.problem(
+            self._chip, dict(zip(names, values, strict=True)), outputs, tiling
+        )
+        reasons = []
+        for engine, store in self._stores:
+            reason = "is excluded" if engine.name in self._excluded else store.refusal(problem)
+            if reason is None:
+                return self._priced(problem, store.plan(problem), f"the {engine.name} engine")
+            reasons.append(f"{engine.name} {reason}")
+        raise _Unsupported(f"no engine runs {problem}: {'; '.join(reasons)}", Code.NOT_SUPPORTED)
+
+    def _priced(self, problem: Problem, plan: StagePlan | Cost | float, source: str) -> Solution:
+        chip, operator = self._chip, problem.operator
+        if isinstance(plan, Cost):
+            return Solution(problem, plan)
+        if not isinstance(plan, StagePlan):
+            return Solution(problem, Cost(to_ns(plan, source), "given"))
+        cores = chip.cube_cores if plan.unit == "cube" else chip.vector_cores
+        whole_number(plan.cores, f"the {plan.unit} cores of its plan", 1, cores)
+        ours = operator.built_in and not problem.tiling and plan is problem.stages
+        factors = chip.operators.get(operator.name) if ours else None
+        basis: Basis = (
+            "uncalibrated" if factors is None else "modelled" if factors.rows else "extrapolated"
+        )
+        pipeline = Pipeline(chip, plan, None if problem.tiling else factors or _TYPICAL)
+        cost = Cost(round(pipeline.ns), basis, plan.unit, plan.cores, pipeline.memory_bytes)
+        return Solution(problem, cost, pipeline.on_all_cores, plan.workspace_bytes)
+
+
+class _Unsupported(ArgumentError):
+    pass
+
+
+def engines_of(host: Host) -> Engines:
+    if host.engines is None:
+        host.admit("an operator")
+        host.engines = Engines(host.chip, *host.plugins, host.closing)
+    engines: Engines = host.engines
+    return engines
+
+
+def _start(part: Any, name: str, options: Mapping[str, Any], ends: contextlib.ExitStack) -> None:
+    try:
+        part.initialize(options)
+    except Exception as error:
+        raise NpuError(f"{name!r} failed to initialize: {error!r}", Code.INTERNAL) from error
+    ends.callback(part.finalize)
+
+
+def _installed() -> list[Engine]:
+    engines = []
+    for entry in _entry_points():
+        try:
+            engines.append(engine := entry.load()())
+            expect(engine, Engine, "what it gives")
+        except Exception as error:
+            raise NpuError(f"the engine {entry.value} failed to load: {error!r}") from error
+    return engines
+
+
+@functools.cache
+def _entry_points() -> Any:
+    from importlib.metadata import entry_points  # which is slow to import
+
+    return entry_points(group="npuloop.engines")

@@ -1,0 +1,1 @@
+"""Operators: how one is declared and launched, and the built-in ones."""

@@ -1,0 +1,178 @@
+"""The two phases of a launch: binding an operator to its tensors, then queuing its task."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+import numpy as np
+
+from ...device.dtypes import Array
+from ...device.errors import ArgumentError, Code, expect
+from ...device.memory import Indexed, View
+from ...scheduler.device import Device
+from ...scheduler.host import exclusive
+from ...scheduler.stream import Stream
+from ...scheduler.task import Task
+from ...scheduler.tensor import Tensor, allocate, view_on
+from ..engines.manager import Solution, engines_of
+from ..placement import choose_device, choose_stream
+from .problem import Problem, Spec, Tiling, of_type, swapped
+
+if TYPE_CHECKING:
+    from .operator import Operator
+
+_Out = Tensor | Sequence[Tensor] | None
+
+
+class Call(NamedTuple):
+    """An operator on addresses, as its task keeps it."""
+
+    problem: Problem
+    inputs: tuple[View, ...]
+    outputs: tuple[View, ...]
+
+    def compute(self) -> None:
+        problem, arrays = self.problem, map(_read_only, self.inputs)
+        with np.errstate(all="ignore"):
+            arguments = swapped(Spec, problem.arguments, lambda _: next(arrays))
+            results = problem.operator.values(problem, arguments)
+            results = results if isinstance(results, tuple) else (results,)
+            for out, result in zip(self.outputs, results, strict=True):
+                out.array(overwrite=True)[...] = result
+
+
+def _read_only(view: View) -> Array:
+    array = view.array()
+    array.flags.writeable = False  # a write to an input would go unchecked
+    return array
+
+
+class Executor:
+    """An operator with its tensors bound. Unless it is made repeatable, one launch uses it up."""
+
+    def __init__(
+        self, operator: "Operator[Any]", arguments: dict[str, Any], out: _Out, device: Device,
+        tiling: Tiling | None,
+    ) -> None:  # fmt: skip
+        self._operator, self._device, self._host = operator, device, device._host
+        self._name = f"ops.{operator.name}"
+        self._inputs: list[Tensor] = of_type(Tensor, arguments)
+        self._outputs = _listed(out)
+        if operator.reads == "nothing" and out is None:
+            self._outputs = self._inputs[:1]
+        for tensor in (*self._inputs, *self._outputs, *of_type(np.ndarray, arguments)):
+            view_on(device, tensor, self._name, pinned=False)
+        if tiling is not None:
+            expect(tiling, Tiling, f"{self._name} tiling")
+        outputs = tuple(map(_spec, self._outputs))
+        specs = swapped(Tensor, arguments, _spec)
+        self._solution: Solution = engines_of(self._host).solve(operator, specs, outputs, tiling)
+        self.workspace_size = self._solution.workspace_bytes
+        self._repeatable, self._spent = False, ""
+
+    @classmethod
+    def at_once(
+        cls, operator: "Operator[Any]", arguments: dict[str, Any], out: _Out,
+        stream: Stream | None, tiling: Tiling | None,
+    ) -> Any:  # fmt: skip
+        """Both phases in one host call, with a workspace of its own."""
+        stream = choose_stream(stream, _tensors(arguments, out), f"ops.{operator.name}")
+        host = stream._host
+        with host.lock:
+            executor = cls(operator, arguments, out, stream.device, tiling)
+            executor._prepare(executor._name, host.chip.operator_call_ns)
+            size = executor.workspace_size
+            workspace = executor._allocate((size,), np.uint8, "workspace") if size else None
+            return executor._queue(workspace, stream)
+
+    @classmethod
+    def planned(
+        cls, operator: "Operator[Any]", arguments: dict[str, Any], out: _Out, tiling: Tiling | None
+    ) -> Self:
+        device = choose_device(_tensors(arguments, out))
+        chip = device._host.chip
+        with device._host.lock:
+            executor = cls(operator, arguments, out, device, tiling)
+            planning_ns = max(chip.operator_call_ns - chip.launch_call_ns, 0)
+            executor._prepare(f"{executor._name}.plan", planning_ns)
+        return executor
+
+    @exclusive
+    def launch(self, workspace: Tensor | None = None, stream: Stream | None = None) -> Any:
+        """Queue the kernel and give its output. The task writes to `workspace` while it runs."""
+        call = f"{self._name} launch"
+        self._check(call)
+        stream = choose_stream(stream, self._outputs, call)
+        view_on(stream.device, self._outputs[0], call)
+        found = view_on(stream.device, workspace, call, False) if workspace is not None else None
+        if self.workspace_size and not (
+            found and found.layout.contiguous and found.nbytes >= self.workspace_size
+        ):
+            raise ArgumentError(
+                f"{call}: expected a contiguous workspace of {self.workspace_size} bytes or more, "
+                f"found {workspace!r}",
+                Code.OPERATOR_PARAM_INVALID,
+            )
+        self._host.call(call, self._host.chip.launch_call_ns)
+        return self._queue(workspace, stream)
+
+    def set_repeatable(self) -> None:
+        """Let it be launched many times. It then keeps its tensors until `destroy`."""
+        self._check("executor.set_repeatable")
+        self._repeatable = True
+
+    def destroy(self) -> None:
+        self._check("executor.destroy")
+        self._spend("it has been destroyed")
+
+    def _prepare(self, call: str, ns: int) -> None:
+        self._host.call(call, ns)
+        if not self._outputs:
+            outputs = self._solution.problem.outputs
+            self._outputs = [self._allocate(spec.shape, spec.dtype, None) for spec in outputs]
+
+    def _allocate(self, shape: tuple[int, ...], dtype: Any, name: str | None) -> Tensor:
+        # No malloc is charged: frameworks draw these from a cache, within the launch.
+        return allocate(self._host, self._device, shape, dtype, name, lambda _: None, patient=True)
+
+    def _queue(self, workspace: Tensor | None, stream: Stream) -> Any:
+        problem, cost, stages, size = self._solution
+        reads = tuple([tensor._view for tensor in self._inputs])
+        writes = tuple([tensor._view for tensor in self._outputs])
+        call = Call(problem, reads, writes)
+        if self._operator.reads == "nothing":
+            reads = ()
+        elif self._operator.reads == "indexed":
+            table, indices = reads
+            axis = problem.arguments.get("dim", 0) % len(table.layout.shape)
+            reads = indices, Indexed(table.buffer, table.dtype, table.layout, axis, indices)
+        if size and workspace is not None:
+            view = workspace._view
+            writes += (view.buffer.bytes(view.layout.offset * view.dtype.stored_bytes, size),)
+        run = call.compute if self._host.values else None
+        name, outputs = self._operator.name, self._outputs
+        stream._worker.submit(
+            Task(name, "kernel", cost, reads, writes, run, stages=stages, call_of=call)
+        )
+        if not self._repeatable:
+            self._spend("a launch has used it up; to launch it again, call set_repeatable() first")
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def _spend(self, why: str) -> None:
+        self._spent, self._inputs, self._outputs = why, [], []
+
+    def _check(self, call: str) -> None:
+        if self._spent:
+            raise ArgumentError(f"{call}: the executor is gone: {self._spent}", Code.INVALID_HANDLE)
+
+
+def _tensors(arguments: dict[str, Any], out: _Out) -> list[Tensor]:
+    return of_type(Tensor, arguments) + _listed(out)
+
+
+def _listed(out: Any) -> list[Tensor]:
+    return list(out) if isinstance(out, tuple | list) else [] if out is None else [out]
+
+
+def _spec(tensor: Tensor) -> Spec:
+    view = tensor._view
+    return Spec(view.layout.shape, view.dtype, view.layout.strides, tensor.format)

@@ -1,0 +1,78 @@
+"""An element-wise numpy function as vector instructions, found by calling it on stand-ins."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
+from ...device.dtypes import DataType
+from ..tile.instructions import VECTOR
+
+_INSTRUCTIONS: dict[Any, str] = {
+    instruction.function: name
+    for name, instruction in VECTOR.items()
+    if isinstance(instruction.function, np.ufunc)
+}
+_COMPOSITES: dict[Any, Callable[..., Any]] = {
+    np.negative: lambda x: x * -1,
+    np.positive: lambda x: x,
+    np.square: lambda x: x * x,
+    np.power: lambda x, n: x * x * x if type(n) is int and n == 3 else NotImplemented,
+    np.clip: lambda x, least, most: np.minimum(np.maximum(x, least), most),
+    np.where: lambda mask, x, y: Value("select", mask, x, y),
+}
+
+
+class Value(NDArrayOperatorsMixin):
+    """The result of an instruction. What the vector unit cannot do raises TypeError."""
+
+    def __init__(self, instruction: str, *operands: Any, dtype: DataType = DataType.FLOAT) -> None:
+        self.instruction, self.operands, self.dtype = instruction, operands, dtype
+        if instruction in VECTOR:
+            self.dtype = DataType.BOOL if VECTOR[instruction].result == "mask" else dtype
+            masks = [isinstance(each, Value) and each.is_mask for each in operands]
+            plain = all(isinstance(each, Value | int | float) for each in operands)
+            if not plain or masks != [instruction == "select", False, False][: len(masks)]:
+                raise TypeError(f"{instruction} has no instruction for these operands")
+
+    @property
+    def is_mask(self) -> bool:
+        return self.dtype is DataType.BOOL
+
+    @property
+    def inputs(self) -> list["Value"]:
+        return [each for each in self.operands if isinstance(each, Value)]
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
+        options.pop("out", None)  # as in `x += 1`, which then binds x to the result
+        if method != "__call__" or options:
+            return NotImplemented
+        if ufunc in _INSTRUCTIONS:
+            plain = (each.item() if isinstance(each, np.generic) else each for each in operands)
+            return Value(_INSTRUCTIONS[ufunc], *plain)
+        return self.__array_function__(ufunc, (), operands, {})
+
+    def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
+        return (
+            _COMPOSITES[function](*args, **options) if function in _COMPOSITES else NotImplemented
+        )
+
+    def __bool__(self) -> bool:
+        raise TypeError("a branch on values has no instruction")
+
+    __hash__ = object.__hash__  # so a dict tells values apart without the == that builds one
+
+
+def in_order(*results: Value) -> list[Value]:
+    """Every value that the results need, each after its operands."""
+    ordered: dict[int, Value] = {}
+    stack = [(value, False) for value in reversed(results)]
+    while stack:
+        value, ready = stack.pop()
+        if ready:
+            ordered.setdefault(id(value), value)
+        elif id(value) not in ordered:
+            stack.append((value, True))
+            stack += [(each, False) for each in reversed(value.inputs)]
+    return list(ordered.values())

@@ -1,0 +1,105 @@
+"""The stage plan of an operator that streams tiles through the vector cores."""
+
+import math
+
+from ...device.dtypes import DataType
+from ...device.stages import StagePlan
+from ...device.units import ceil_div, show_bytes
+from .problem import HALVES, Problem, Spec, Tiling
+
+_TRANSPOSING_PASSES = 16
+
+
+def vector_plan(
+    problem: Problem, passes: float, *, axis: int | None = None, widens: bool = True
+) -> StagePlan:
+    """`passes` counts the operator's one-cycle instructions on each element. It works along whole
+    lines of its first input's `axis`, if one is given. It `widens` half precision to float32."""
+    if axis is None:
+        return streamed(problem, passes, widens=widens)
+    x = problem.inputs[0]
+    axis = problem.axis(axis, x)
+    return along(problem, passes, x.shape[axis], math.prod(x.shape[axis + 1 :]), widens=widens)
+
+
+def along(
+    problem: Problem, passes: float, length: int, inner: int, *, widens: bool = True,
+    setups: float = 0, splits: bool = False,
+) -> StagePlan:  # fmt: skip
+    """Lines of `length` elements that are `inner` apart. If it `splits`, cores can share a line."""
+    x, chip = problem.inputs[0], problem.chip
+    if inner > 1:  # a tile is a strip, one vector wide, of neighbouring lines
+        strip = min(inner, chip.vector_bytes // 4)
+        return streamed(
+            problem, passes, widens=widens, grain=1 if splits else length * strip,
+            bursts=x.size / strip, unaligned=not _in_blocks(problem, inner, x), setups=setups + 1,
+        )  # fmt: skip
+    lines = x.size // max(length, 1)
+    shared = splits and lines < chip.vector_cores and x.nbytes > chip.core_share_bytes * lines
+    return streamed(
+        problem, passes, widens=widens, grain=1 if shared else length,
+        setups=setups,
+        rows=min(lines, x.nbytes / chip.dma_block_bytes),  # lines that share a block go together
+        unaligned=not _in_blocks(problem, length, x),
+        workspace_bytes=shared * lines * chip.vector_cores * chip.dma_block_bytes,
+    )  # fmt: skip
+
+
+def streamed(
+    problem: Problem, passes: float, *, widens: bool = False, grain: int = 1, rows: float = 0,
+    bursts: float = 0, emulated: float = 0, unaligned: bool = False, setups: float = 0,
+    read_bytes: int | None = None, workspace_bytes: int = 0,
+) -> StagePlan:  # fmt: skip
+    """Cores take whole `grain`s of elements. The counts are of the whole operator."""
+    chip, tiling, inputs = problem.chip, problem.tiling or Tiling(), problem.inputs
+    streaming = problem.outputs if read_bytes is not None else (*inputs, *problem.outputs)
+    size = max(spec.size for spec in streaming)
+    casts = sum(spec.dtype in HALVES for spec in streaming) if widens else 0
+    item = max(spec.dtype.stored_bytes for spec in streaming)
+    scattered = 0
+    for spec in streaming:
+        if (row := spec.layout.row) == 1 < spec.size:
+            passes += _TRANSPOSING_PASSES
+            scattered += spec.size * (1 not in spec.layout.strides)
+        elif row < spec.size and row * spec.dtype.stored_bytes < chip.request_bytes:
+            bursts += spec.size / row
+
+    grains = ceil_div(size, max(grain, 1))
+    cores = min(chip.vector_cores, tiling.cores or chip.vector_cores, grains)
+    cores = max(min(cores, ceil_div(size * item, chip.core_share_bytes)), 1)
+    share = min(ceil_div(grains, cores) * grain, size)
+    # Each operand has its buffers, and a float32 scratch tile if it is cast.
+    ub_bytes = sum(tiling.buffers * spec.dtype.stored_bytes for spec in streaming) + 4 * casts
+    tiles = ceil_div(share, _tile(problem, tiling, ub_bytes))
+    part = share / max(tiles * size, 1)
+    vectors = math.ceil(size * part * (4 if casts else min(item, 4)) / chip.vector_bytes)
+    conflicts = len(inputs) == 2  # two sources meet in a bank group
+    read_bytes = sum(spec.nbytes for spec in inputs) if read_bytes is None else read_bytes
+    written_bytes = sum(spec.nbytes for spec in problem.outputs)
+    return StagePlan(
+        unit="vector", cores=cores, tiles=tiles, buffers=tiling.buffers,
+        load_bytes=read_bytes * part, store_bytes=written_bytes * part,
+        cycles=(passes + casts) * (vectors + chip.vector_start_cycles) + conflicts * vectors,
+        read_bytes=read_bytes, written_bytes=written_bytes, workspace_bytes=workspace_bytes,
+        setups=setups, rows=rows * part, bursts=bursts * part, emulated=emulated * part,
+        scattered=scattered * part, unaligned=unaligned,
+    )  # fmt: skip
+
+
+def is_int64(spec: Spec) -> bool:
+    return spec.dtype is DataType.INT64
+
+
+def _in_blocks(problem: Problem, row: int, spec: Spec) -> bool:
+    return row * spec.dtype.stored_bytes % problem.chip.dma_block_bytes == 0
+
+
+def _tile(problem: Problem, tiling: Tiling, ub_bytes_per_element: int) -> int:
+    fits = max(problem.chip.ub_bytes // ub_bytes_per_element, 1)
+    tile = tiling.tile or fits
+    if tile > fits:
+        raise ValueError(
+            f"{tiling} needs {show_bytes(tile * ub_bytes_per_element)} of UB, but a core "
+            f"has {show_bytes(problem.chip.ub_bytes)}; the largest tile that fits is {fits}"
+        )
+    return tile

@@ -1,0 +1,1 @@
+"""Tables of operators: pricing them, and fitting a profile to them."""

@@ -1,0 +1,192 @@
+"""A small transformer that decodes with a KV cache: eagerly, as a graph, and as a fused graph."""
+
+import contextlib
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from rich.console import Console
+
+import npuloop as npu
+from npuloop import ops
+from npuloop.kernels import optimize
+
+from ...device.dtypes import Array
+from ...device.units import show_bytes, show_time
+from ..terminal import table
+from ..timeline import Timeline
+
+
+@dataclass(frozen=True)
+class Config:
+    layers: int
+    width: int
+    heads: int
+    hidden: int
+    vocabulary: int
+    context: int
+    dtype: str
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        layers, width, hidden = self.layers, self.width, self.hidden
+        return {
+            "embedding": (self.vocabulary, width), "head": (width, self.vocabulary),
+            "norms": (2 * layers + 1, width), "qkv": (layers, width, 3 * width),
+            "mix": (layers, width, width), "up": (layers, width, 2 * hidden),
+            "down": (layers, hidden, width), "angles": (2, self.context, width // self.heads),
+        }  # fmt: skip
+
+
+TINY = Config(2, 64, 4, 128, 96, 16, "float32")
+LARGE = Config(32, 4096, 32, 11008, 32000, 1024, "float16")
+PROMPT, STEPS = 7, 12
+
+
+def random_weights(config: Config) -> dict[str, Array]:
+    random = np.random.default_rng(0)
+    weights = {
+        name: random.normal(0, 2 / shape[-2] ** 0.5, shape)
+        for name, shape in config.shapes().items()
+    }
+    half = config.width // config.heads // 2
+    turns = np.tile(np.outer(np.arange(config.context), 10_000 ** (-np.arange(half) / half)), 2)
+    weights["angles"] = np.stack([np.cos(turns), np.sin(turns)])
+    return {name: array.astype(config.dtype) for name, array in weights.items()}
+
+
+class Model:
+    def __init__(self, config: Config, weights: dict[str, Array]) -> None:
+        dev, self.config = npu.get_device(), config
+        self.stream = dev.stream("decode")
+        self.weights = {name: dev.tensor(array, name) for name, array in weights.items()}
+        self.token, self.position = (dev.tensor(np.array([n])) for n in (PROMPT, 0))
+        head = config.heads, config.width // config.heads
+        self.cache = dev.empty((config.layers, 2, 1, config.context, *head), config.dtype, "cache")
+        self.stream.fill(self.cache, 0)
+        self.qkv = dev.empty((3, 1, 1, *head), config.dtype, "qkv")
+        self.attended = dev.empty((1, 1, *head), config.dtype, "attended")
+        self.logits = dev.empty((1, config.vocabulary), config.dtype, "logits")
+        self.groups: list[Any] = []
+
+    def step(self, position: int, capturing: bool = False) -> None:
+        """Queue the making of the next token, from the last one."""
+        s, w, qkv, hidden = self.stream, self.weights, self.qkv, self.config.hidden
+        x = ops.embedding(w["embedding"], self.token, stream=s)
+        angles = ops.gather(w["angles"], self.position, dim=1, stream=s)
+        normed = ops.rms_norm(x, w["norms"][0], stream=s)
+        for layer in range(self.config.layers):
+            ops.matmul(normed, w["qkv"][layer], out=qkv.reshape(1, -1), stream=s)
+            ops.rotary_embedding(qkv[:2], angles[0], angles[1], out=qkv[:2], stream=s)
+            with s.task_group() if capturing else contextlib.nullcontext() as group:
+                self.attend(layer, position)
+            self.groups += [group] * capturing
+            mixed = ops.matmul(self.attended.reshape(1, -1), w["mix"][layer], stream=s)
+            normed, x = ops.add_rms_norm(mixed, x, w["norms"][2 * layer + 1], stream=s)
+            up = ops.matmul(normed, w["up"][layer], stream=s)
+            gated = ops.mul(ops.silu(up[:, :hidden], stream=s), up[:, hidden:], stream=s)
+            down = ops.matmul(gated, w["down"][layer], stream=s)
+            normed, x = ops.add_rms_norm(down, x, w["norms"][2 * layer + 2], stream=s)
+        ops.matmul(normed, w["head"], out=self.logits, stream=s)
+        ops.argmax(self.logits, -1, out=self.token, stream=s)
+        ops.add(self.position, 1, out=self.position, stream=s)
+
+    def attend(self, layer: int, position: int) -> None:
+        """The only part whose addresses and shapes change from token to token."""
+        s, cache = self.stream, self.cache[layer, :, :, : position + 1]
+        ops.copy(self.qkv[1:], out=cache[:, :, position:], stream=s)
+        ops.attention(self.qkv[0], cache[0], cache[1], out=self.attended, stream=s)
+
+
+async def decode(
+    config: Config, weights: dict[str, Array], positions: range, mode: str
+) -> tuple[list[int], Array]:
+    """The tokens, and the logits of the last."""
+    model, tokens = Model(config, weights), []
+    stream = model.stream
+    if mode != "eager":
+        with stream.capture() as graph:
+            model.step(0, capturing=True)
+    if mode == "fused graph":
+        optimize(graph)
+    await stream
+    for position in positions:
+        with npu.annotate("token"):
+            if mode == "eager":
+                model.step(position)
+            else:
+                for layer, group in enumerate(model.groups):
+                    with stream.update(group):
+                        model.attend(layer, position)
+                stream.replay(graph)
+            tokens.append(int((await stream.download(model.token))[0]))
+    return tokens, await stream.download(model.logits)
+
+
+def reference(config: Config, weights: dict[str, Array], steps: int) -> tuple[list[int], Array]:
+    """The same in numpy and float64, with no cache: each step goes over the whole sequence."""
+    w, tokens = {name: array.astype(np.float64) for name, array in weights.items()}, [PROMPT]
+
+    def norm(x: Array, number: int) -> Any:
+        return x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-6) * w["norms"][number]
+
+    for length in range(1, steps + 1):
+        x, (cos, sin) = w["embedding"][tokens], w["angles"][:, :length]
+        for layer in range(config.layers):
+            qkv = (norm(x, 2 * layer) @ w["qkv"][layer]).reshape(length, 3, config.heads, -1)
+            q, k, v = qkv.transpose(1, 2, 0, 3)
+            signs = np.repeat([-1, 1], q.shape[-1] // 2)
+            q, k = (t * cos + np.roll(t, t.shape[-1] // 2, -1) * signs * sin for t in (q, k))
+            scores = np.exp(q @ k.swapaxes(1, 2) / q.shape[-1] ** 0.5) * np.tri(length)
+            attended = scores / scores.sum(-1, keepdims=True) @ v
+            x = x + attended.swapaxes(0, 1).reshape(length, -1) @ w["mix"][layer]
+            gate, up = np.split(norm(x, 2 * layer + 1) @ w["up"][layer], 2, -1)
+            x = x + (gate / (1 + np.exp(-gate)) * up) @ w["down"][layer]
+        logits = norm(x[-1:], -1) @ w["head"]
+        tokens.append(int(logits.argmax()))
+    return tokens[1:], logits
+
+
+def large_step(mode: str, **options: Any) -> npu.Simulation:
+    """With no values, the weights need only have shapes."""
+    zero = np.zeros((), LARGE.dtype)
+    weights = {name: np.broadcast_to(zero, shape) for name, shape in LARGE.shapes().items()}
+    sim = npu.Simulation(values=False, **options)
+    sim.run(decode, LARGE, weights, range(LARGE.context - 1, LARGE.context), mode)
+    return sim
+
+
+def show(console: Console, options: dict[str, Any]) -> npu.Trace:
+    weights, grid = (
+        random_weights(TINY),
+        table("model", "run as", ">a token", ">kernels", ">memory"),
+    )
+    tokens, logits = reference(TINY, weights, STEPS)
+
+    def report(config: Config, mode: str, sim: npu.Simulation) -> npu.Trace:
+        last = sim.trace.select(name="token")[-1]
+        step = sim.trace._of(
+            [s for s in sim.trace.spans if last.start_ns <= s.start_ns < last.end_ns]
+        )
+        grid.add_row(
+            f"{config.layers} layers, {config.width} wide", mode, show_time(last.duration_ns),
+            str(len(step.select(kind="kernel"))), show_bytes(sim._host.heap.peak),
+        )  # fmt: skip
+        return step
+
+    steps = {}
+    for mode in ("eager", "graph", "fused graph"):
+        sim = npu.Simulation(**options)
+        found, last_logits = sim.run(decode, TINY, weights, range(STEPS), mode)
+        if found != tokens or not np.allclose(last_logits, logits, atol=1e-3):
+            raise npu.NpuError(f"the {mode} run differs from numpy: {found} against {tokens}")
+        steps[mode] = report(TINY, mode, sim)
+    for mode in ("eager", "graph"):
+        report(LARGE, mode, large_step(mode, **options))
+    for mode in ("eager", "fused graph"):
+        console.rule(f"One token of the small model: {mode}", align="left")
+        console.print(Timeline(steps[mode], steps["eager"].duration_ns), "")
+    console.print(grid, "", sep="\n")
+    console.print(f"Each run of the small model gives numpy's tokens: {' '.join(map(str, tokens))}")
+    console.print("The large one is the same code with values=False. It waits for memory, not")
+    console.print("for the host, so a graph gains it nothing. All times are simulated.")
+    return sim.trace
