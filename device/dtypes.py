@@ -1,19 +1,16 @@
 """The vendor's element types and memory formats."""
 
+import functools
 import importlib.util
 from enum import Enum, IntEnum
 from typing import Any, Self
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 from .errors import ArgumentError, Code
 
 Array = NDArray[Any]
-
-# From the `hifloat8` extra, if it is installed.
-_hifloat8 = importlib.util.find_spec("en_dtypes") and importlib.import_module("en_dtypes").hifloat8
 
 
 class DataType(Enum):
@@ -23,58 +20,73 @@ class DataType(Enum):
     """What the vendor's `aclDataTypeSize` gives, which overstates sub-byte types."""
     bits: int
     """The true width of an element."""
-    numpy: np.dtype[Any] | None
-    stored: np.dtype[Any]
-    """How elements lie in host RAM. Sub-byte ones are kept a byte each, though accounted packed."""
     stored_bytes: int
+    _label: str | None
 
-    def __new__(cls, number: Any, size: int = 0, bits: int = 0, numpy: Any = None) -> Self:
+    def __new__(cls, number: Any, size: int = 0, bits: int = 0, label: str | None = None) -> Self:
         member = object.__new__(cls)
-        member._value_ = number
-        member.size, member.bits = size, bits
-        member.numpy = None if numpy is None else np.dtype(numpy)
-        member.stored = np.dtype(numpy or np.uint8)
-        member.stored_bytes = member.stored.itemsize
+        member._value_, member._label = number, label
+        member.size, member.bits, member.stored_bytes = size, bits, max(bits // 8, 1)
         return member
 
     UNDEFINED = -1, 0, 0, None
-    FLOAT = 0, 4, 32, np.float32
-    FLOAT16 = 1, 2, 16, np.float16
-    INT8 = 2, 1, 8, np.int8
-    INT32 = 3, 4, 32, np.int32
-    UINT8 = 4, 1, 8, np.uint8
-    INT16 = 6, 2, 16, np.int16
-    UINT16 = 7, 2, 16, np.uint16
-    UINT32 = 8, 4, 32, np.uint32
-    INT64 = 9, 8, 64, np.int64
-    UINT64 = 10, 8, 64, np.uint64
-    DOUBLE = 11, 8, 64, np.float64
-    BOOL = 12, 1, 8, np.bool_
+    FLOAT = 0, 4, 32, "float32"
+    FLOAT16 = 1, 2, 16, "float16"
+    INT8 = 2, 1, 8, "int8"
+    INT32 = 3, 4, 32, "int32"
+    UINT8 = 4, 1, 8, "uint8"
+    INT16 = 6, 2, 16, "int16"
+    UINT16 = 7, 2, 16, "uint16"
+    UINT32 = 8, 4, 32, "uint32"
+    INT64 = 9, 8, 64, "int64"
+    UINT64 = 10, 8, 64, "uint64"
+    DOUBLE = 11, 8, 64, "float64"
+    BOOL = 12, 1, 8, "bool"
     STRING = 13, 0, 0, None
-    COMPLEX64 = 16, 8, 64, np.complex64
-    COMPLEX128 = 17, 16, 128, np.complex128
-    BF16 = 27, 2, 16, ml_dtypes.bfloat16
-    INT4 = 29, 1, 4, ml_dtypes.int4
-    UINT1 = 30, 1, 1, ml_dtypes.uint1
-    COMPLEX32 = 33, 4, 32, ml_dtypes.complex32
-    HIFLOAT8 = 34, 1, 8, _hifloat8
-    FLOAT8_E5M2 = 35, 1, 8, ml_dtypes.float8_e5m2
-    FLOAT8_E4M3FN = 36, 1, 8, ml_dtypes.float8_e4m3fn
-    FLOAT8_E8M0 = 37, 1, 8, ml_dtypes.float8_e8m0fnu
-    FLOAT6_E3M2 = 38, 8, 6, ml_dtypes.float6_e3m2fn
-    FLOAT6_E2M3 = 39, 8, 6, ml_dtypes.float6_e2m3fn
-    FLOAT4_E2M1 = 40, 8, 4, ml_dtypes.float4_e2m1fn
+    COMPLEX64 = 16, 8, 64, "complex64"
+    COMPLEX128 = 17, 16, 128, "complex128"
+    BF16 = 27, 2, 16, "bfloat16"
+    INT4 = 29, 1, 4, "int4"
+    UINT1 = 30, 1, 1, "uint1"
+    COMPLEX32 = 33, 4, 32, "complex32"
+    HIFLOAT8 = 34, 1, 8, "hifloat8"
+    FLOAT8_E5M2 = 35, 1, 8, "float8_e5m2"
+    FLOAT8_E4M3FN = 36, 1, 8, "float8_e4m3fn"
+    FLOAT8_E8M0 = 37, 1, 8, "float8_e8m0fnu"
+    FLOAT6_E3M2 = 38, 8, 6, "float6_e3m2fn"
+    FLOAT6_E2M3 = 39, 8, 6, "float6_e2m3fn"
+    FLOAT4_E2M1 = 40, 8, 4, "float4_e2m1fn"
     FLOAT4_E1M2 = 41, 8, 4, None
 
     __hash__ = object.__hash__  # Enum's own is written in Python, and types key the plan caches
 
+    @functools.cached_property
+    def numpy(self) -> np.dtype[Any] | None:
+        """ml_dtypes takes longer to import than all the rest, so it waits until it is needed."""
+        if self._label is None or self._label in np.sctypeDict:
+            return np.dtype(self._label) if self._label else None
+        module = "en_dtypes" if self is DataType.HIFLOAT8 else "ml_dtypes"  # the first is an extra
+        if not importlib.util.find_spec(module):
+            return None
+        found: np.dtype[Any] = np.dtype(getattr(importlib.import_module(module), self._label))
+        return found
+
+    @functools.cached_property
+    def stored(self) -> np.dtype[Any]:
+        """How elements lie in host RAM. Sub-byte ones take a byte each, but are counted packed."""
+        return np.dtype(np.uint8) if self.numpy is None else self.numpy
+
     @classmethod
     def _missing_(cls, value: Any) -> "DataType":
-        if isinstance(value, str) and value.upper() in cls.__members__:
-            return cls[value.upper()]
+        if isinstance(value, str) and (found := cls.__members__.get(value.upper())):
+            return found
         try:
             if value is not None:  # which numpy would take for float64
-                return _BY_NUMPY[np.dtype(value).newbyteorder("=")]
+                return (
+                    _BY_LABEL[value]
+                    if isinstance(value, str) and value in _BY_LABEL
+                    else _of(np.dtype(value))
+                )
         except (TypeError, ValueError, KeyError):
             pass
         raise ArgumentError(
@@ -83,10 +95,15 @@ class DataType(Enum):
         )
 
     def __str__(self) -> str:
-        return self.name.lower() if self.numpy is None else self.numpy.name
+        return self._label or self.name.lower()
 
 
-_BY_NUMPY = {member.numpy: member for member in DataType if member.numpy is not None}
+_BY_LABEL = {str(member): member for member in DataType}
+
+
+@functools.cache
+def _of(dtype: np.dtype[Any]) -> DataType:
+    return _BY_LABEL[dtype.name]
 
 
 def fixed_width(dtype: Any) -> DataType:

@@ -64,6 +64,9 @@ class View(Struct, frozen=True, gc=False):
         start, stop, run, repeats, period = pattern(layout.shape, layout.strides, item, item)
         return Footprint(offset + start, offset + stop, run, repeats, period)
 
+    def overlaps(self, other: "View") -> bool:
+        return self.buffer is other.buffer and self.footprint().overlaps(other.footprint())
+
     def array(self, overwrite: bool = False) -> Array:
         """The live elements. `overwrite` promises to write them all, which saves poisoning them."""
         buffer, layout, dtype = self.buffer, self.layout, self.dtype.stored

@@ -12,6 +12,7 @@ from ...device.cost import Basis, Cost
 from ...device.errors import ArgumentError, Code, NpuError, expect, whole_number
 from ...device.stages import Pipeline, StagePlan
 from ...device.units import to_ns
+from ...scheduler.check.findings import to_kinds
 from ...scheduler.host import Host
 from ..operators.problem import Problem, Spec, Tiling
 from .built_in import built_in_engines
@@ -40,10 +41,8 @@ class Engines:
         for engine in given:
             expect(engine, Engine, "engines")
         by_name = {each.name: each for each in (*built_in_engines(), *_installed())}
-        excluded = options.get("exclude_engines", ())
-        excluded = {excluded} if isinstance(excluded, str) else set(excluded)
-        if unknown := excluded - by_name.keys() - {each.name for each in given}:
-            raise ArgumentError(f"exclude_engines: expected {', '.join(by_name)}, found {unknown}")
+        names = [*by_name, *(each.name for each in given)]
+        excluded = to_kinds(options.get("exclude_engines") or (), names, "exclude_engines")
         others = [each for each in by_name.values() if all(each.name != g.name for g in given)]
         engines = sorted((*given, *others), key=lambda engine: engine.cost)
         self._chip, self._excluded = chip, excluded
@@ -77,9 +76,9 @@ class Engines:
         signs = tuple([copysign(1, each) for each in values if type(each) is float])  # of zeros
         try:
             return self._solve(operator, outputs, tiling, tuple(arguments), signs, *values)
-        except _Unsupported:
-            raise
         except ValueError as error:
+            if getattr(error, "code", None) == Code.NOT_SUPPORTED:
+                raise
             raise operator.error(error) from None
 
     def _solve_anew(
@@ -95,7 +94,7 @@ class Engines:
             if reason is None:
                 return self._priced(problem, store.plan(problem), f"the {engine.name} engine")
             reasons.append(f"{engine.name} {reason}")
-        raise _Unsupported(f"no engine runs {problem}: {'; '.join(reasons)}", Code.NOT_SUPPORTED)
+        raise ArgumentError(f"no engine runs {problem}: {'; '.join(reasons)}", Code.NOT_SUPPORTED)
 
     def _priced(self, problem: Problem, plan: StagePlan | Cost | float, source: str) -> Solution:
         chip, operator = self._chip, problem.operator
@@ -113,10 +112,6 @@ class Engines:
         pipeline = Pipeline(chip, plan, None if problem.tiling else factors or _TYPICAL)
         cost = Cost(round(pipeline.ns), basis, plan.unit, plan.cores, pipeline.memory_bytes)
         return Solution(problem, cost, pipeline.on_all_cores, plan.workspace_bytes)
-
-
-class _Unsupported(ArgumentError):
-    pass
 
 
 def engines_of(host: Host) -> Engines:

@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from ...device.dtypes import DataType
-from ...device.memory import View
 from ..engines.contract import GraphOptimizer
 from ..operators.matmul import matmul
 from ..operators.problem import FLOATS
@@ -68,7 +67,7 @@ def _can_follow(node: GraphNode, run: Sequence[GraphNode]) -> bool:
     touched = written | {tensor._view for each in nodes for tensor in each.inputs}
     pairs = itertools.product(written, touched)
     alike = node._node.task.allowed == first._node.task.allowed
-    return alike and all(one == other or _apart(one, other) for one, other in pairs)
+    return alike and all(one == other or not one.overlaps(other) for one, other in pairs)
 
 
 def _leads(head: GraphNode, run: list[GraphNode]) -> bool:
@@ -80,7 +79,7 @@ def _leads(head: GraphNode, run: list[GraphNode]) -> bool:
     written = [tensor._view for node in (head, *run) for tensor in node.outputs]
     return (
         any(tensor._view == written[0] for node in run for tensor in node.inputs)
-        and all(_apart(tensor._view, view) for tensor in head.inputs for view in written)
+        and not any(tensor._view.overlaps(view) for tensor in head.inputs for view in written)
         and all(tensor.format.name == "ND" for tensor in head.problem.inputs)
         and _can_follow(run[-1], [_output_only(head), *run[:-1]])
     )
@@ -88,7 +87,3 @@ def _leads(head: GraphNode, run: list[GraphNode]) -> bool:
 
 def _output_only(node: GraphNode) -> GraphNode:
     return GraphNode(node.name, node.problem, (), node.outputs, node.duration_ns, node._node)
-
-
-def _apart(one: View, other: View) -> bool:
-    return one.buffer is not other.buffer or not one.footprint().overlaps(other.footprint())

@@ -1,5 +1,6 @@
 """The built-in element-wise operators."""
 
+import functools
 import math
 from typing import Any, Literal
 
@@ -7,9 +8,10 @@ import numpy as np
 
 from ...device.dtypes import Array, DataType
 from .operator import Operand
-from .pointwise import elementwise
+from .pointwise import Elementwise, elementwise
 
-_floating, _comparison = elementwise(result="float"), elementwise(result="bool")
+_floating = functools.partial(Elementwise, result="float")
+_comparison = functools.partial(Elementwise, result="bool")
 
 
 @elementwise

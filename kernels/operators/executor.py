@@ -1,5 +1,6 @@
 """The two phases of a launch: binding an operator to its tensors, then queuing its task."""
 
+import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
@@ -37,6 +38,13 @@ class Call(NamedTuple):
             results = problem.operator.values(problem, arguments)
             results = results if isinstance(results, tuple) else (results,)
             for out, result in zip(self.outputs, results, strict=True):
+                if not problem.operator.built_in and (
+                    result is None or np.shape(result) != out.layout.shape
+                ):
+                    found = None if result is None else np.shape(result)
+                    raise ValueError(
+                        f"expected it to return shape {out.layout.shape}, found {found}"
+                    )
                 out.array(overwrite=True)[...] = result
 
 
@@ -63,6 +71,8 @@ class Executor:
             view_on(device, tensor, self._name, pinned=False)
         if tiling is not None:
             expect(tiling, Tiling, f"{self._name} tiling")
+        if any(_overlap(*pair) for pair in itertools.combinations(self._outputs, 2)):
+            raise operator.error("expected each output to have its own memory")
         outputs = tuple(map(_spec, self._outputs))
         specs = swapped(Tensor, arguments, _spec)
         self._solution: Solution = engines_of(self._host).solve(operator, specs, outputs, tiling)
@@ -112,6 +122,10 @@ class Executor:
                 f"found {workspace!r}",
                 Code.OPERATOR_PARAM_INVALID,
             )
+        if workspace is not None and any(
+            _overlap(workspace, t) for t in self._inputs + self._outputs
+        ):
+            raise self._operator.error(f"expected a workspace of its own, found {workspace!r}")
         self._host.call(call, self._host.chip.launch_call_ns)
         return self._queue(workspace, stream)
 
@@ -171,6 +185,10 @@ def _tensors(arguments: dict[str, Any], out: _Out) -> list[Tensor]:
 
 def _listed(out: Any) -> list[Tensor]:
     return list(out) if isinstance(out, tuple | list) else [] if out is None else [out]
+
+
+def _overlap(one: Tensor, other: Tensor) -> bool:
+    return one._view.overlaps(other._view)
 
 
 def _spec(tensor: Tensor) -> Spec:

@@ -1,10 +1,13 @@
 """Operators that npuloop knows only by name."""
 
+from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 from ...device.errors import expect
 from ...scheduler.tensor import Tensor
-from .operator import Operator
+from .operator import Operator, plain
 from .problem import Problem, Spec
 
 
@@ -22,8 +25,12 @@ def named(name: str) -> Operator[Tensor]:
 class _Named(Operator[Tensor]):
     opaque = True
 
+    def bind(self, args: Sequence[Any], named: dict[str, Any]) -> dict[str, Any]:
+        """It takes any attributes, for an engine to read."""
+        return super().bind(args, {}) | {name: plain(value) for name, value in named.items()}
+
     def values(self, problem: Problem, arguments: dict[str, Any]) -> Any:
-        return (0,) * len(problem.outputs)
+        return tuple(np.broadcast_to(0, spec.shape) for spec in problem.outputs)
 
 
 def _no_rule(problem: Problem) -> tuple[Spec, ...]:

@@ -74,7 +74,7 @@ class Operator(Generic[_Result]):
             expected = ", ".join(self.__signature__.parameters)
             raise self.error(f"{error}; it takes {expected}, out and stream") from None
         bound.apply_defaults()
-        return {name: _plain(value) for name, value in bound.arguments.items()}
+        return {name: plain(value) for name, value in bound.arguments.items()}
 
     def problem(
         self, chip: Chip, arguments: dict[str, Any], given: tuple[Spec, ...], tiling: Tiling | None
@@ -133,9 +133,9 @@ def mover(rule: Rule, plan: Planner, reads: Reads = "all") -> _Declare[Tensor]:
     return functools.partial(Operator, rule=rule, plan=plan, moves=True, reads=reads)
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     if type(value) is list or type(value) is tuple:
-        return tuple(map(_plain, value))
+        return tuple(map(plain, value))
     return value.item() if isinstance(value, np.generic) else value
 
 

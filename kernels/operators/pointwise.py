@@ -1,8 +1,7 @@
 """Declaring an element-wise operator, whose numpy function also gives its instructions."""
 
-import functools
 from collections.abc import Callable
-from typing import Any, Literal, overload
+from typing import Any, Literal
 
 import numpy as np
 
@@ -12,10 +11,21 @@ from ...scheduler.tensor import Tensor
 from ..tile.instructions import VECTOR
 from .expression import Value, in_order
 from .operator import Operator
-from .problem import HALVES, Problem, Spec, broadcast, is_inexact, promoted, swapped, widened
+from .problem import (
+    HALVES,
+    Problem,
+    Spec,
+    broadcast,
+    is_inexact,
+    of_type,
+    promoted,
+    swapped,
+    widened,
+)
 from .vector_plan import is_int64, streamed
 
 Result = Literal["promoted", "float", "bool"]
+"""A "float" takes integers as float32, and a "bool" compares."""
 _UNKNOWN_PASSES = 20
 
 
@@ -23,10 +33,6 @@ class Elementwise(Operator[Tensor]):
     """An argument named `condition` is a mask, and one named `dtype` is the result's."""
 
     def __init__(self, function: Callable[..., Any], result: Result) -> None:
-        if result not in ("promoted", "float", "bool"):
-            raise ValueError(
-                f'elementwise: expected "promoted", "float" or "bool", found {result!r}'
-            )
         super().__init__(function, self._rule, self._plan)
         self._result = result
 
@@ -68,12 +74,20 @@ class Elementwise(Operator[Tensor]):
         mask = problem.arguments.get("condition")
         if isinstance(mask, Spec) and mask.dtype is not DataType.BOOL:
             raise ValueError(f"expected condition to be bool, found {mask}")
-        dtype = DataType.BOOL if self._result == "bool" else self._operand_type(problem)
+        dtype = self._operand_type(problem)
         try:  # what numpy refuses is refused now, and not when the task runs
             with np.errstate(all="ignore"):
-                self.values(problem, swapped(Spec, problem.arguments, _sample))
+                sample = self.values(problem, swapped(Spec, problem.arguments, _sample))
+            if self._result != "bool":  # which numpy.where would wrap round
+                np.array(of_type(int, problem.arguments), dtype.stored)
         except (TypeError, OverflowError) as error:
             raise ValueError(f"cannot take {', '.join(map(str, inputs))}: {error}") from None
+        if (kind := np.asarray(sample).dtype.kind) == "O":
+            raise ValueError(f"expected its function to return an array, found {sample!r}")
+        if kind == "b":
+            dtype = DataType.BOOL
+        elif kind == "f" and "float" not in str(dtype):  # as a quotient of integers is
+            dtype = DataType.DOUBLE if dtype is DataType.COMPLEX128 else DataType.FLOAT
         shape = broadcast(*(spec.shape for spec in inputs))
         return Spec(shape, problem.arguments.get("dtype", dtype))
 
@@ -110,15 +124,7 @@ def _sample(spec: Spec) -> Array:
     return np.ones(1, spec.dtype.stored)
 
 
-@overload
-def elementwise(function: Callable[..., Any], /) -> Operator[Tensor]: ...
-@overload
-def elementwise(*, result: Result) -> Callable[[Callable[..., Any]], Operator[Tensor]]: ...
-def elementwise(
-    function: Callable[..., Any] | None = None, /, *, result: Result = "promoted"
-) -> Any:
-    """Make a numpy function into an operator whose operands broadcast. Its `result` has their
-    promoted dtype, or is a "float" even for integers, or is "bool"."""
-    if function is None:
-        return functools.partial(Elementwise, result=result)
-    return Elementwise(function, result)
+def elementwise(function: Callable[..., Any]) -> Operator[Tensor]:
+    """Make a numpy function into an operator whose operands broadcast. The function must depend on
+    its arguments alone, since it is also called on samples and on stand-ins."""
+    return Elementwise(function, "promoted")

@@ -47,7 +47,7 @@ class Spec(Struct, frozen=True):
         return f"{self.dtype}{list(self.shape)}"
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Tiling:
     """Prices an operator as a plain tile kernel with this layout. It never changes the values."""
 
@@ -131,7 +131,7 @@ def is_inexact(dtype: DataType) -> bool:
 
 
 def promoted(*specs: Spec) -> DataType:
-    """As in torch: a float wins over any integer, and two kinds of half meet in float32."""
+    """A float wins over any integer, and two kinds of half meet in float32."""
     dtypes = {spec.dtype for spec in specs}
     dtypes = set(filter(is_inexact, dtypes)) or dtypes
     if len(dtypes) == 1:

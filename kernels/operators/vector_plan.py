@@ -30,9 +30,11 @@ def along(
     x, chip = problem.inputs[0], problem.chip
     if inner > 1:  # a tile is a strip, one vector wide, of neighbouring lines
         strip = min(inner, chip.vector_bytes // 4)
+        shared = splits or x.size < length * strip * chip.vector_cores
         return streamed(
-            problem, passes, widens=widens, grain=1 if splits else length * strip,
-            bursts=x.size / strip, unaligned=not _in_blocks(problem, inner, x), setups=setups + 1,
+            problem, passes, widens=widens, grain=1 if shared else length * strip,
+            unaligned=not _in_blocks(problem, inner, x), setups=setups + 1,
+            bursts=0 if splits or strip == inner else x.size / strip,  # else it takes whole rows
         )  # fmt: skip
     lines = x.size // max(length, 1)
     shared = splits and lines < chip.vector_cores and x.nbytes > chip.core_share_bytes * lines

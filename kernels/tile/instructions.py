@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from ...device.chip import Chip
@@ -112,6 +111,8 @@ def cast(values: Array, target: np.dtype[Any], mode: str) -> Array:
         )
     if mode in ("none", "rint") and target != values.dtype:
         return values.astype(target)
+    import ml_dtypes  # which is slow to import
+
     exact, info = values.astype(np.float64), ml_dtypes.finfo(target)  # type: ignore[no-untyped-call]
     exponents = np.maximum(np.frexp(exact)[1] - 1, info.minexp) - info.nmant
     spacing = 1.0 if target == values.dtype else np.ldexp(1.0, exponents)

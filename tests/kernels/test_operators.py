@@ -6,7 +6,7 @@ import pytest
 
 import npuloop as npu
 from npuloop import ops
-from npuloop.kernels import Spec, operator, vector_plan
+from npuloop.kernels import Spec, elementwise, operator, vector_plan
 
 TOLERANCES = {np.float32: 1e-5, np.float16: 1e-3, ml_dtypes.bfloat16: 8e-3}
 
@@ -241,6 +241,14 @@ def test_a_users_operator(simulate):
     assert {span.cost.basis for span in spans} == {"uncalibrated"}
 
 
+def test_a_users_function_gives_the_dtype_and_must_give_the_shape(dev):
+    x = np.int32([1, 3])
+    assert computed(dev, elementwise(lambda x: x / 2), x).tolist() == [0.5, 1.5]
+    assert computed(dev, elementwise(lambda x: x > 2), x).dtype == bool
+    with pytest.raises(npu.TaskError, match=r"return shape \(2,\), found \(\)"):
+        computed(dev, operator(lambda problem: problem["x"])(lambda x: x.sum()), x)
+
+
 def test_two_phases(simulate):
     def program(dev):
         x = dev.tensor(np.ones(4, "f4"))
@@ -323,6 +331,10 @@ BAD_CALLS = {
     "elements to choose from": lambda x, dev: ops.argmax(x[:0]),
     "condition to be bool": lambda x, dev: ops.where(x, x, x),
     "300 out of bounds for int8": lambda x, dev: ops.add(dev.empty(3, "int8"), 300),
+    "300 out of bounds for uint8": lambda x, dev: ops.where(
+        dev.empty(3, bool), dev.empty(3, "uint8"), 300
+    ),
+    "each output to have its own": lambda x, dev: ops.add_rms_norm(x, x, out=(x, x)),
     "found only numbers": lambda x, dev: ops.add(1, 2),
     "indices to be int32 or int64": lambda x, dev: ops.gather(x, x),
     "weight to have shape": lambda x, dev: ops.rms_norm(x, x),

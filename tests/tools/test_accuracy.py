@@ -112,9 +112,23 @@ def test_calibrating_to_a_slower_chip(cli):
     _, out, err = cli("predict", "table.csv", "--chip", "mine.toml")
     assert overall(err)[0] < 5
     assert set(column(out, "basis")) == {"modelled"}
-    assert load_chip("mine.toml").operators["gelu"] == load_chip("910B2").operators["gelu"]
+    mine = load_chip("mine.toml")
+    assert mine.operators["gelu"] == load_chip("910B2").operators["gelu"]
+    assert mine.vector_memory_share == load_chip("910B2").vector_memory_share
     again = cli("calibrate", "table.csv", "--chip", "mine.toml", "-o", "mine.toml")
     assert (again[0], "made from that file" in again[2]) == (2, True)
+
+
+def test_unmeasured_cases_are_in_a_believable_order(cli):
+    heads = ";".join(["1x4096x32x128"] * 3)
+    rows = [f"{chip},attention,{heads},float16;float16;float16," for chip in ("910B2", "910B4")]
+    rows += [
+        f"910B2,{op},16384x16384,float32,{by}=0"
+        for op, by in (("reduce_sum", "dims"), ("softmax", "dim"))
+    ]
+    out = cli("predict", write("\n".join([HEADER, *rows])))[1]
+    strong, weak, summed, softmax = map(float, column(out, "predicted_us"))
+    assert (strong < weak, summed < softmax / 2) == (True, True)
 
 
 def test_an_unmeasured_operator_is_marked_wherever_it_is_shown(cli):

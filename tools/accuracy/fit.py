@@ -29,6 +29,9 @@ FACTORS = {"start": 0.7, "compute": 0.25, "row": 0.7, "missed": 0.25}
 _SHARES = ("l2_kept", "vector_memory_share", "cube_memory_share")
 _OWN = 0.7
 """How far a chip may differ from its family, against how far that may from the starting value."""
+_OF_A_CORE = ("vector_slowdown", "row_cycles", "burst_ns", "emulated_cycles", "compute", "row")
+"""The chips of a family have the same cores, so these are the family's alone."""
+_FIXED, _ENOUGH_OPERATORS = 1e-4, 4
 _NOISE, _ROUNDS, _STEP = 0.06, 16, 0.04
 _NEGLIGIBLE = 0.08
 """An operator's factor that moves less than this is left as it was."""
@@ -79,9 +82,19 @@ class _Model:
             for scope, names in (("", CONSTANTS), (operator, FACTORS)):
                 for name, spread in names.items():
                     shared, own = self._keys(chip, scope, name)
-                    spreads[shared], spreads[own] = spread, spread * _OWN
+                    spread *= 1 if scope else self._freedom(chip)
+                    spreads[shared], spreads[own] = (
+                        spread,
+                        spread * (_FIXED if name in _OF_A_CORE else _OWN),
+                    )
         self._index = {key: at for at, key in enumerate(spreads)}
         self.spreads = np.array(list(spreads.values()))
+
+    def _freedom(self, chip: str) -> float:
+        """Constants that earlier rows stand behind yield only to many rows of many operators."""
+        earlier = sum(factors.rows for factors in self._chips[chip].operators.values())
+        operators = sum(key == chip for key, _ in self._rows)
+        return _FIXED if earlier and operators < _ENOUGH_OPERATORS else 1 / (1 + earlier / 10)
 
     def _keys(self, chip: str, operator: str, name: str) -> tuple[_Key, _Key]:
         family = f"family {self._chips[chip].family or chip}"

@@ -131,7 +131,9 @@ def _parse(fields: dict[str, str]) -> tuple[str, str, list[Spec], dict[str, Any]
     attributes = {
         key.strip().lower(): _attribute(key.strip().lower(), text.strip()) for key, _, text in pairs
     }
-    duration = _duration(text) if (text := fields.get("duration_us")) else None
+    duration = (
+        None if (text := fields.get("duration_us", "")).upper() in ("", "N/A") else _duration(text)
+    )
     return fields.get("chip", ""), op, inputs, attributes, duration
 
 

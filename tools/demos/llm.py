@@ -188,5 +188,5 @@ def show(console: Console, options: dict[str, Any]) -> npu.Trace:
     console.print(grid, "", sep="\n")
     console.print(f"Each run of the small model gives numpy's tokens: {' '.join(map(str, tokens))}")
     console.print("The large one is the same code with values=False. It waits for memory, not")
-    console.print("for the host, so a graph gains it nothing. All times are simulated.")
+    console.print("for the host, so a graph only adds its updates. All times are simulated.")
     return sim.trace
