@@ -11,7 +11,7 @@ from .units import ceil_div
 Direction = Literal["h2d", "d2h", "d2d", "link"]
 Resource = Literal["cube", "vector", "aicpu", "h2d", "d2h", "d2d", "link"]
 CORES = ("cube", "vector", "aicpu")
-Basis = Literal["given", "modelled", "extrapolated", "uncalibrated"]
+Basis = Literal["given", "modelled", "extrapolated", "uncalibrated", "measured"]
 UNMEASURED = ("extrapolated", "uncalibrated")
 
 
@@ -20,7 +20,8 @@ class Cost(Struct, frozen=True, array_like=True, gc=False):
     """The duration with the chip to itself."""
     basis: Basis
     """Whether the program stated the duration, or the model worked it out. An operator is
-    "extrapolated" if it was measured only on related chips, and "uncalibrated" if on none."""
+    "extrapolated" if it was measured only on related chips, and "uncalibrated" if on none.
+    Only a task of an imported profile is "measured"."""
     resource: Resource | None = None
     units: int = 0
     """How many of that resource's cores or engines it holds."""

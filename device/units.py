@@ -26,15 +26,19 @@ def round_up(value: int, unit: int) -> int:
     return ceil_div(value, unit) * unit
 
 
-def show_time(ns: float) -> str:
-    return _scaled(ns, {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1})
+def show_time(ns: float, digits: int = 3) -> str:
+    return _scaled(ns, {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}, digits)
 
 
 def show_bytes(count: float) -> str:
-    return _scaled(count, {"GiB": 2**30, "MiB": 2**20, "KiB": 2**10, "B": 1})
+    return _scaled(count, {"GiB": 2**30, "MiB": 2**20, "KiB": 2**10, "B": 1}, 3)
 
 
-def _scaled(value: float, units: dict[str, int]) -> str:
-    unit = next(unit for unit, size in units.items() if value >= size or size == 1)
+def _scaled(value: float, units: dict[str, int], digits: int) -> str:
+    unit = next(unit for unit, size in units.items() if abs(value) >= size or size == 1)
     scaled = value / units[unit]
-    return f"{scaled:.0f} {unit}" if scaled >= 100 else f"{scaled:.3g} {unit}"
+    return (
+        f"{scaled:.0f} {unit}"
+        if abs(scaled) >= 10 ** (digits - 1)
+        else f"{scaled:.{digits}g} {unit}"
+    )

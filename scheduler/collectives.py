@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from typing import TYPE_CHECKING, Literal
 
 import numpy as np
@@ -14,13 +14,14 @@ from ..device.errors import ArgumentError, Code, NpuError, expect, whole_number
 from ..device.memory import View
 from .api import get_device
 from .check.order import merged
-from .clock import Action, suspend
+from .clock import Action, Clock, suspend
 from .device import Device
 from .faults import fail
 from .host import exclusive
 from .stream import Stream
 from .task import Gate, Task
 from .tensor import Tensor, view_on
+from .worker import Hardware
 
 if TYPE_CHECKING:
     from .host import Host
@@ -59,6 +60,8 @@ class _Part(Gate):
     def queued(self, task: Task) -> None:
         self._meetings[task] = meeting = self._group._meeting(self, task.site)
         meeting.tasks[self.rank] = task
+        if chance := self._host.chance:
+            task.cost = replace(task.cost, ns=chance.latency(task.cost.ns))
         task.run = functools.partial(self._compute, meeting)
 
     async def enter(self, task: Task) -> Sequence[Task]:
@@ -77,17 +80,10 @@ class _Part(Gate):
         return [other for other, _ in meeting.arrived.values() if other is not arrival]
 
     def _begin(self, meeting: _Meeting) -> None:
-        """A link carries one collective at a time, at the pace of its slowest rank."""
-        ns = max(task.cost.ns for task in meeting.tasks.values())
-        for task in meeting.tasks.values():
-            task.cost = replace(task.cost, ns=ns)
         links = [self._group.devices[rank]._hardware for rank in self.ranks]
         links = links[:1] if self.channel else links  # a send needs only its own way
-        start = max(self._host.clock.now, *(hardware.ring_free_ns for hardware in links))
-        for hardware in links:
-            hardware.ring_free_ns = start + ns
-        for _, resume in meeting.arrived.values():
-            self._host.clock.at(start, resume)
+        resumes = [resume for _, resume in meeting.arrived.values()]
+        start_together(self._host.clock, links, meeting.tasks.values(), resumes)
 
     def _compute(self, meeting: _Meeting) -> None:
         for rank, task in meeting.tasks.items():
@@ -110,6 +106,20 @@ class _Part(Gate):
             if rank not in meeting.arrived
         ]
         return f"is rank {self.rank} in {meeting.title}, and needs {', '.join(missing)}"
+
+
+def start_together(
+    clock: Clock, links: Sequence[Hardware], tasks: Collection[Task], resumes: Iterable[Action]
+) -> None:
+    """A link carries one collective at a time, at the pace of its slowest rank."""
+    ns = max(task.cost.ns for task in tasks)
+    for task in tasks:
+        task.cost = replace(task.cost, ns=ns)
+    start = max([clock.now, *(hardware.ring_free_ns for hardware in links)])
+    for hardware in links:
+        hardware.ring_free_ns = start + ns
+    for resume in resumes:
+        clock.at(start, resume)
 
 
 def _excuse(task: Task | None) -> str:

@@ -187,8 +187,8 @@ class Host:
         clock, site, start = self.clock, self.site, self.clock.now
         self.run_until(over, name)
         advice.blocked(self, name, site, start)
-        if clock.now > start:
-            after = tuple([task.id for task in tasks])
+        # One that did not have to wait is kept too, since in a what-if it may.
+        if (after := tuple([task.id for task in tasks])) or clock.now > start:
             self.record(name, "blocked", site, start, Wake(cause, after, start, clock.now))
 
     async def wait(self, name: str, tasks: Sequence[Task]) -> None:
@@ -261,4 +261,4 @@ class Host:
             recorder.spans.append(Span(*fields))
         else:
             why = (wake.queued_ns, wake.ready_ns, wake.cause, wake.after)
-            recorder.spans.append(Span(*fields, None, *why))
+            recorder.spans.append(Span(*fields, None, *why, turns=wake.turns))

@@ -72,8 +72,8 @@ class Bandwidth:
         self._flows: list[_Flow] = []
         self._shared_ns = 0
 
-    async def use(self, cost: Cost, ns: int) -> None:
-        flow = _Flow(min(cost.memory_bytes / ns, self._capacity), ns)
+    async def use(self, cost: Cost) -> None:
+        flow = _Flow(min(cost.memory_bytes / cost.ns, self._capacity), cost.ns)
 
         def join(resume: Action) -> None:
             flow.resume = resume

@@ -24,7 +24,7 @@ from .hosting.cancellation import Canceller
 from .hosting.foreign import ForeignLoop
 from .hosting.loop import VirtualLoop
 from .stats import Stats
-from .trace.model import Header
+from .trace.model import Header, Report
 from .trace.recorder import Recorder
 from .trace.trace import Trace
 
@@ -110,7 +110,8 @@ class Simulation:
         if not host.recorder.on:
             raise TraceError("there is no trace: the simulation was made with trace=False")
         header = Header(msgspec.to_builtins(host.chip), len(self._devices), self.seed)
-        return host.recorder.snapshot(header, host.sites.table)
+        reports = [Report(f.kind, f.severity, f.sites, f.fix, str(f)) for f in self.findings]
+        return host.recorder.snapshot(header, host.sites.table, reports)
 
     @property
     def findings(self) -> list[Finding]:

@@ -54,6 +54,7 @@ class Task(Struct, eq=False, gc=False):
     gate: Gate | None = None
     call_of: object = None
     """For an operator, what it was called with."""
+    detail: str = ""
 
     # Set when it is queued.
     id: int = 0

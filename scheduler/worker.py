@@ -4,6 +4,8 @@ from collections import deque
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from ..device.cost import CORES, Cost, resources
 from ..device.errors import Code, NpuError, TaskError
 from . import overflow
@@ -141,7 +143,7 @@ class Worker:
         for view in new.reads + new.writes:
             view.buffer.users += 1
         self._host.heap.let_go(old.reads + old.writes, self._host.clock.now)
-        task.name, task.call_of = new.name, new.call_of
+        task.name, task.call_of, task.detail = new.name, new.call_of, new.detail
         task.reads, task.writes = new.reads, new.writes
         task.run = new.run if task.run is old.run else task.run
         if task.cost is old.cost:
@@ -231,11 +233,12 @@ class Worker:
                         start = clock.now
                     task.gate.start(task)
                     cost = task.cost
-                ns = chance.latency(cost.ns) if chance else cost.ns
-                if cost.memory_bytes and ns:
-                    await hardware.bandwidth.use(cost, ns)
-                elif ns:
-                    await suspend(ns)
+                if chance and task.kind != "collective":  # whose ranks must agree on a time
+                    cost = replace(cost, ns=chance.latency(cost.ns))
+                if cost.memory_bytes and cost.ns:
+                    await hardware.bandwidth.use(cost)
+                elif cost.ns:
+                    await suspend(cost.ns)
             finally:  # an abort too gives the cores back, and leaves the span so far
                 if cores:
                     units.release(task, cores)
@@ -247,10 +250,12 @@ class Worker:
                     span = Span(
                         task.id, task.name, task.kind, self._lane, start, end, task.site,
                         self._stream, task.queued_ns, ready, cause, after, task.call, cost,
+                        task.detail,
                     )  # fmt: skip
                     recorder.spans.append(span)
             if recorder.pipes and task.stages and cores:
-                recorder.add_pipes(span, task.stages(), {"cube": cores, "vector": beside or cores})
+                held = {"cube": cores, "vector": beside or cores}
+                recorder.add_pipes(span, task.stages(), held, task.cost.ns)
             if checker:
                 checker.ran(task, ready, follows)
             if task.run:

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import npuloop as npu
+from npuloop.tools.cli import main
 
 ROUND = Path(__file__).with_name("round.toml")
 
@@ -53,3 +54,11 @@ def times():
     return lambda sim, **which: [
         (span.start_ns / 1000, span.end_ns / 1000) for span in sim.trace.select(**which)
     ]
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch, tmp_path):
+    """Runs the command in an empty folder, and gives its status, output and error output."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("COLUMNS", "100")
+    return lambda *arguments: (main(list(map(str, arguments))), *capsys.readouterr())

@@ -9,7 +9,8 @@ from rich.console import Console
 from ..device.errors import ArgumentError, expect
 from ..device.units import show_time, to_ns
 from ..scheduler.context import exploring, running
-from ..scheduler.trace.delays import delays, describe, stalls, work
+from ..scheduler.trace.analysis.causes import Causes
+from ..scheduler.trace.analysis.delays import delays, describe, stalls, why, work
 from ..scheduler.trace.selection import Selection, intersection, length, working
 from ..scheduler.trace.trace import Trace
 from .timeline import Timeline
@@ -104,10 +105,10 @@ def _failure(message: str, trace: Trace, *selections: Selection) -> AssertionErr
     ids = {span.id for selection in selections for span in selection}
     totals, counts = Counter[tuple[str, str]](), Counter[tuple[str, str]]()
     reasons: dict[tuple[str, str], str] = {}
-    for delay in delays(trace):
-        if delay.task.id in ids and delay.ns:
-            key = describe(trace, delay.task), delay.why.partition(" for ")[0]
-            reasons.setdefault(key, delay.why)
+    for delay in delays(causes := Causes(trace)):
+        if delay.task.id in ids:
+            key = describe(trace, delay.task), delay.cause
+            reasons.setdefault(key, why(causes, delay))
             totals[key] += delay.ns
             counts[key] += 1
     console = Console(file=(page := io.StringIO()), width=96, color_system=None)

@@ -3,24 +3,20 @@
 import fnmatch
 import importlib.util
 import io
-import shlex
 import sys
 from pathlib import Path
 from typing import Annotated, Any
 
-import msgspec
 import typer
 from typer import Argument, Option
 
 from ..device.chip import built_in_chips, load_chip
 from ..device.errors import ArgumentError, NpuError
 from ..scheduler.simulation import Simulation
-from ..scheduler.trace.summary import summarize
-from ..scheduler.trace.trace import Trace
-from . import demos, runs
-from .reports import chip_report, chips_report, summary_report
-from .terminal import console, printable
-from .timeline import Timeline
+from . import demos, runs, trace_commands
+from .chip_reports import chip_report, chips_report
+from .terminal import console, print_json, printable
+from .trace_commands import Json, Output, save
 
 app = typer.Typer(
     help="An Ascend NPU that runs on a Python event loop.",
@@ -28,11 +24,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-TracePath = Annotated[Path, Argument(metavar="TRACE", help="A file that a run saved.")]
 TablePath = Annotated[Path, Argument(metavar="TABLE", help="A CSV file of operators.")]
 ChipName = Annotated[str | None, Option("--chip", help="A built-in chip, or a TOML profile.")]
-Output = Annotated[Path | None, Option("-o", "--output", help="Where to save the trace.")]
-Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
 @app.command()
@@ -44,7 +37,7 @@ def demo(
     """Run a bundled program, show its timeline and save its trace."""
     if name not in demos.DEMOS:
         raise ArgumentError(f"unknown demo {name!r}: expected {' or '.join(demos.DEMOS)}")
-    _save(demos.DEMOS[name](console(), _given(chip=chip)), output or Path(f"{name}.npt"))
+    save(demos.DEMOS[name](console(), _given(chip=chip)), output or Path(f"{name}.npt"))
 
 
 @app.command()
@@ -80,24 +73,11 @@ def run(
         failed, traces = runs.once(program, arguments or [], defaults)
         for number, trace in enumerate(traces, 1):
             if output:
-                _save(trace, output.with_stem(f"{output.stem}-{number}") if number > 1 else output)
+                save(trace, output.with_stem(f"{output.stem}-{number}") if number > 1 else output)
     raise typer.Exit(int(failed))
 
 
-@app.command()
-def replay(path: TracePath) -> None:
-    """Show a trace's timeline: a lane for each host task, stream and engine."""
-    console().print(Timeline(Trace.load(path)))
-
-
-@app.command()
-def summary(path: TracePath, json: Json = False) -> None:
-    """Show where a trace's time went."""
-    figures = summarize(Trace.load(path))
-    if json:
-        _print_json(figures)
-    else:
-        console().print(summary_report(figures))
+app.add_typer(trace_commands.app)
 
 
 @app.command()
@@ -108,7 +88,7 @@ def chips(
     """List the built-in chips, or one chip's constants."""
     found = [load_chip(each) for each in ([name] if name else built_in_chips())]
     if json:
-        _print_json(found[0] if name else found)
+        print_json(found[0] if name else found)
     else:
         console().print(chip_report(found[0]) if name else chips_report(found))
 
@@ -153,23 +133,13 @@ def bench(
         return console().print(pipelines.report(cases))
     if not importlib.util.find_spec("simpy"):
         raise NpuError("the baseline is SimPy: install the `bench` extra, or run `make bench`")
-    from .bench import speed
+    from .bench import speed, traces
 
-    return console().print(speed.report(rounds))
+    return console().print(speed.report(rounds), "", traces.report(rounds))
 
 
 def _given(**options: Any) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
-
-
-def _save(trace: Trace, path: Path) -> None:
-    trace.save(path)
-    sys.stdout.flush()
-    print(f"Saved the trace: npuloop replay {shlex.quote(str(path))}", file=sys.stderr)
-
-
-def _print_json(value: object) -> None:
-    print(msgspec.json.format(msgspec.json.encode(value)).decode())
 
 
 def main(arguments: list[str] | None = None) -> int:

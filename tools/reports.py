@@ -1,84 +1,207 @@
-"""Summaries and chip profiles, as tables."""
+"""The analyses of a trace, as text."""
 
-from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 
-from msgspec.structs import astuple
 from rich.console import Group, RenderableType
+from rich.padding import Padding
+from rich.table import Table
 from rich.text import Text
 
-from ..device.chip import Chip
 from ..device.units import show_bytes, show_time
-from ..scheduler.trace.summary import Summary
+from ..scheduler.trace.analysis.diff import Diff, Shift
+from ..scheduler.trace.analysis.explain import Explanation, Idle
+from ..scheduler.trace.analysis.moment import Moment
+from ..scheduler.trace.analysis.summary import Overlap, Summary
 from .terminal import percent, printable, table
 
-_MOST_TASKS = 10
+_MOST_ROWS, _MOST_GAPS, _LONGEST_NAME = 10, 6, 60
 
 
-def summary_report(summary: Summary) -> RenderableType:
+def summary_report(title: str, summary: Summary) -> RenderableType:
     def timed(ns: int) -> tuple[str, str]:
         return show_time(ns), percent(ns, summary.duration_ns)
 
-    totals = table("", ">time", ">share")
-    totals.add_row("computing", *timed(summary.computing_ns))
-    totals.add_row("copying", *timed(summary.copy_ns))
-    totals.add_row("  with no kernel running", *timed(summary.copy_exposed_ns))
-    if summary.communication_ns:
-        totals.add_row("communicating", *timed(summary.communication_ns))
-        totals.add_row("  with no kernel running", *timed(summary.communication_exposed_ns))
-    totals.add_row("host in calls and host_work", *timed(summary.host_ns))
+    def overlap(heading: str, figures: Overlap) -> Table:
+        grid = table(heading, ">time", ">share")
+        grid.add_row("computing", *timed(figures.computing_ns))
+        if figures.communication_ns:
+            grid.add_row("communicating", *timed(figures.communication_ns))
+            grid.add_row("  with no kernel running", *timed(figures.communication_exposed_ns))
+        grid.add_row("free, as the vendor counts it", *timed(figures.free_ns))
+        if summary.devices:
+            grid.add_row("copying", *timed(figures.copy_ns))
+            grid.add_row("  with no kernel running", *timed(figures.copy_exposed_ns))
+        return grid
 
-    streams = table("stream", ">device", ">tasks", ">busy", ">share", ">waiting")
-    for stream in summary.streams:
-        counts = str(stream.device), str(stream.tasks)
-        waiting = show_time(stream.waiting_ns)
-        streams.add_row(printable(stream.name), *counts, *timed(stream.busy_ns), waiting)
-
-    engines = table("engine", ">device", ">tasks", ">busy", ">share", ">copied")
-    for engine in summary.engines:
-        counts = str(engine.device), str(engine.tasks)
-        copied = show_bytes(engine.copied_bytes) if engine.copied_bytes else ""
-        engines.add_row(engine.name, *counts, *timed(engine.busy_ns), copied)
-
-    tasks = table("task", "kind", ">count", ">total", ">mean", "time is")
-    for task in summary.tasks[:_MOST_TASKS]:
-        times = show_time(task.total_ns), show_time(task.total_ns / task.count)
-        tasks.add_row(
-            printable(task.name), printable(task.kind), str(task.count), *times, task.basis
-        )
-    if len(summary.tasks) > _MOST_TASKS:
-        tasks.add_row(f"and {len(summary.tasks) - _MOST_TASKS} more")
-
-    title = (
-        f"{show_time(summary.duration_ns)} of simulated time on {printable(summary.chip)}, "
-        f"with at most {show_bytes(summary.peak_memory_bytes)} of device memory"
+    several = len(summary.devices) > 1
+    totals = (
+        [overlap(f"device {d}", each) for d, each in summary.devices.items()]
+        if several
+        else [overlap("", summary)]
     )
-    parts = [part for part in (totals, streams, engines, tasks) if part.rows]
-    return Group(Text(title, "bold"), *(piece for part in parts for piece in ("", part)))
+    if summary.host_ns:
+        totals[-1].add_row("host in calls and host_work", *timed(summary.host_ns))
+    reported = _table(
+        ("as the profiler reported it", ">time"),
+        [(name, show_time(ns)) for name, ns in summary.reported_ns.items()],
+    )
+    streams = _table(
+        ("stream", ">device", ">tasks", ">busy", ">share", ">idle", ">in waits"),
+        [
+            (
+                s.name,
+                s.device,
+                s.tasks,
+                *timed(s.busy_ns),
+                show_time(s.idle_ns),
+                show_time(s.waiting_ns),
+            )
+            for s in summary.streams
+        ],
+        most=64,
+    )
+    engines = _table(
+        ("engine", ">device", ">tasks", ">busy", ">share", ">idle", ">copied", ">GB/s"),
+        [
+            (e.name, e.device, e.tasks, *timed(e.busy_ns), show_time(e.idle_ns))
+            + (show_bytes(e.copied_bytes), f"{e.gb_s:.3g}") * bool(e.copied_bytes)
+            for e in summary.engines
+        ],
+        most=64,
+    )
+    tasks = _table(
+        ("task", "kind", ">count", ">total", ">mean", "time is"),
+        [
+            (
+                t.name,
+                t.kind,
+                t.count,
+                show_time(t.total_ns),
+                show_time(t.total_ns / t.count),
+                t.basis,
+            )
+            for t in summary.tasks
+        ],
+    )
+    if summary.peak_memory_bytes is not None:
+        title += f", with at most {show_bytes(summary.peak_memory_bytes)} of device memory"
+    return _page(title, [*totals, reported, streams, engines, tasks], summary.notes)
 
 
-def chips_report(chips: list[Chip]) -> RenderableType:
-    grid = table("chip", ">cube", ">vector", ">MHz", ">memory", ">GB/s", ">host GB/s", ">assumed")
-    for chip in chips:
-        grid.add_row(
-            chip.name,
-            str(chip.cube_cores),
-            str(chip.vector_cores),
-            f"{chip.clock_mhz:g}",
-            show_bytes(chip.memory_bytes),
-            f"{chip.memory_gb_s:g}",
-            f"{chip.h2d_gb_s:g}",
-            f"{Counter(chip.basis.values())['assumed']} of {len(chip.basis)}",
+def moment_report(moment: Moment) -> RenderableType:
+    devices = {each.device for each in (*moment.running, *moment.waiting, *moment.queued)} - {None}
+
+    def lane(name: str, device: int | None) -> str:
+        return name if device is None or devices <= {0} else f"{device}:{name}"
+
+    parts = [
+        _table(
+            (title, "", "line", last),
+            [(lane(a.lane, a.device), a.name, a.site, a.detail) for a in group],
         )
-    return Group(grid, "", "`npuloop chips NAME` lists a chip's constants, and the basis of each.")
+        for title, last, group in (
+            ("running", "done", moment.running),
+            ("waiting", "for", moment.waiting),
+            ("queued", "", moment.queued),
+        )
+    ]
+    used = [(f"device {device}", show_bytes(size)) for device, size in moment.memory_bytes.items()]
+    used += [(f"  {name}", show_bytes(size)) for name, size in moment.tensors.items()]
+    quiet = ["Nothing is running."] * (not moment.running)
+    return _page(
+        f"At {show_time(moment.ns, 6)}", [*parts, _table(("memory", ">in use"), used, 6)], quiet
+    )
 
 
-def chip_report(chip: Chip) -> RenderableType:
-    grid = table(printable(chip.name), ">value", "basis")
-    for constant in Chip.__struct_fields__:
-        if constant in chip.basis:
-            grid.add_row(constant, str(getattr(chip, constant)).lower(), chip.basis[constant])
-    operators = table("operator", ">rows", ">start", ">compute", ">row", ">missed")
-    for name, factors in sorted(chip.operators.items()):
-        operators.add_row(printable(name), *(f"{each:g}" for each in astuple(factors)))
-    note = "Fitted factors. With 0 rows they come from related chips. Others are uncalibrated."
-    return Group(grid, "", operators, note) if chip.operators else grid
+def explanation_report(explanation: Explanation) -> RenderableType:
+    whole = explanation.duration_ns
+
+    def gain(ns: int, at_most: bool) -> str:
+        return f"{'up to ' * at_most}{show_time(ns)} ({percent(ns, whole)})"
+
+    path = _table(
+        ("critical path", "kind", "line", ">count", ">time", ">share", "time is"),
+        [
+            (s.name, s.kind, s.site, s.count, show_time(s.ns), percent(s.ns, whole), s.basis)
+            for s in explanation.shares
+        ],
+    )
+    changes = table("changes that would gain most", ">gain, by a what-if")
+    for change in explanation.changes:
+        changes.add_row(printable(change.what), gain(change.gain_ns, change.at_most))
+    gaps = [line for idle in explanation.idle[:_MOST_GAPS] for line in _gaps(idle)]
+    if rest := explanation.idle[_MOST_GAPS:]:
+        total = show_time(sum(each.ns for each in rest))
+        gaps.append(Text(f"and {total} for {len(rest)} more causes; --json lists every gap"))
+    idle = Group(Text("idle gaps", "bold"), *gaps or ["No stream was idle between its tasks."])
+    return _page(explanation.title, [path, idle, changes], explanation.notes)
+
+
+def _gaps(idle: Idle) -> Iterator[RenderableType]:
+    count, longest = len(idle.gaps), max(end - start for start, end in idle.gaps)
+    device = f" of device {idle.device}" * bool(idle.device)
+    yield Text(
+        printable(
+            f"{idle.stream!r}{device} idled {show_time(idle.ns)} in {count} gap{'s' * (count > 1)}"
+        )
+    )
+    lines = [f"{idle.next_task} was delayed {show_time(longest)} {idle.why}"]
+    lines += [f"{idle.site}  {idle.source}"] * bool(idle.site)
+    if idle.fix:
+        priced = (
+            ""
+            if idle.gain_ns is None
+            else f" (gains {show_time(idle.gain_ns) if idle.gain_ns > 0 else 'nothing overall'})"
+        )
+        lines.append(f"fix: {idle.fix}{priced}")
+    yield from (Padding(Text(printable(line)), (0, 0, 0, 2), expand=False) for line in lines)
+
+
+def diff_report(diff: Diff) -> RenderableType:
+    def shifts(heading: str, second: str, rows: list[Shift]) -> Table:
+        whys = ("why",) * any(row.why for row in rows)
+        cells = [
+            (
+                s.name,
+                s.kind,
+                show_time(s.before_ns),
+                show_time(s.after_ns),
+                _signed(s.after_ns - s.before_ns),
+                *(s.why,) * len(whys),
+            )
+            for s in rows
+        ]
+        return _table((heading, second, ">before", ">after", ">change", *whys), cells)
+
+    change = diff.after_ns - diff.before_ns
+    verdict = "The same" if not change else "Slower" if change > 0 else "Faster"
+    share = f", {diff.percent:+.1f}%" if diff.percent else ""
+    title = f"{verdict}: {show_time(diff.before_ns)}, then {show_time(diff.after_ns)}{share}"
+    parts = [
+        shifts("critical path", "kind", diff.critical_path),
+        shifts("work", "kind", diff.tasks),
+        shifts("idle stream", "cause", diff.idle),
+    ]
+    return _page(title, parts, diff.notes)
+
+
+def _signed(ns: int) -> str:
+    return f"{'+' if ns > 0 else '-'}{show_time(abs(ns))}"
+
+
+def _table(
+    columns: tuple[str, ...], rows: Sequence[tuple[object, ...]], most: int = _MOST_ROWS
+) -> Table:
+    grid = table(*columns)
+    for first, *cells in rows[:most]:
+        name = text if len(text := str(first)) <= _LONGEST_NAME else f"{text[:_LONGEST_NAME]}…"
+        grid.add_row(*(printable(str(cell)) for cell in (name, *cells)))
+    if len(rows) > most:
+        grid.add_row(f"and {len(rows) - most} more")
+    return grid
+
+
+def _page(title: str, parts: Iterable[RenderableType], notes: Iterable[str]) -> RenderableType:
+    shown = [part for part in parts if not isinstance(part, Table) or part.rows]
+    shown += (Text(printable(note), "dim") for note in notes)
+    return Group(Text(printable(title), "bold"), *(each for part in shown for each in ("", part)))

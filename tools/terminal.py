@@ -1,5 +1,6 @@
 """What the terminal views share."""
 
+import msgspec
 from rich.console import Console
 from rich.table import Table
 
@@ -7,6 +8,10 @@ from rich.table import Table
 def console(stderr: bool = False) -> Console:
     """Users' names are printed as they are, never read as markup."""
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+
+
+def print_json(value: object) -> None:
+    print(msgspec.json.format(msgspec.json.encode(value)).decode())
 
 
 def printable(text: str) -> str:

@@ -165,7 +165,17 @@ class Executor:
         run = call.compute if self._host.values else None
         name, outputs = self._operator.name, self._outputs
         stream._worker.submit(
-            Task(name, "kernel", cost, reads, writes, run, stages=stages, call_of=call)
+            Task(
+                name,
+                "kernel",
+                cost,
+                reads,
+                writes,
+                run,
+                stages=stages,
+                call_of=call,
+                detail=problem.detail,
+            )
         )
         if not self._repeatable:
             self._spend("a launch has used it up; to launch it again, call set_repeatable() first")

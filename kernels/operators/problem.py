@@ -83,6 +83,10 @@ class Problem:
         expect(plan, StagePlan, "the result of its plan")
         return plan
 
+    @functools.cached_property
+    def detail(self) -> str:
+        return " -> ".join("; ".join(map(str, specs)) for specs in (self.inputs, self.outputs))
+
     def __getitem__(self, name: str) -> Any:
         return self.arguments[name]
 

@@ -13,7 +13,9 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 from contextvars import Context, copy_context
 from heapq import heapify, heappop, heappush
 from selectors import BaseSelector
-from typing import Any
+from typing import Any, cast
+
+from msgspec.structs import replace
 
 from ...device.errors import DeadlockError
 from ..chance import Chance
@@ -30,6 +32,7 @@ from .strand import Strand, Wake, task_name
 # timeouts of tasks that are merely busy, and further each time while nothing but polls run.
 _TURNS_AT_ONE_INSTANT, _FIRST_NUDGE_NS, _NUDGE_GROWTH = 1000, 1_000_000, 1.25
 _THREADS = 32  # whatever the machine, so that a run repeats on another
+_RECORDED_POLLS = 3
 _SOCKET_WAIT_S = 0.002
 _NEVER_S = 2**62 / 1e9
 
@@ -50,10 +53,21 @@ class _Task(asyncio.Task[Any]):
 
     def __init__(self, number: int, coroutine: Any, **options: Any) -> None:
         self._number = number
+        self.listeners: list[Strand] = []
         super().__init__(coroutine, **options)
 
     def __hash__(self) -> int:
         return self._number
+
+    # The trace needs all that a task waited for, not only what woke it: see `VirtualLoop.join`.
+    def __await__(self) -> Any:
+        if self.done():
+            cast(VirtualLoop, self.get_loop()).join(self)
+        return super().__await__()
+
+    def add_done_callback(self, callback: Any, /, **options: Any) -> None:
+        self.listeners.append(cast(VirtualLoop, self.get_loop()).host.strand)
+        super().add_done_callback(callback, **options)
 
 
 class VirtualLoop(asyncio.SelectorEventLoop):
@@ -259,7 +273,7 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         host, now = self.host, self._clock.now
         wake = getattr(handle, "wake", None) or Wake("outside", (), now, now)
         if (task := stepped_by(handle)) is None:
-            host.waking(wake, handle._run)
+            host.waking(replace(wake, turns=wake.turns + 1), handle._run)
             return
         if handle._args:
             self._nudge_ns = _FIRST_NUDGE_NS
@@ -275,22 +289,37 @@ class VirtualLoop(asyncio.SelectorEventLoop):
                 host.canceller.victim = f"{strand.name!r} at {site.brief}{through}  {site.text}"
                 owner.cancel()
         finally:
+            for listener in (
+                getattr(task, "listeners", ()) if task.done() and host.recorder.on else ()
+            ):
+                listener.joined += strand.last_span
             strand.paused_ns, host.strand = self._clock.now, outer
 
     def _record_resumption(self, task: AnyTask, strand: Strand, wake: Wake) -> None:
+        polled = wake.cause == "task" and wake.after == strand.last_span == strand.resumption
+        strand.polls = strand.polls + 1 if polled else 0
         if strand.paused_ns is None:
             if wake.after or wake.queued_ns:
                 self.host.record("start", "await", UNKNOWN, wake.ready_ns, wake)
         # A poll yields by the thousand, with nothing in between that is worth a span.
-        elif wake.cause != "task" or not wake.after == strand.last_span == strand.resumption:
+        elif strand.polls <= _RECORDED_POLLS:
             site = self.host.sites.awaiting(task.get_coro())
+            if wake.cause == "task" and strand.joined and strand.joined[-1] in wake.after:
+                wake = replace(wake, after=tuple(dict.fromkeys(strand.joined)))
+                strand.joined.clear()
             self.host.record("await", "await", site, strand.paused_ns, wake)
         strand.resumption = strand.last_span
+
+    def join(self, task: AnyTask) -> None:
+        """An await of a task that has ended does not suspend, but in a what-if it may have to."""
+        host, now = self.host, self._clock.now
+        if host.recorder.on and host.loop and (last := self.strand(task).last_span):
+            host.record("join", "await", host.sites.caller(2), now, Wake("task", last, now, now))
 
     def strand(self, task: AnyTask) -> Strand:
         if (strand := self._strands.get(task)) is None:
             name = task_name(task.get_name(), task.get_coro())
-            strand = self._strands[task] = self.host.new_strand(name)
+            strand = self._strands[task] = Strand(name, self.host.recorder, on_loop=True)
         return strand
 
     def most_delayed(self, since_ns: int) -> tuple[str, int]:

@@ -17,18 +17,33 @@ class Wake(Struct, frozen=True, gc=False):
     after: tuple[int, ...]
     queued_ns: int
     ready_ns: int
+    turns: int = 0
+    """How many callbacks have passed it on, each in a turn of the loop."""
 
 
 class Strand:
     """A task, a thread, or the code outside any. Each has a lane in the trace."""
 
-    __slots__ = ("awaiting", "lane", "last_span", "name", "paused_ns", "resumption")
+    __slots__ = (
+        "awaiting",
+        "joined",
+        "lane",
+        "last_span",
+        "name",
+        "paused_ns",
+        "polls",
+        "resumption",
+    )
 
-    def __init__(self, name: str, recorder: Recorder) -> None:
-        self.name, self.lane = name, recorder.lane(Lane(name, "host"))
+    def __init__(self, name: str, recorder: Recorder, on_loop: bool = False) -> None:
+        self.name, self.lane = name, recorder.lane(Lane(name, "host", on_loop=on_loop))
         self.last_span: tuple[int, ...] = ()
         self.resumption: tuple[int, ...] = ()
         """`last_span` as it was when the strand last resumed."""
+        self.joined: list[int] = []
+        """The last spans of tasks that it was listening for, and that have ended since."""
+        self.polls = 0
+        """Bare yields in a row."""
         self.paused_ns: int | None = None
         self.awaiting: Sequence[Task] = ()
 

@@ -39,6 +39,16 @@ def _payloads(header: Header, body: Block) -> Iterator[bytes]:
     yield b""
 
 
+def is_ours(path: Path) -> bool:
+    """What cannot be opened at all counts, so that `read` says why."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(len(_SIGNATURE))
+    except OSError:
+        return not path.is_dir()
+    return _SIGNATURE.startswith(start) or path.suffix == ".npt"
+
+
 def read(path: Path) -> tuple[Header, Block]:
     try:
         with path.open("rb") as file:

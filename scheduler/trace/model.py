@@ -10,6 +10,10 @@ from msgspec import Struct, field
 
 from ...device.cost import Cost
 
+KINDS = (
+    "kernel", "copy", "fill", "collective", "callback", "record", "wait", "step", "other",
+    "host", "blocked", "await", "range", "pipe",
+)  # fmt: skip
 WAITS = frozenset({"wait", "await", "blocked"})
 """The kinds of span in which nothing works."""
 
@@ -40,6 +44,8 @@ class Lane(Struct, frozen=True, array_like=True):
     kind: Literal["stream", "host", "pipe", "blocking"]
     device: int | None = None
     priority: int = 0
+    on_loop: bool = False
+    """Whether it is a task of the event loop, which runs one at a time."""
 
 
 class Span(Struct, frozen=True, array_like=True, gc=False):
@@ -62,6 +68,13 @@ class Span(Struct, frozen=True, array_like=True, gc=False):
     parent: int | None = None
     """The id of the host call that queued a task, or of the task that a pipe works for."""
     cost: Cost | None = None
+    """Every task of a device has one, and no other span."""
+    detail: str = ""
+    """An operator's inputs and outputs."""
+    inferred: bool = False
+    """Whether `after` is a guess from the times in a profile."""
+    turns: int = 0
+    """For an await, the turns of the loop that its wake-up took beyond the first."""
 
     @property
     def duration_ns(self) -> int:
@@ -81,6 +94,25 @@ class Header(Struct, frozen=True):
     """The whole profile, as plain data, so that old traces still open when profiles grow."""
     devices: int
     seed: int
+    source: str = ""
+    """For an imported profile, what kind of file it was."""
+    times: str = "simulated"
+    origin_ns: int = 0
+    """The profiler's own clock at time 0."""
+    totals: dict[str, int] = {}
+    changes: list[str] = []
+    """What a what-if has changed."""
+    notes: list[str] = []
+
+
+class Report(Struct, frozen=True):
+    """A finding of the run."""
+
+    kind: str
+    severity: str
+    sites: tuple[str, ...]
+    fix: str
+    text: str
 
 
 class Block(Struct):
@@ -90,3 +122,4 @@ class Block(Struct):
     sites: list[Site] = field(default_factory=list)
     spans: list[Span] = field(default_factory=list)
     memory: list[MemoryChange] = field(default_factory=list)
+    findings: list[Report] = field(default_factory=list)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from operator import attrgetter
 
 from ...device.cores import Stage
-from .model import Block, Header, Lane, MemoryChange, Site, Span
+from .model import Block, Header, Lane, MemoryChange, Report, Site, Span
 from .trace import Trace
 
 
@@ -26,9 +26,11 @@ class Recorder:
             self._lanes.append(lane)
         return len(self._lanes) - 1
 
-    def add_pipes(self, task: Span, stages: Iterable[Stage], cores: dict[str, list[int]]) -> None:
+    def add_pipes(
+        self, task: Span, stages: Iterable[Stage], cores: dict[str, list[int]], alone_ns: int
+    ) -> None:
         """They are stretched as the task was, by sharing the memory."""
-        stretch = task.duration_ns / max(task.cost.ns if task.cost else 0, 1)
+        stretch = task.duration_ns / max(alone_ns, 1)
         device = self._lanes[task.lane].device
 
         def place(ns: float) -> int:
@@ -46,6 +48,8 @@ class Recorder:
             self._pipe_lanes[lane] = self.lane(lane)
         return self._pipe_lanes[lane]
 
-    def snapshot(self, header: Header, sites: list[Site]) -> Trace:
+    def snapshot(self, header: Header, sites: list[Site], findings: list[Report]) -> Trace:
         memory = sorted(self.memory, key=attrgetter("ns"))
-        return Trace(header, Block(list(self._lanes), list(sites), list(self.spans), memory))
+        return Trace(
+            header, Block(list(self._lanes), list(sites), list(self.spans), memory, findings)
+        )

@@ -3,6 +3,9 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
+import numpy as np
+
+from ...device.dtypes import Array
 from .model import WAITS, Span
 
 if TYPE_CHECKING:
@@ -32,13 +35,35 @@ def working(spans: Iterable[Span]) -> Intervals:
 
 
 def union(spans: Iterable[Span]) -> Intervals:
-    merged: Intervals = []
-    for start, end in sorted((span.start_ns, span.end_ns) for span in spans):
-        if merged and start <= merged[-1][1]:
-            merged[-1] = merged[-1][0], max(merged[-1][1], end)
-        elif start < end:
-            merged.append((start, end))
-    return merged
+    times = np.array([(span.start_ns, span.end_ns) for span in spans], np.int64).reshape(-1, 2)
+    starts, ends = merged(times[:, 0], times[:, 1])
+    return list(zip(starts.tolist(), ends.tolist(), strict=True))
+
+
+def merged(starts: Array, ends: Array) -> tuple[Array, Array]:
+    """Sorted apart, the ends before a start that none reaches close an interval."""
+    lasting = starts < ends
+    starts, ends = np.sort(starts[lasting]), np.sort(ends[lasting])
+    breaks = np.flatnonzero(starts[1:] > ends[:-1])
+    return np.append(starts[:1], starts[breaks + 1]), np.append(ends[breaks], ends[-1:])
+
+
+def tracks(spans: Iterable[Span], nesting: bool = False) -> list[list[Span]]:
+    """Deals spans out so that none in a track overlap, unless by `nesting` wholly in another."""
+    dealt: list[tuple[list[Span], list[int]]] = []
+    for span in sorted(
+        spans, key=lambda span: (span.start_ns, -span.end_ns * nesting, span.end_ns)
+    ):
+        for track, open_ends in dealt:
+            while open_ends and open_ends[-1] <= span.start_ns:
+                open_ends.pop()
+            if not open_ends or (nesting and span.end_ns <= open_ends[-1]):
+                track.append(span)
+                open_ends.append(span.end_ns)
+                break
+        else:
+            dealt.append(([span], [span.end_ns]))
+    return [track for track, _ in dealt]
 
 
 def intersection(first: Intervals, second: Intervals) -> Intervals:

@@ -27,6 +27,7 @@ from .scheduler.simulation import Simulation, run
 from .scheduler.stream import Stream
 from .scheduler.tensor import Tensor
 from .scheduler.trace.trace import Trace
+from .tools.views import timeline
 
 __all__ = [
     "ArgumentError",
@@ -63,4 +64,5 @@ __all__ = [
     "pinned",
     "pinned_empty",
     "run",
+    "timeline",
 ]

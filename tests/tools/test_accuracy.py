@@ -89,7 +89,10 @@ def test_a_row_that_cannot_be_priced_is_named_and_left_blank(cli):
         (f"{HEADER}\n910B9,abs,4,int8,", "line 2: unknown chip '910B9'"),
         (f"{HEADER}\n,abs,4,int8,", "line 2: expected a chip"),
         (f'{HEADER},duration_us\n910B2,abs,4,int8,,"1,5"', "decimal point"),
-        (f"{HEADER},duration_us\n910B2,abs,4,int8,,1,5", "expected 6 cells, found 7"),
+        (
+            f"{HEADER},duration_us\n910B2,abs,4,int8,,1,5",
+            "expected 6 cells, as in the first line, found 7",
+        ),
         (f"{HEADER},duration_us\n910B2,abs,4,int8,,0", "a number above 0"),
         (TABLE.encode("utf-16"), "expected UTF-8"),
     ],

@@ -74,7 +74,7 @@ def test_a_failed_program_exits_with_1_and_keeps_its_trace(cli):
     [
         ("replay absent.npt", "No such file"),
         ("summary program.py", "expected an npuloop trace"),
-        ("replay .", "Is a directory"),
+        ("replay .", "expected a profiler's folder"),
         ("run absent.py", "does not exist"),
         ("run program.py --chip 911", "unknown chip '911'"),
         ("run program.py -o absent/out.npt", "no folder absent"),

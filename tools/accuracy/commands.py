@@ -12,6 +12,7 @@ import msgspec
 
 from ...device.chip import Chip, built_in_name, load_chip
 from ...device.errors import ArgumentError
+from ...scheduler.csvs import guarded
 from ...scheduler.files import replacing
 from ..terminal import console, printable, table
 from .fit import CONSTANTS, cross_validate, fit, priced_ns
@@ -29,10 +30,10 @@ def predict(path: Path, chip: str | None) -> bool:
     pricing = Pricing(source.rows, lambda row: chip or _named_chip(row))
     kept = [at for at, name in enumerate(source.columns) if name.strip().lower() not in _ADDED]
     writer, results = csv.writer(sys.stdout, lineterminator="\n"), []
-    writer.writerow([*(source.columns[at] for at in kept), *_ADDED])
+    writer.writerow([*(guarded(source.columns[at]) for at in kept), *_ADDED])
     for row, key, solution in pricing.rows:
         added = (f"{solution.cost.ns / 1000:.3f}", solution.cost.basis) if solution else ("", "")
-        writer.writerow([*(row.cells[at] for at in kept), *added])
+        writer.writerow([*(guarded(row.cells[at]) for at in kept), *added])
         if solution and row.duration_us:
             ratio = solution.cost.ns / 1000 / row.duration_us
             results.append((pricing.chips[key].name, row.op, ratio))

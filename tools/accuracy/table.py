@@ -1,11 +1,8 @@
 """Tables of operators, as CSV: one call on each row."""
 
-import csv
-import io
 import math
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +14,10 @@ from ...device.errors import ArgumentError
 from ...device.layout import Layout
 from ...kernels.operators.operator import Operator
 from ...kernels.operators.problem import Spec
+from ...scheduler.csvs import key, read_csv
+from ...scheduler.trace.imports.opening import TABLES, choose_files, contents
+from ...scheduler.trace.imports.tables import cell
+from . import profiled
 
 _NEEDED = ("op", "input_shapes", "input_dtypes")
 _LISTS = ("dims", "perm")
@@ -28,13 +29,17 @@ class Row:
     cells: list[str]
     """As they were written."""
     chip: str
-    op: str
-    inputs: list[Spec]
-    attributes: dict[str, Any]
-    duration_us: float | None
+    op: str = ""
+    inputs: list[Spec] = field(default_factory=list)
+    attributes: dict[str, Any] = field(default_factory=dict)
+    duration_us: float | None = None
+    unreadable: str = ""
+    """Why a profile's row is no call."""
 
     def call(self) -> tuple[Operator[Any], dict[str, Any], list[str]]:
         """The operator, its arguments, and the attributes that it has no use for."""
+        if self.unreadable:
+            raise ArgumentError(self.unreadable)
         named, inputs = dict(self.attributes), list[Any](self.inputs)
         name = "scaled_exp" if named.pop("fused_affine", 0) and self.op == "exp" else self.op
         if not isinstance(operator := getattr(ops, name, None), Operator):
@@ -50,9 +55,9 @@ class Row:
         out = named.pop("out", self.inputs[0].dtype)
         if "dtype" in parameters:
             named.setdefault("dtype", out)
-        for key, parameter in parameters.items():
-            if parameter.annotation is bool and key in named:
-                named[key] = bool(named[key])
+        for each, parameter in parameters.items():
+            if parameter.annotation is bool and each in named:
+                named[each] = bool(named[each])
         if named.get("base") == "e":
             del named["base"]
         unused = [key for key in named if key not in parameters]
@@ -67,53 +72,42 @@ class Table:
 
 
 def read_table(path: Path) -> Table:
-    records = list(read_csv(path))
-    columns = records[0][1] if records else []
-    keys = [column.strip().lower() for column in columns]
-    if missing := [name for name in _NEEDED if name not in keys]:
-        found = ", ".join(columns)[:200] or "nothing"
-        raise ArgumentError(f"{path}: expected a column {missing[0]!r}, found {found}")
-    if twice := [key for key in keys if key and keys.count(key) > 1]:
-        raise ArgumentError(f"{path}: the column {twice[0]!r} is there twice")
+    """One of ours, or a profiler's kernel_details or op_summary, or the folder that has one."""
+    [path] = choose_files(path, TABLES)
+    try:
+        columns, records = read_csv(contents(path))
+        keys = set(map(key, columns))
+        is_profile = "op" not in keys and bool(keys & {"type", "optype"})
+        if missing := [name for name in _NEEDED if key(name) not in keys and not is_profile]:
+            found = ", ".join(columns)[:200] or "nothing"
+            raise ValueError(f"expected a column {missing[0]!r}, found {found}")
+        if not records:
+            raise ValueError("expected rows below the header, found none")
+    except ValueError as error:
+        raise ArgumentError(f"{path}: {error}") from None
     rows = []
-    for line, cells in records[1:]:
-        where = f"{path}, line {line}"
-        if any(cells[len(keys) :]):
-            raise ArgumentError(f"{where}: expected {len(keys)} cells, found {len(cells)}")
-        cells = (cells + [""] * len(keys))[: len(keys)]
+    for record in records:
+        row = Row(f"{path}, line {record.line}", record.cells, record.fields.get("chip", ""))
         try:
-            fields = {key: cell.strip() for key, cell in zip(keys, cells, strict=True)}
-            rows.append(Row(where, cells, *_parse(fields)))
+            text = (
+                cell(record, "duration") if is_profile else record.fields.get("durationus")
+            ) or ""
+            row.duration_us = None if text.upper() in ("", "N/A") else _duration(text, is_profile)
+            if record.fields.get("npuloopbasis", "measured") != "measured":
+                row.duration_us = None  # it is one of our own exports
+            row.op, row.inputs, row.attributes = (
+                profiled.parse(record) if is_profile else _parse(record.fields)
+            )
         except ValueError as error:
-            raise ArgumentError(f"{where}: {error}") from None
-    if not rows:
-        raise ArgumentError(f"{path}: expected rows below the header, found none")
+            if not (is_profile and isinstance(error, ArgumentError)):
+                raise ArgumentError(f"{row.where}: {error}") from None
+            row.unreadable = str(error)
+        rows.append(row)
     return Table(columns, rows)
 
 
-def read_csv(path: Path) -> Iterator[tuple[int, list[str]]]:
-    """The rows that are not empty, each with its line. The header shows which delimiter it has."""
-    try:
-        text = path.read_bytes().decode("utf-8-sig")
-        header = text.lstrip().partition("\n")[0]
-        reader = csv.reader(
-            io.StringIO(text, newline=""), delimiter=max(",;\t", key=header.count), strict=True
-        )
-        for cells in reader:
-            if any(map(str.strip, cells)):
-                yield reader.line_num, cells
-    except UnicodeDecodeError as error:
-        raise ArgumentError(
-            f"{path}: expected UTF-8 text; save it as CSV UTF-8 ({error})"
-        ) from None
-    except csv.Error as error:
-        raise ArgumentError(f"{path}, line {reader.line_num}: {error}") from None
-    except OSError as error:
-        raise ArgumentError(f"cannot read {path}: {error.strerror}") from None
-
-
-def _parse(fields: dict[str, str]) -> tuple[str, str, list[Spec], dict[str, Any], float | None]:
-    shapes, dtypes = (fields[name].lower().split(";") for name in _NEEDED[1:])
+def _parse(fields: dict[str, str]) -> tuple[str, list[Spec], dict[str, Any]]:
+    shapes, dtypes = (fields[key(name)].lower().split(";") for name in _NEEDED[1:])
     if len(shapes) != len(dtypes):
         raise ValueError(f"expected a dtype for each of {len(shapes)} shapes, found {len(dtypes)}")
     op = fields["op"].lower()
@@ -131,10 +125,7 @@ def _parse(fields: dict[str, str]) -> tuple[str, str, list[Spec], dict[str, Any]
     attributes = {
         key.strip().lower(): _attribute(key.strip().lower(), text.strip()) for key, _, text in pairs
     }
-    duration = (
-        None if (text := fields.get("duration_us", "")).upper() in ("", "N/A") else _duration(text)
-    )
-    return fields.get("chip", ""), op, inputs, attributes, duration
+    return op, inputs, attributes
 
 
 def _shape(text: str) -> tuple[int, ...]:
@@ -143,19 +134,21 @@ def _shape(text: str) -> tuple[int, ...]:
     return tuple(map(int, text.split("x")))
 
 
-def _attribute(key: str, text: str) -> Any:
-    if key in _LISTS:  # such as 0-2-1, or -1
+def _attribute(name: str, text: str) -> Any:
+    if name in _LISTS:  # such as 0-2-1, or -1
         if not re.fullmatch(r"-?\d+(--?\d+)*", text):
-            raise ValueError(f"expected {key} such as 0-2-1, found {text!r}")
+            raise ValueError(f"expected {name} such as 0-2-1, found {text!r}")
         return tuple(map(int, re.split(r"(?<=\d)-", text)))
     try:
         return msgspec.json.decode(text.lower(), type=bool | int | float)
     except msgspec.DecodeError:
-        return text.upper() if key == "layout" else text.lower()
+        return text.upper() if name == "layout" else text.lower()
 
 
-def _duration(text: str) -> float:
+def _duration(text: str, may_be_zero: bool) -> float | None:
     try:
+        if may_be_zero and not float(text):
+            return None
         if 0 < (us := float(text)) < math.inf:
             return us
     except ValueError:

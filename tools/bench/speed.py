@@ -68,7 +68,7 @@ _WORK: dict[str, Callable[[], object]] = {
 }
 
 
-def _cpu_seconds(work: Callable[[], object]) -> float:
+def cpu_seconds(work: Callable[[], object]) -> float:
     gc.collect()
     start = time.process_time()
     work()
@@ -85,14 +85,14 @@ def _tile_add() -> tuple[float, float]:
             device.tensor(values),
             device.empty(values.shape, "float32"),
         )
-        kernel = _cpu_seconds(lambda: (library.add[48](x, y, z, _TILE), device.synchronize()))
+        kernel = cpu_seconds(lambda: (library.add[48](x, y, z, _TILE), device.synchronize()))
     other = values.copy()
-    return _cpu_seconds(lambda: np.add(values, other)), kernel
+    return cpu_seconds(lambda: np.add(values, other)), kernel
 
 
 def report(rounds: int) -> RenderableType:
     # Interleaved, so that a machine that speeds up or slows down affects all alike.
-    samples = [[_cpu_seconds(work) for work in _WORK.values()] for _ in range(rounds)]
+    samples = [[cpu_seconds(work) for work in _WORK.values()] for _ in range(rounds)]
     medians = [statistics.median(column) for column in zip(*samples, strict=True)]
     tasks = _STREAMS * _STEPS
     grid = table(f"{tasks:,} tasks on {_STREAMS} streams", ">CPU a task", ">ratio")

@@ -26,6 +26,11 @@ def show(console: Console, options: dict[str, Any]) -> npu.Trace:
         [task] = sim.trace.select(kind="kernel")
         times.append(task.duration_ns)
         console.rule(title, align="left")
-        console.print(Timeline(sim.trace, times[0], only=task), str(launch.profile), "", sep="\n")
+        console.print(
+            Timeline(sim.trace, end_ns=task.start_ns + times[0], pipes_of=task),
+            str(launch.profile),
+            "",
+            sep="\n",
+        )
     console.print(f"Both match numpy. The second buffer gives {times[0] / times[1]:.2f}x.")
     return sim.trace

@@ -184,7 +184,8 @@ def show(console: Console, options: dict[str, Any]) -> npu.Trace:
         report(LARGE, mode, large_step(mode, **options))
     for mode in ("eager", "fused graph"):
         console.rule(f"One token of the small model: {mode}", align="left")
-        console.print(Timeline(steps[mode], steps["eager"].duration_ns), "")
+        end_ns = steps[mode].start_ns + steps["eager"].duration_ns
+        console.print(Timeline(steps[mode], end_ns=end_ns), "")
     console.print(grid, "", sep="\n")
     console.print(f"Each run of the small model gives numpy's tokens: {' '.join(map(str, tokens))}")
     console.print("The large one is the same code with values=False. It waits for memory, not")

@@ -81,7 +81,7 @@ def show(console: Console, options: dict[str, Any]) -> npu.Trace:
     titles = "One stream, one buffer", "Three streams, two buffers"
     for title, trace in zip(titles, traces, strict=True):
         console.rule(title, align="left")
-        console.print(Timeline(trace, traces[0].duration_ns), "")
+        console.print(Timeline(trace, end_ns=traces[0].duration_ns), "")
     serial, overlapped = (trace.select(name="serving")[0].duration_ns for trace in traces)
     console.print(f"All {REQUESTS} answers of both servers match numpy.")
     console.print(

@@ -1,0 +1,61 @@
+"""Reading tables as people save them, and writing cells that stay text."""
+
+import csv
+import io
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+_FORMULA = re.compile(r"\s*[=+\-@](?![\d.]+$)")
+
+
+class Record(NamedTuple):
+    line: int
+    cells: list[str]
+    """As they were written."""
+    fields: dict[str, str]
+    """By the `key` of their columns, and stripped."""
+
+
+def key(column: str) -> str:
+    """A column's name, without its letter case or what stands between its words."""
+    return re.sub(r"[\s_]+", "", column.lower())
+
+
+def read_csv(data: bytes) -> tuple[list[str], list[Record]]:
+    """The header, and the rows that are not empty. Raises ValueError."""
+    try:
+        rows = _rows(data.decode("utf-8-sig"))
+    except UnicodeDecodeError as error:
+        raise ValueError(f"expected UTF-8 text; save a table as CSV UTF-8 ({error})") from None
+    _, columns = next(rows, (0, []))
+    keys, records = list(map(key, columns)), []
+    if twice := [name for name in columns if key(name) and keys.count(key(name)) > 1]:
+        raise ValueError(f"the column {twice[0]!r} is there twice")
+    for line, cells in rows:
+        if any(cells[len(keys) :]):
+            raise ValueError(
+                f"line {line}: expected {len(keys)} cells, as in the first line, found {len(cells)}"
+            )
+        cells = (cells + [""] * len(keys))[: len(keys)]
+        records.append(Record(line, cells, dict(zip(keys, map(_unguarded, cells), strict=True))))
+    return columns, records
+
+
+def _rows(text: str) -> Iterator[tuple[int, list[str]]]:
+    delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
+    lines = io.StringIO(text, newline="")
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    try:
+        yield from ((reader.line_num, cells) for cells in reader if any(map(str.strip, cells)))
+    except csv.Error as error:
+        raise ValueError(f"line {reader.line_num}: {error}") from None
+
+
+def guarded(cell: str) -> str:
+    """A spreadsheet would take it for a formula, unless an apostrophe comes first."""
+    return f"'{cell}" if _FORMULA.match(cell) else cell
+
+
+def _unguarded(cell: str) -> str:
+    return (cell[1:] if cell[:1] == "'" and _FORMULA.match(cell, 1) else cell).strip()

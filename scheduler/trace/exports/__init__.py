@@ -1,0 +1,1 @@
+"""Writes a trace for viewers, and for the vendor's tools."""

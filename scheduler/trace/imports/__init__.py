@@ -1,0 +1,1 @@
+"""Opens the files of real profilers as traces."""
