@@ -45,7 +45,7 @@ def parse(record: Record) -> tuple[str, list[Spec], dict[str, Any]]:
     )
     inputs, outputs = _tensors(record, "input"), _tensors(record, "output")
     if not outputs or not (inputs := outputs[:1] if op == "fill" else inputs[: _TAKES.get(op)]):
-        raise ArgumentError(f"{cell(record, 'type')} has no shapes; profile at Level1 or above")
+        raise ArgumentError(f"{cell(record, 'type')} has no shapes")
     shapes, out = [spec.shape for spec in inputs], outputs[0].shape
     attributes: dict[str, Any] = {"out": str(outputs[0].dtype)}
     if op in ("add", "mul") and len(inputs) == 1:

@@ -18,7 +18,7 @@ from ..selection import tracks
 from ..trace import Trace
 
 _HERE = Path(__file__).parent
-_ORDER = ("host", "stream", "blocking", "pipe")
+_ORDER = ("stream", "blocking", "host", "pipe")
 
 
 def write(trace: Trace, path: Path) -> None:
@@ -44,24 +44,20 @@ def _data(trace: Trace) -> dict[str, Any]:
     """Spans go in columns, row after row, and texts are numbered."""
     causes, lanes = Causes(trace), defaultdict(list)
     for span in trace.spans:
-        lanes[span.lane, span.kind != "range"].append(span)
+        lanes[span.lane, span.kind == "range"].append(span)
     rows, spans = [], list[Span]()
 
     def order(key: tuple[int, bool]) -> tuple[Any, ...]:
         lane = trace.lanes[key[0]]
-        return (
-            lane.kind == "pipe",
-            -1 if lane.device is None else lane.device,
-            _ORDER.index(lane.kind),
-            key,
-        )
+        return _ORDER.index(lane.kind), key[1] and causes.imported, lane.device or 0, key
 
     for key in sorted(lanes, key=order):
         lane = trace.lanes[key[0]]
         name = (
             lane.name if lane.device is None or trace.devices == 1 else f"{lane.device}:{lane.name}"
         )
-        for track in tracks(lanes[key]):
+        idle = all(span.kind == "await" for span in lanes[key]) and len(lanes[key]) == 1
+        for track in [] if idle else tracks(lanes[key]):
             rows.append([name, lane.kind, len(spans), len(spans) + len(track)])
             spans += track
     index = {span.id: at for at, span in enumerate(spans)}
@@ -90,7 +86,7 @@ def _data(trace: Trace) -> dict[str, Any]:
         "title": trace.title, "notes": trace.notes, "findings": trace.findings, "rows": rows,
         "window": [trace.start_ns, trace.start_ns + trace.duration_ns], "extent": trace._extent,
         "sites": [[str(at), at.brief, at.text] if at.line else None for at in trace.sites],
-        "critical": [[s.start_ns, s.end_ns, index[s.span], s.kind == "gap"] for s in path],
+        "critical": [[s.start_ns, s.end_ns, index.get(s.span, -1), s.kind == "gap"] for s in path],
         "memory": list(memory.items()), "spans": columns, "texts": list(text),
     }  # fmt: skip
 

@@ -37,16 +37,17 @@ def write(trace: Trace, path: Path) -> None:
 def _events(trace: Trace) -> Iterator[dict[str, Any]]:
     origin, lanes, places = trace._extent[0], defaultdict(list), {}
     for span in trace.spans:
-        lanes[span.lane].append(span)
+        # A slice of no length would catch the flows of the one that starts with it.
+        lanes[span.lane, not span.duration_ns].append(span)
     yield named("process_name", f"host: {trace.title}", 1)
     for device in sorted({lane.device for lane in trace.lanes if lane.device is not None}):
         yield named("process_name", f"device {device} ({trace.times})", device + 2)
     tids = itertools.count(1000)  # clear of the pids, or a thread would stand for its process
-    for number in sorted(lanes):
+    for number, instant in sorted(lanes):
         lane = trace.lanes[number]
         pid = 1 if lane.device is None else lane.device + 2
-        for track in tracks(lanes[number], nesting=True):
-            yield named("thread_name", lane.name, pid, tid := next(tids))
+        for track in tracks(lanes[number, instant], nesting=True):
+            yield named("thread_name", lane.name + " (instants)" * instant, pid, tid := next(tids))
             for span in track:
                 at = places[span.id] = {
                     "pid": pid,
@@ -67,8 +68,8 @@ def _events(trace: Trace) -> Iterator[dict[str, Any]]:
 
 
 def _flows(causes: Causes) -> Iterator[tuple[str, Span, Span]]:
-    """Perfetto loses a flow that goes back in time, and cannot tell slices of no length from the
-    ones around them. So a wait's flow goes from the work before the record to the work after."""
+    """Perfetto loses a flow that goes back in time, as one to the start of a wait would. So it goes
+    from the work before the record to the work after the wait."""
     for spans in causes.tasks.values():
         awaited: list[tuple[Span, bool]] = []
         for task in spans:

@@ -54,13 +54,14 @@ function eachVisible(first, last, start, end, visit) {
     const right = Math.min((end(i) - view.from) / step, width());
     visit(i, LEFT + x, Math.max(right - x, 1));
     const covered = view.from + (Math.floor(right) + 1) * step;
-    i = right - x < 1 ? search(i + 1, last, (at) => end(at) >= covered) : i + 1;
+    i = search(i + 1, last, (at) => end(at) >= covered);
   }
 }
 
 function drawSpan(i, x, length, y) {
   const look = LOOKS[texts[spans.kind[i]]] ?? "wait";
   const inset = look === "wait" ? 7 : 2;
+  if (length < 3) [x, length] = [Math.floor(x), Math.ceil(length)]; // whole pixels are far quicker
   pen.globalAlpha = view.found && !view.found.has[i] ? 0.15 : 1;
   pen.fillStyle = colours[look];
   pen.fillRect(x, y + inset, length > 3 ? length - 0.7 : length, ROW - 2 * inset);
@@ -277,7 +278,9 @@ byId("search").oninput = ({ target }) => {
   find((i) => inName[spans.name[i]] || inLine[spans.site[i]]);
   if (!query) [view.found, byId("matches").textContent] = [null, ""];
 };
-byId("search").onkeydown = (event) => event.key === "Enter" && nextMatch(event.shiftKey ? -1 : 1);
+byId("search").onkeydown = ({ key, shiftKey }) => {
+  if (key === "Enter") nextMatch(shiftKey ? -1 : 1);
+};
 byId("fit").onclick = () => show(...data.window);
 byId("critical").onchange = byId("arrows").onchange = scroller.onscroll = window.onresize = redraw;
 

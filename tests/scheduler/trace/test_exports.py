@@ -80,7 +80,7 @@ def test_the_page(trace, page):
     page.set_content(trace._repr_html_())
     frame = page.frames[1]
     assert "race: x" in frame.inner_text("#findings")
-    frame.fill("#search", "onerror")
+    frame.locator("#search").press_sequentially("onerror")
     assert frame.inner_text("#matches") == "1 found"
     frame.press("#search", "Enter")
     assert frame.inner_text("#details h2") == f"{NASTY} (kernel on {NASTY})"
