@@ -127,6 +127,7 @@ class Chip(Struct, frozen=True, kw_only=True):
     cube_unaligned: Rate
 
     flag_ids: Count
+    print_area_bytes: Count
     signal_ids: Count
     mmad_ordered_blocks: Count
     issue_cycles: Extra

@@ -95,6 +95,10 @@ class TraceError(NpuError):
     """A trace cannot be read or written."""
 
 
+class DumpError(NpuError):
+    """A dump, or its configuration, cannot be read or written."""
+
+
 def whole_number(value: Any, what: str, least: int = 0, most: float = math.inf) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise ArgumentError(f"{what}: expected a whole number, found {value!r}", Code.INVALID_PARAM)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from msgspec import Struct
 
-from .dtypes import Array, DataType, packed_bytes, poison
+from .dtypes import Array, DataType, Format, packed_bytes, poison
 from .footprint import Footprint, pattern
 from .layout import Layout, Shape
 from .storage import Storage
@@ -17,7 +17,7 @@ class Buffer:
     def __init__(self, name: str, device: int | None, shape: Shape, dtype: DataType) -> None:
         self.name, self.device = name, device
         self.whole = Layout.dense(shape)
-        self.dtype = dtype
+        self.dtype, self.format = dtype, Format.ND
         self.nbytes = packed_bytes(self.whole.size, dtype)
         self.stored_bytes = self.whole.size * dtype.stored_bytes
         self.address = self.reserved = 0  # until an allocator places it

@@ -16,6 +16,7 @@ from .chance import Chance
 from .check import advice
 from .clock import Action, Clock
 from .deadlock import deadlock
+from .dump.dumps import Dumps
 from .faults import Faults
 from .heap import Heap
 from .hosting.cancellation import Canceller
@@ -56,6 +57,7 @@ class Host:
         self.chance = Chance(seed) if seed else None
         self.clock = Clock(self.chance.tie if self.chance else None)
         self.sites, self.tally, self.faults = Sites(), Tally(), Faults()
+        self.dumps = Dumps(self)
         self.heap = Heap(chip, devices, self.clock, recorder, self.tally, self.sites)
         self.lock = threading.RLock()
         self.threads = Threads(self)
@@ -66,6 +68,7 @@ class Host:
         self.shared = False
         """Whether other threads, or a foreign loop, have had a part in the run."""
         self.workers: list[Worker] = []
+        self.workers_made = self.graphs_made = 0
         self.captures: list[Recording] = []
         self.plugins: tuple[tuple[Any, ...], dict[str, Any]] = ((), {})
         """The engines that the program passed, and their options."""

@@ -19,6 +19,7 @@ from .check.findings import ADVICE, CheckError, Finding, report, to_kinds
 from .context import launcher, running
 from .deadlock import deadlock
 from .device import Device
+from .dump.dumps import DumpLike
 from .host import Host
 from .hosting.cancellation import Canceller
 from .hosting.foreign import ForeignLoop
@@ -60,6 +61,7 @@ class Simulation:
         pipes: bool = False,
         check: Literal["raise", "collect", "off"] = "raise",
         trace: bool = True,
+        dump: DumpLike = None,
         *,
         strict: bool | str | Iterable[str] = False,
         cancel_at: int | None = None,
@@ -69,7 +71,8 @@ class Simulation:
     ) -> None:
         """`chip` is a built-in name or a profile's path. A `seed` other than 0 perturbs the
         schedule. `values=False` models only time and order. `pipes=True` traces the pipes of every
-        core. `strict` names the advice that fails the run, or is True for all. `cancel_at=k`
+        core. `dump` is a `Dump`, a folder or the vendor's JSON file.
+        `strict` names the advice that fails the run, or is True for all. `cancel_at=k`
         cancels the task that makes the k-th await. `watchdog_s` is how much real time a thread
         may seem stuck for. `engines` join the built-in and installed ones, and all are initialized
         with `engine_options`."""
@@ -85,6 +88,8 @@ class Simulation:
         if not isinstance(watchdog_s, int | float) or not watchdog_s > 0:
             raise ArgumentError(f"watchdog_s: expected seconds above 0, found {watchdog_s!r}")
         host.threads.watchdog_s, self.faults = watchdog_s, host.faults
+        self.dump = host.dumps
+        self.dump._default = self.dump._accept(dump)
         expect(engines, Iterable, "engines")
         expect(engine_options or {}, Mapping, "engine_options")
         host.plugins = tuple(engines), dict(engine_options or {})
@@ -110,6 +115,12 @@ class Simulation:
         if not host.recorder.on:
             raise TraceError("there is no trace: the simulation was made with trace=False")
         header = Header(msgspec.to_builtins(host.chip), len(self._devices), self.seed)
+        for worker in (each for each in host.workers if each.pending and host.finished):
+            what, site = worker.describe()
+            at = host.sites.table[site].brief
+            header.notes.append(
+                f"When the run ended, {worker.name!r} was stuck at {at}: it {what}."
+            )
         reports = [Report(f.kind, f.severity, f.sites, f.fix, str(f)) for f in self.findings]
         return host.recorder.snapshot(header, host.sites.table, reports)
 
@@ -241,6 +252,8 @@ class Simulation:
                     worker.raise_failure()
             if not drained:
                 raise deadlock(host, "the program has ended, but some streams never can")
+            if failure := host.dumps._failure:
+                raise failure
             if unused := host.faults._unused():
                 raise NpuError(f"sim.faults: nothing matched {' or '.join(unused)}")
 

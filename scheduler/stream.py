@@ -14,7 +14,9 @@ from ..device.errors import ArgumentError, Code, NpuError, expect, whole_number
 from ..device.memory import View
 from ..device.units import to_ns
 from .check import advice
+from .check.findings import ADVICE, ERRORS, allow
 from .clock import Action
+from .dump.watch import Chosen
 from .event import Event
 from .graph.capture import Capture, refuse_unsafe
 from .graph.streams import GraphCalls
@@ -184,6 +186,15 @@ class Stream(Waitable, GraphCalls):
             worker.abort()
             host.hear(worker.tail)
             worker.last = None
+
+    def dump(self, name: str, *tensors: Tensor) -> None:
+        """Dump them when the stream gets here, if operator dumps are on. No check judges this."""
+        expect(name, str, "stream.dump name")
+        views = tuple([view_on(self.device, each, "stream.dump") for each in tensors])
+        with allow(*ERRORS, *ADVICE):
+            self._queue(
+                "stream.dump", 0, Task(name, "record", reads=views, call_of=Chosen((), views))
+            )
 
     def detect_overflow(self, on: bool = True) -> None:
         """Have the kernels queued from now on note an infinity or a NaN in their outputs."""

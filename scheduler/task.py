@@ -1,7 +1,7 @@
 """The one shape of everything that runs on a stream."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 from msgspec import Struct
 
@@ -12,6 +12,9 @@ from ..device.memory import View
 from .check.findings import Kinds
 from .check.order import HOST, Actor, Known
 from .clock import Action
+
+if TYPE_CHECKING:
+    from .dump.watch import Watch
 
 _INSTANT = Cost(0, "modelled")
 _NOBODY = Actor(HOST, "host", "", None)
@@ -55,6 +58,9 @@ class Task(Struct, eq=False, gc=False):
     call_of: object = None
     """For an operator, what it was called with."""
     detail: str = ""
+    marks: Sequence[tuple[str, Stage]] = ()
+    """A kernel's timestamps, by name."""
+    watch: "Watch | None" = None
 
     # Set when it is queued.
     id: int = 0
@@ -74,7 +80,8 @@ class Task(Struct, eq=False, gc=False):
     waiters: list[Action] | None = None
 
     def forget(self) -> None:
-        self.run = self.stages = self.call_of = self.awaits = self.gate = self.waiters = None
+        self.run = self.stages = self.call_of = self.watch = None
+        self.awaits = self.gate = self.waiters = None
 
     def when_done(self, action: Action) -> None:
         if self.waiters is None:

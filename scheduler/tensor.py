@@ -220,7 +220,7 @@ def allocate(
         block = pool.find(buffer.stored_bytes) if pool else None
         call(block is not None)
         buffer.name = name or host.sites.table[host.site].variable or "tensor"
-        buffer.site, buffer.made_by = host.site, host.call_id
+        buffer.site, buffer.made_by, buffer.format = host.site, host.call_id, format
         buffer.may_leak = "leak" in allowed.get()
         if pool:
             lease = pool.settle(buffer, block or pool.grow(buffer))

@@ -19,6 +19,7 @@ from .task import Task
 from .trace.model import Lane, Span
 
 if TYPE_CHECKING:
+    from .dump.watch import Watch
     from .graph.capture import Recording
 
 _IN_TASK = "a stream callback or a task's `run` function must not call the runtime"
@@ -54,6 +55,8 @@ class Worker:
         if host.checker:
             self.actor.slot = host.checker.new_slot()
         host.workers.append(self)
+        self.number, host.workers_made = host.workers_made, host.workers_made + 1
+        self._dumping = host.dumps._in_use
         self.pending: deque[Task] = deque()
         self.last: Task | None = None
         self.recording: Recording | None = None
@@ -125,6 +128,8 @@ class Worker:
             host.faults._apply(task, self.name)
         task.id, task.call = host.recorder.next_id(), host.call_id
         task.queued_ns, task.actor = host.clock.now, self.actor
+        if self._dumping:
+            host.dumps._queued(task, self)
         if checker := host.checker:
             task.known = checker.host_actor.known
             if kinds := allowed.get():
@@ -231,6 +236,8 @@ class Worker:
                             task, self.priority, cost.vector_units
                         )
                         start = clock.now
+                    if task.watch:
+                        task.watch.before(task)
                     task.gate.start(task)
                     cost = task.cost
                 if chance and task.kind != "collective":  # whose ranks must agree on a time
@@ -239,6 +246,9 @@ class Worker:
                     await hardware.bandwidth.use(cost)
                 elif cost.ns:
                     await suspend(cost.ns)
+            except GeneratorExit:  # so that the trace does not run it to its end in a what-if
+                cost = replace(cost, ns=clock.now - start, memory_bytes=0, basis="given")
+                raise
             finally:  # an abort too gives the cores back, and leaves the span so far
                 if cores:
                     units.release(task, cores)
@@ -253,12 +263,13 @@ class Worker:
                         task.detail,
                     )  # fmt: skip
                     recorder.spans.append(span)
-            if recorder.pipes and task.stages and cores:
-                held = {"cube": cores, "vector": beside or cores}
-                recorder.add_pipes(span, task.stages(), held, task.cost.ns)
+            if cores and recorder.on and (recorder.pipes or task.marks):
+                recorder.add_pipes(span, task, {"cube": cores, "vector": beside or cores})
             if checker:
                 checker.ran(task, ready, follows)
-            if task.run:
+            if task.watch:
+                self._run_watched(task, task.watch)
+            elif task.run:
                 self._run(task, task.run)
             if task.gate:
                 task.gate.leave(task)
@@ -281,6 +292,13 @@ class Worker:
                 self._host.clock.soon(waiter)
         if task.run or task.awaits or task.waiters or task.gate or task.call_of:
             task.forget()
+
+    def _run_watched(self, task: Task, watch: "Watch") -> None:
+        watch.before(task)
+        if task.run:
+            self._run(task, task.run)
+        watch.after(task)
+        task.watch = None
 
     def _run(self, task: Task, run: Action) -> None:
         host = self._host

@@ -27,3 +27,7 @@ def test_batching_server():
     batches, hung_up = map(int, re.fullmatch(report, output("batching_server.py")).groups())
     assert batches < 18
     assert hung_up > 0
+
+
+def test_find_overflow():
+    assert output("find_overflow.py").count("matmul4, after 12 that are fine") == 2

@@ -13,7 +13,7 @@ from typer import Argument, Option
 from ..device.chip import built_in_chips, load_chip
 from ..device.errors import ArgumentError, NpuError
 from ..scheduler.simulation import Simulation
-from . import demos, runs, trace_commands
+from . import demos, dump_commands, runs, trace_commands
 from .chip_reports import chip_report, chips_report
 from .terminal import console, print_json, printable
 from .trace_commands import Json, Output, save
@@ -51,6 +51,7 @@ def run(
     values: Annotated[bool | None, Option(help="Compute values, or only time and order.")] = None,
     pipes: Annotated[bool | None, Option(help="Trace the pipes of every core.")] = None,
     check: Annotated[str | None, Option(help="raise, collect or off.")] = None,
+    dump: Annotated[str | None, Option(help="A folder, or the vendor's JSON file.")] = None,
     strict: Annotated[bool | None, Option("--strict", help="Fail on advice too.")] = None,
     cancel_at: Annotated[int | None, Option(help="Cancel the task at this await.")] = None,
     explore: Annotated[int | None, Option(min=1, help="Run under this many seeds.")] = None,
@@ -59,11 +60,13 @@ def run(
 ) -> None:
     """Run a script. The options are the defaults of any Simulation that it opens."""
     defaults = _given(chip=chip, devices=devices, seed=seed, values=values, pipes=pipes)
-    defaults |= _given(check=check, strict=strict, cancel_at=cancel_at)
+    defaults |= _given(check=check, strict=strict, cancel_at=cancel_at, dump=dump)
     Simulation(**defaults)  # so that a bad option is bad usage, not the program's failure
     if explore or cancel:
-        if output or seed is not None or cancel_at is not None:
-            raise ArgumentError("-o, --seed and --cancel-at are for one run, not for exploring")
+        if output or dump or seed is not None or cancel_at is not None:
+            raise ArgumentError(
+                "-o, --dump, --seed and --cancel-at are for one run, not for exploring"
+            )
         failed = runs.explore(program, arguments or [], defaults, explore or 1, cancel, jobs)
     else:
         if output and (output.is_dir() or output.resolve() == program.resolve()):
@@ -78,6 +81,7 @@ def run(
 
 
 app.add_typer(trace_commands.app)
+app.add_typer(dump_commands.app, name="dump")
 
 
 @app.command()

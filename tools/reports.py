@@ -148,11 +148,9 @@ def _gaps(idle: Idle) -> Iterator[RenderableType]:
     lines = [f"{idle.next_task} was delayed {show_time(longest)} {idle.why}"]
     lines += [f"{idle.site}  {idle.source}"] * bool(idle.site)
     if idle.fix:
-        priced = (
-            ""
-            if idle.gain_ns is None
-            else f" (gains {show_time(idle.gain_ns) if idle.gain_ns > 0 else 'nothing overall'})"
-        )
+        gain = f"{'up to ' * idle.at_most}{show_time(idle.gain_ns or 0)}"
+        gain = gain if (idle.gain_ns or 0) > 0 else "nothing overall"
+        priced = f" (gains {gain})" * (idle.gain_ns is not None)
         lines.append(f"fix: {idle.fix}{priced}")
     yield from (Padding(Text(printable(line)), (0, 0, 0, 2), expand=False) for line in lines)
 

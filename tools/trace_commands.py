@@ -61,6 +61,8 @@ def replay(
     start_ns, end_ns, at_ns = (_parse_time(text, trace) for text in (start, end, at))
     if start_ns is not None and end_ns is not None and start_ns >= end_ns:
         raise ArgumentError(f"expected --from to be before --to, found {start} and {end}")
+    if start_ns is not None and start_ns >= max(last_ns := trace._extent[1], 1):
+        raise ArgumentError(f"expected --from before the trace ends, at {show_time(last_ns)}")
     kernel = kernel_named(trace, pipes) if pipes else None
     timeline = Timeline(trace, start_ns, end_ns, lane or (), kernel)
     if output:

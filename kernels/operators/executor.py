@@ -16,6 +16,7 @@ from ...scheduler.task import Task
 from ...scheduler.tensor import Tensor, allocate, view_on
 from ..engines.manager import Solution, engines_of
 from ..placement import choose_device, choose_stream
+from ..recipes import to_text
 from .problem import Problem, Spec, Tiling, of_type, swapped
 
 if TYPE_CHECKING:
@@ -30,6 +31,15 @@ class Call(NamedTuple):
     problem: Problem
     inputs: tuple[View, ...]
     outputs: tuple[View, ...]
+
+    def recipe(self) -> dict[str, str]:
+        problem, tiling = self.problem, self.problem.tiling
+        arguments = to_text(problem.arguments, lambda each: isinstance(each, Spec), self.inputs)
+        recipe = {"arguments": arguments, "tiling": to_text(tiling and vars(tiling), callable, ())}
+        if problem.operator.planner:
+            plan = problem.stages
+            recipe["block_dim"], recipe["tiling_data"] = str(plan.cores), str(plan)
+        return recipe | {"built_in": "yes" * problem.operator.built_in}
 
     def compute(self) -> None:
         problem, arrays = self.problem, map(_read_only, self.inputs)

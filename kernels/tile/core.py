@@ -16,6 +16,7 @@ from ...device.units import ceil_div, round_up
 from ...scheduler.tensor import Tensor, view_on
 from ...scheduler.transfers import to_element
 from . import copies, vector
+from .debug import Area, formatted
 from .instructions import VECTOR, VectorInstruction, cast, cast_modes
 from .local import Local, Memories, Queue
 from .pipes import Instruction, Pipes
@@ -39,6 +40,7 @@ class Core:
         self._run, self._chip = run, run.chip
         self._pipes = Pipes(run, unit, number, f"{unit} block {index}")
         self._memories = Memories(run, unit)
+        self._area = Area(run)
         self._cycle_ns = 1000 / run.chip.clock_mhz
 
     def tiles(self, size: int, tile: int) -> Iterator[slice]:
@@ -164,11 +166,13 @@ class Core:
         if not self._run.values:
             raise NpuError("core.get: with values=False there is no value to read")
         view = self._element(source, index)
+        self._run.read.add(view.buffer)
         self._pipes.scalar(Instruction("get", self._scalar_ns(view), (view,), in_order=True))
         return view.array()[()]
 
     def set(self, target: Operand, index: Any, value: Any) -> None:
         view = self._element(target, index)
+        self._run.written.add(view.buffer)
         element = to_element(value, view.dtype.stored, "core.set")
         run = lambda: np.copyto(view.array(), element)  # noqa: E731
         self._pipes.scalar(
@@ -180,6 +184,26 @@ class Core:
         if not isinstance(cycles, int | float | np.integer) or not 0 <= cycles < math.inf:
             raise ArgumentError(f"scalar_work: expected cycles, 0 or more, found {cycles!r}")
         self._pipes.scalar(Instruction("scalar", cycles * self._cycle_ns))
+
+    def printf(self, format: str, *values: Any) -> None:
+        """With `%` formats. Like the next three, it takes no time and orders nothing."""
+        self._area.say("printf", formatted(format, values))
+
+    def dump(self, tensor: Operand, label: str = "") -> None:
+        """Print a tensor, as the instructions issued so far leave it."""
+        self._area.tensor(*self._operand(tensor), str(label))
+
+    def timestamp(self, label: str | int) -> None:
+        """Mark the scalar unit's time in the trace. It runs ahead: put a barrier first."""
+        self._area.timestamp(str(label), self._pipes.moment())
+
+    def check(self, condition: object, format: str = "", *values: Any) -> None:
+        """Fail the task unless `condition` holds."""
+        if not condition:
+            at = self._run.sites[self._run._host.sites.caller(1)].brief
+            text = f"check failed at {at}: {formatted(format, values)}".removesuffix(": ")
+            self._area.say("assert", text)
+            raise AssertionError(f"{self._pipes.label}: {text}")
 
     def __getattr__(self, name: str) -> Callable[..., None]:
         if name not in VECTOR:
@@ -226,6 +250,10 @@ class Core:
                 values = copies.ATOMICS[atomic](dst.array(), values.astype(dst.dtype.stored))
             dst.array(overwrite=True)[...] = values
 
+        if ends[1] == "gm":
+            self._run.written.add(dst.buffer)
+        elif ends[0] == "gm":
+            self._run.read.add(src.buffer)
         instruction.run, instruction.atomic = run, atomic
         return self._pipes.issue(pipe, instruction)
 

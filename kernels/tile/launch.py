@@ -16,6 +16,8 @@ from ...scheduler.stream import Stream
 from ...scheduler.task import Gate, Task
 from ...scheduler.tensor import Tensor, view_on
 from ..placement import choose_stream
+from ..recipes import to_text
+from .debug import shown
 from .profile import Profile, profile
 from .run import Run, Unit
 
@@ -37,6 +39,21 @@ class _Execution(Gate):
     ) -> None:
         self._kernel, self._device, self._blocks = kernel, device, blocks
         self._args, self._options, self.launch = args, options, Launch()
+        values = (*args, *options.values())
+        self.tensors = tuple([each._view for each in values if isinstance(each, Tensor)])
+        self.inputs = self.outputs = self.tensors
+
+    def recipe(self) -> dict[str, str]:
+        is_ours = self._kernel.function.__module__ == f"{__package__.rpartition('.')[0]}.library"
+        arguments = to_text(
+            (self._args, self._options), lambda v: isinstance(v, Tensor), self.tensors
+        )
+        return {
+            "arguments": arguments,
+            "block_dim": str(self._blocks),
+            "unit": self._kernel.unit,
+            "built_in": "yes" * is_ours,
+        }
 
     async def enter(self, task: Task) -> Sequence[Task]:
         return ()
@@ -50,7 +67,7 @@ class _Execution(Gate):
                 with np.errstate(all="ignore"):
                     run.execute(kernel.function, self._args, self._options)
         except Exception as error:
-            task.run, run.stopped = functools.partial(_raise, error), True
+            task.run, run.stopped = functools.partial(_raise, error), repr(error)
         finally:
             host.refusal = outer
         tracks, traffic, lead_ns = _timed(run)
@@ -59,6 +76,7 @@ class _Execution(Gate):
             task.cost, ns=measured.task_ns * task.cost.ns // _NOMINAL, memory_bytes=traffic
         )
         task.stages = functools.partial(_stages, tracks, lead_ns) if host.recorder.pipes else None
+        self._show(run, task, lead_ns)
         held = task.reads
         # One that stopped is taken to have written everything, so that one fault is one report.
         task.reads, task.writes = (
@@ -67,6 +85,26 @@ class _Execution(Gate):
         for view in task.reads + task.writes:
             view.buffer.users += 1
         host.heap.let_go(held, host.clock.now)
+
+    def _show(self, run: Run, task: Task, lead_ns: int) -> None:
+        """What it printed, its timestamps, and what a dump needs to know."""
+        watch, dumps = task.watch, self._device._host.dumps
+        if text := shown(task.name, ((core._pipes.label, core._area) for core in run.cores)):
+            dumps._sink(watch.dump if watch else None).print(text)
+        task.marks = [
+            (label, (*run.place(core), "s", lead_ns + step.end, lead_ns + step.end, step.site))
+            for core in run.cores
+            for label, step in core._area.timestamps
+        ]
+        if watch:
+            watch.operands = tuple(
+                [[v for v in self.tensors if v.buffer in used] for used in (run.read, run.written)]
+            )
+            watch.fault = run.stopped
+            for each in (
+                run.running._memories.locals if run.stopped and run.running and run.values else ()
+            ):
+                watch.memories[f"{each._view.buffer.name} {each!r}"] = each._view.array().tobytes()
 
 
 def _timed(run: Run) -> tuple[_Tracks, int, int]:
@@ -147,7 +185,7 @@ class Kernel:
         args = tuple(map(_unowned, args))
         gate = _Execution(self, device, blocks, args, {k: _unowned(v) for k, v in options.items()})
         cost = Cost(_NOMINAL, "modelled", unit, cores, vector_units=beside)
-        return Task(name, "kernel", cost, views, gate=gate), gate.launch
+        return Task(name, "kernel", cost, views, gate=gate, call_of=gate), gate.launch
 
 
 def _unowned(value: Any) -> Any:

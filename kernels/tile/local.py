@@ -72,6 +72,8 @@ class Local:
 class Memories:
     def __init__(self, run: "Run", unit: str) -> None:
         self._run, self._unit = run, unit
+        self.locals: list[Local] = []
+        """Kept only for a dump."""
         self._used = dict.fromkeys(_MEMORIES[unit], 0)
 
     def allocate(self, memory: str, shape: ShapeLike, dtype: Any, count: int) -> list[Local]:
@@ -94,9 +96,11 @@ class Memories:
         self._used[memory] += each * count
         name = run.sites[site].variable or memory
         buffers = (Buffer(name + f".{n}" * (count > 1), None, sizes, kind) for n in range(count))
-        return [
+        made = [
             Local(memory, used + n * each, View(b, kind, b.whole)) for n, b in enumerate(buffers)
         ]
+        self.locals += made * bool(run._task.watch)
+        return made
 
 
 def _space(chip: Chip, memory: str, shape: Shape, item: int) -> int:

@@ -231,6 +231,12 @@ class Pipes:
                 "set each loop-carried flag once before the loop, and wait for it once after",
             )  # fmt: skip
 
+    def moment(self) -> Step:
+        """A step of no length on the scalar pipe, whose time is known once the kernel has run."""
+        self._stall()
+        self._scalar.steps[-1].site = self._run.site()
+        return self._scalar.steps[-1]
+
     def _stall(self) -> None:
         scalar = self._scalar
         issuer = next(reversed(scalar.steps), None)

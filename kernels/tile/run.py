@@ -9,9 +9,11 @@ from typing import Any, Literal, NoReturn
 
 from ...device.cores import Step
 from ...device.errors import ArgumentError, NpuError, whole_number
+from ...device.memory import Buffer
 from ...scheduler.check.findings import Finding
 from ...scheduler.clock import suspend
 from ...scheduler.device import Device
+from ...scheduler.dump.config import KERNEL_DATA
 from ...scheduler.task import Task
 from .checks import Checks
 from .core import Core
@@ -43,6 +45,10 @@ class Run:
         """Rising in the order that instructions are issued."""
         self.site = functools.partial(host.sites.caller, 3)
         self.checks = Checks(self) if host.checker and not dry else None
+        dump = task.watch.dump if task.watch else None
+        self.kernel_data = () if dry else dump.kernel_data if dump else KERNEL_DATA
+        self.read, self.written = set[Buffer](), set[Buffer]()
+        self.running: Core | None = None
         self._task, self._mixed = task, unit == "mix"
         pair = self.chip.vector_cores // self.chip.cube_cores
         counts = {"cube": blocks, "vector": pair * blocks} if self._mixed else {unit: blocks}
@@ -54,7 +60,7 @@ class Run:
         self._released: dict[Core, list[Mark]] = {}
         self._signals = defaultdict[tuple[Core, Core, int], deque[Mark]](deque)
         self._waits: dict[Core, tuple[str, int]] = {}
-        self._progress, self.stopped = 0, False
+        self._progress, self.stopped = 0, ""
 
     def execute(
         self, function: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any]
@@ -74,6 +80,7 @@ class Run:
                     active[core] = self._body(function, core, args, options)
                 for core, body in list(active.items()):
                     try:
+                        self.running = core
                         body.send(None)
                     except StopIteration:
                         ends[self.place(core)] = core._pipes.finish()
@@ -170,7 +177,7 @@ class Run:
         if not self._host.checker or kind in self._task.allowed:
             raise NpuError(f"{headline}, at {self.sites[parties[0][1]].brief}; {fix}")
         self.fault(kind, headline, parties, fix)
-        self.stopped = True
+        self.stopped = f"{kind}: {headline}"
         raise _Stopped
 
     def tracks(self) -> Iterator[tuple[tuple[str, int], str, list[Step]]]:

@@ -58,6 +58,8 @@ class Graph:
         self.device, self._host, self._capture = device, device._host, capture
         self._unusable: str | None = "its capture failed"
         self._leases = capture.leases
+        host = self._host
+        self._number, host.graphs_made, self._replays = host.graphs_made, host.graphs_made + 1, 0
         self._replayed: dict[Worker, list[Task]] = {}
 
     def _check(self, call: str) -> None:
@@ -67,11 +69,21 @@ class Graph:
             raise ArgumentError(f"{call}: the graph is gone: {self._unusable}", Code.INVALID_HANDLE)
 
     def _replay(self, on: Worker) -> None:
-        host, capture, copies = self._host, self._capture, dict[Task, Task]()
+        host, capture = self._host, self._capture
         on.wait_for_room()
         workers = {fork: on.side(number, fork) for number, fork in enumerate(capture.forks)}
         queued = len(on.pending)
-        for node in capture.nodes:
+        host.dumps._graph, self._replays = ("graph", self._number, self._replays), self._replays + 1
+        try:
+            self._queue_copies(on, workers)
+        finally:
+            host.dumps._graph = None
+        on.count_as_one(len(on.pending) - queued)
+        self._replayed[on] = on.tail
+
+    def _queue_copies(self, on: Worker, workers: dict[Worker, Worker]) -> None:
+        host, copies = self._host, dict[Task, Task]()
+        for node in self._capture.nodes:
             worker, template = workers.get(node.worker, on), node.task
             site = host.sites.replayed(template.site, host.site)
             task = copies[template] = replace(template, site=site)
@@ -81,8 +93,6 @@ class Graph:
             worker.submit(task, replayed=True)
             if host.checker and not node.updatable and (dropped := _dropped(task)):
                 host.checker.uses_dropped(task, dropped)
-        on.count_as_one(len(on.pending) - queued)
-        self._replayed[on] = on.tail
 
     def _replace(self, old: list[Node], new: Node) -> None:
         """What no task names any more, the graph need not keep."""

@@ -66,7 +66,10 @@ class _Task(asyncio.Task[Any]):
         return super().__await__()
 
     def add_done_callback(self, callback: Any, /, **options: Any) -> None:
-        self.listeners.append(cast(VirtualLoop, self.get_loop()).host.strand)
+        loop = cast(VirtualLoop, self.get_loop())
+        if self.done():
+            loop.join(self)
+        self.listeners.append(loop.host.strand)
         super().add_done_callback(callback, **options)
 
 
@@ -299,21 +302,27 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         polled = wake.cause == "task" and wake.after == strand.last_span == strand.resumption
         strand.polls = strand.polls + 1 if polled else 0
         if strand.paused_ns is None:
-            if wake.after or wake.queued_ns:
+            if wake.after or self._clock.now:
                 self.host.record("start", "await", UNKNOWN, wake.ready_ns, wake)
         # A poll yields by the thousand, with nothing in between that is worth a span.
         elif strand.polls <= _RECORDED_POLLS:
             site = self.host.sites.awaiting(task.get_coro())
+            name = "await"
             if wake.cause == "task" and strand.joined and strand.joined[-1] in wake.after:
                 wake = replace(wake, after=tuple(dict.fromkeys(strand.joined)))
+                name = "await task"
                 strand.joined.clear()
-            self.host.record("await", "await", site, strand.paused_ns, wake)
+            self.host.record(name, "await", site, strand.paused_ns, wake)
         strand.resumption = strand.last_span
 
     def join(self, task: AnyTask) -> None:
         """An await of a task that has ended does not suspend, but in a what-if it may have to."""
         host, now = self.host, self._clock.now
-        if host.recorder.on and host.loop and (last := self.strand(task).last_span):
+        if (
+            host.recorder.on
+            and asyncio.current_task(self)
+            and (last := self.strand(task).last_span)
+        ):
             host.record("join", "await", host.sites.caller(2), now, Wake("task", last, now, now))
 
     def strand(self, task: AnyTask) -> Strand:

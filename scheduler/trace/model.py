@@ -12,7 +12,7 @@ from ...device.cost import Cost
 
 KINDS = (
     "kernel", "copy", "fill", "collective", "callback", "record", "wait", "step", "other",
-    "host", "blocked", "await", "range", "pipe",
+    "host", "blocked", "await", "range", "pipe", "mark",
 )  # fmt: skip
 WAITS = frozenset({"wait", "await", "blocked"})
 """The kinds of span in which nothing works."""

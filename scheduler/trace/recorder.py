@@ -1,12 +1,15 @@
 """Collects a trace while a simulation runs."""
 
 import itertools
-from collections.abc import Iterable
 from operator import attrgetter
+from typing import TYPE_CHECKING
 
 from ...device.cores import Stage
 from .model import Block, Header, Lane, MemoryChange, Report, Site, Span
 from .trace import Trace
+
+if TYPE_CHECKING:
+    from ..task import Task
 
 
 class Recorder:
@@ -26,22 +29,21 @@ class Recorder:
             self._lanes.append(lane)
         return len(self._lanes) - 1
 
-    def add_pipes(
-        self, task: Span, stages: Iterable[Stage], cores: dict[str, list[int]], alone_ns: int
-    ) -> None:
+    def add_pipes(self, span: Span, task: "Task", cores: dict[str, list[int]]) -> None:
         """They are stretched as the task was, by sharing the memory."""
-        stretch = task.duration_ns / max(alone_ns, 1)
-        device = self._lanes[task.lane].device
+        stretch, device = span.duration_ns / max(task.cost.ns, 1), self._lanes[span.lane].device
 
-        def place(ns: float) -> int:
-            return min(task.start_ns + round(ns * stretch), task.end_ns)
-
-        for unit, core, pipe, start, end, site in stages:
+        def add(name: str, kind: str, stage: Stage) -> None:
+            unit, core, pipe, *times, site = stage
             lane = self._pipe_lane(Lane(f"{unit}{cores[unit][core]}.{pipe}", "pipe", device))
-            times = place(start), place(end)
-            self.spans.append(
-                Span(self.next_id(), pipe, "pipe", lane, *times, site or task.site, parent=task.id)
-            )
+            start, end = (min(span.start_ns + round(ns * stretch), span.end_ns) for ns in times)
+            id, site = self.next_id(), site or span.site
+            self.spans.append(Span(id, name, kind, lane, start, end, site, parent=span.id))
+
+        for stage in task.stages() if self.pipes and task.stages else ():
+            add(stage[2], "pipe", stage)
+        for name, stage in task.marks:
+            add(name, "mark", stage)
 
     def _pipe_lane(self, lane: Lane) -> int:
         if lane not in self._pipe_lanes:

@@ -7,17 +7,23 @@ from .device.errors import (
     ArgumentError,
     CaptureError,
     DeadlockError,
+    DumpError,
     NpuError,
     OutOfMemoryError,
     TaskError,
     TraceError,
 )
+from .kernels.rerun import rerun
 from .scheduler.api import annotate, get_device, host_work, pinned, pinned_empty
 from .scheduler.check.findings import CheckError, Finding, allow
 from .scheduler.collectives import Group, group
 from .scheduler.context import current
 from .scheduler.data_buffer import DataBuffer
 from .scheduler.device import Device
+from .scheduler.dump.compare import compare_dumps
+from .scheduler.dump.config import Dump
+from .scheduler.dump.reading import read_dumps
+from .scheduler.dump.sinks import MemorySink, Sink
 from .scheduler.event import Event
 from .scheduler.explore import explore
 from .scheduler.graph.capture import capture_mode
@@ -37,16 +43,20 @@ __all__ = [
     "DataType",
     "DeadlockError",
     "Device",
+    "Dump",
+    "DumpError",
     "Event",
     "Finding",
     "Format",
     "Graph",
     "Group",
     "MallocPolicy",
+    "MemorySink",
     "Notify",
     "NpuError",
     "OutOfMemoryError",
     "Simulation",
+    "Sink",
     "Stream",
     "TaskError",
     "Tensor",
@@ -55,6 +65,7 @@ __all__ = [
     "allow",
     "annotate",
     "capture_mode",
+    "compare_dumps",
     "current",
     "explore",
     "get_device",
@@ -63,6 +74,8 @@ __all__ = [
     "ops",
     "pinned",
     "pinned_empty",
+    "read_dumps",
+    "rerun",
     "run",
     "timeline",
 ]

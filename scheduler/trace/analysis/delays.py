@@ -38,7 +38,7 @@ def delays(causes: Causes) -> Iterator[Delay]:
         for span in spans if spans[0].stream is not None else ():
             if span.kind == "wait":
                 waits.append(span)
-            elif span.kind != "record":
+            elif span.kind not in ("record", "other"):
                 for end_ns, cause, blamed in _holds(causes, span, waits, free_ns):
                     if (end_ns := min(end_ns, causes.works_from(span))) > free_ns:
                         late = first and cause.startswith(("host", "blocked", "await", "unknown"))
@@ -104,6 +104,8 @@ def why(causes: Causes, delay: Delay) -> str:
         return f"waiting for the {cost.resource} {delay.cause}{holder}"
     if delay.cause == "unknown" or (delay.cause == "start" and delay.task.queued_ns is None):
         return "by something that the profile does not show"
+    if causes.imported and blamed and blamed.duration_ns * 2 < delay.ns:
+        return "because the host had not queued it yet: it was busy between the calls on record"
     return "because the host had not queued it yet" + (
         f": {_doing(causes, blamed)}" if blamed else ""
     )

@@ -45,6 +45,7 @@ class Idle(Struct):
     """These two are of the longest gap."""
     fix: str = ""
     gain_ns: int | None = None
+    at_most: bool = False
 
 
 class Change(Struct, frozen=True):
@@ -66,7 +67,8 @@ class Explanation(Struct, frozen=True):
 
 def explain(trace: Trace) -> Explanation:
     trace._require_spans("explain")
-    causes = Causes(trace)
+    if not (causes := Causes(trace)).tasks and causes.imported:
+        raise TraceError(f"explain needs tasks on streams, but {trace._header.source} has none")
     path, notes = critical_path(causes), list(trace._header.notes)
     groups = sorted(_grouped(causes).values(), key=lambda group: -sum(each.ns for each in group))
     idle, changes = [_idle(causes, group) for group in groups], list[Change]()
@@ -82,7 +84,7 @@ def explain(trace: Trace) -> Explanation:
         tried: dict[str, int] = {}
         for each, group in zip(idle, groups, strict=True):
             if remedy := for_gaps(causes, group):
-                each.fix = remedy.what
+                each.fix, each.at_most = remedy.what, remedy.at_most
                 if (
                     remedy.edits != Edits()
                     and remedy.what not in tried

@@ -14,6 +14,7 @@ from .rerun import Edits
 from .whatif import scaled
 
 _FASTER, _SMALL = 3, 4
+_FASTER_HOST = "Halve all the host's time, in calls and between them"
 _FEWER_CALLS = "Halve the host's time in calls: make fewer, or replay a graph"
 
 
@@ -31,7 +32,7 @@ def for_path(causes: Causes, path: list[Stretch]) -> Iterator[Remedy]:
         if stretch.kind != "gap" or (causes.imported and stretch.span in causes.steps):
             times[_halving(causes, causes.spans[stretch.span])] += stretch.end_ns - stretch.start_ns
     for what, _ in times.most_common(_FASTER):
-        edits = Edits(lead_scale=0.5 if causes.imported and what == _FEWER_CALLS else 1)
+        edits = Edits(lead_scale=0.5 if what == _FASTER_HOST else 1)
         for span in causes.spans.values():
             if span.cost and _halving(causes, span) == what:
                 edits.costs[span.id] = scaled(span.cost, 0.5)
@@ -43,6 +44,8 @@ def for_path(causes: Causes, path: list[Stretch]) -> Iterator[Remedy]:
 def _halving(causes: Causes, span: Span) -> str:
     if causes.imported and span.kind in ("collective", "step", "wait"):
         return "Make the collectives twice as fast"
+    if causes.imported and not span.cost:
+        return _FASTER_HOST
     named = span.cost or span.name == "host_work"
     return f"Make {span.name} twice as fast" if named else _FEWER_CALLS
 
@@ -57,7 +60,8 @@ def for_gaps(causes: Causes, group: list[Delay]) -> Remedy | None:
     if cause == "event":  # only the checker knows that a wait is not needed
         line, edits = str(trace.sites[blamed.site]), Edits(dropped=_alike(causes, blamed))
         fixes = [f.fix for f in trace.findings if f.kind == "broad-wait" and line in f.sites[:1]]
-        return Remedy(f"Narrow the wait{at}: {fixes[0]}", edits, True) if fixes else None
+        each = "; in a loop, keep an event for each buffer" * (len(edits.dropped) > 1)
+        return Remedy(f"Narrow the wait{at}: {fixes[0]}{each}", edits, True) if fixes else None
     if cause == "blocked" and (copy := blocking_copy(causes, blamed)) and copy.cost:
         if copy.cost.resource != "h2d":
             return Remedy(f"Download into npu.pinned memory{at}, and wait for it later", Edits())
@@ -91,4 +95,5 @@ def _sharing_cores(causes: Causes, task: Span, holder: Span) -> Remedy | None:
     for id in _alike(causes, holder):
         if (cost := causes.spans[id].cost) and cost.units > left:
             edits.costs[id] = replace(cost, ns=round(cost.ns * cost.units / left), units=left)
-    return Remedy(f"Cap {large} at {left} cores, so that {task.name} fits beside it", edits)
+    how = f", with tiling=ops.Tiling(cores={left})" * bool(holder.detail)
+    return Remedy(f"Cap {large} at {left} cores{how}, so that {task.name} fits beside it", edits)

@@ -30,6 +30,8 @@ def what_if(trace: Trace, scale: Mapping[str, float], host_scale: float) -> Trac
     run = rerun(causes, edits, in_order=unchanged)
     changes = [f"{name} x {factor:g}" for name, factor in scale.items()]
     changes += [f"the host x {host_scale:g}"] * (host_scale != 1)
+    if not changes and run.duration_ns != trace.duration_ns:
+        changes = ["no change, but the trace does not hold all that it waited for"]
     header = trace._header
     if changes:
         notes = [note for note in doubts(causes, edits) if note not in header.notes]
@@ -69,7 +71,12 @@ def doubts(causes: Causes, edits: Edits | None) -> Iterator[str]:
             "Host tasks or threads signal each other, and a get or an acquire that did not have to "
             f"wait is not in the trace, so a task may run ahead of its input here.{bound}"
         )
-    if any(step.span.name.endswith(".query") for step in causes.steps.values()):
+    calls = {step.span.name for step in causes.steps.values()}
+    if causes.trace.seed:
+        yield "Each task keeps the delay that the seed gave it, which another run would deal anew."
+    if "stream.abort" in calls:
+        yield "A stream was aborted. A what-if has only the work that ran, up to where it was cut."
+    if any(call.endswith(".query") for call in calls):
         yield "The host polls. A what-if keeps the number of polls, which the program would not."
 
 
@@ -77,13 +84,8 @@ def _is_a_hand_over(causes: Causes, span: Span) -> bool:
     """Whether a task woke another by anything but starting it or ending."""
     if span.cause == "outside":
         return True
-    wakers = causes.steps[span.id].after if span.cause == "task" and span.name == "await" else ()
-    return any(
-        each.lane != span.lane
-        and each.id in causes.steps
-        and causes.strands[each.lane][-1].span is not each
-        for each in wakers
-    )
+    signalled = span.cause == "task" and span.name == "await"
+    return signalled and any(each.lane != span.lane for each in causes.steps[span.id].after)
 
 
 def scaled(cost: Cost, factor: float) -> Cost:
@@ -96,7 +98,9 @@ def _edits(causes: Causes, scale: Mapping[str, float], host_scale: float) -> Edi
     for name, factor in (*scale.items(), ("the host", host_scale)):
         expect(name, str, "what_if scale")
         if not isinstance(factor, int | float) or not 0 <= factor <= _MOST_FACTOR:
-            raise ArgumentError(f"scaling {name}: expected a factor of 0 or more, found {factor!r}")
+            raise ArgumentError(
+                f"scaling {name}: expected a factor from 0 to {_MOST_FACTOR:g}, found {factor!r}"
+            )
     groups = defaultdict(list)
     for span in causes.spans.values():
         if span.kind == "host" or (span.cost and span.cost.ns):
@@ -178,7 +182,7 @@ def _carried(causes: Causes, moved: dict[int, Span]) -> dict[int, Span]:
     maps: dict[int, Callable[[int], int]] = {}
     carried = {}
     for span in causes.spans.values():
-        if span.kind == "pipe" and span.parent in moved:
+        if span.kind in ("pipe", "mark") and span.parent in moved:
             old, new = causes.spans[span.parent], moved[span.parent]
             place = _mapping([(old.start_ns, new.start_ns), (old.end_ns, new.end_ns)], True)
         elif span.kind in ("range", "pipe"):

@@ -32,9 +32,13 @@ _DTYPES = {"float32": "FLOAT", "bfloat16": "DT_BF16", "float64": "DOUBLE"}
 def write(trace: Trace, path: Path) -> None:
     """The vendor has a folder for each device."""
     tasks = [span for span in trace.spans if span.cost]
-    devices = sorted({trace.lanes[span.lane].device or 0 for span in tasks}) or [0]
-    for device in devices:
-        folder = path / f"rank{device}_ascend_pt" if len(devices) > 1 else path
+    if not (devices := sorted({trace.lanes[span.lane].device or 0 for span in tasks})):
+        raise TraceError("an Ascend folder needs tasks on streams, but this trace has none")
+    folders = {d: path / f"rank{d}_ascend_pt" if len(devices) > 1 else path for d in devices}
+    earlier = [*path.glob("ASCEND_PROFILER_OUTPUT"), *path.glob("rank*_ascend_pt/ASCEND_PROF*")]
+    if stale := {each.parent for each in earlier} - set(folders.values()):
+        raise TraceError(f"cannot write {path}: it would mix with the profile in {min(stale)}")
+    for device, folder in folders.items():
         own = [span for span in tasks if (trace.lanes[span.lane].device or 0) == device]
         info, output = folder / f"profiler_info_{device}.json", folder / "ASCEND_PROFILER_OUTPUT"
         try:

@@ -9,7 +9,7 @@ const [LEFT, AXIS, ROW, MEMORY] = [132, 34, 22, 44];
 const MOST_ARROWS = 300;
 const LOOKS = {
   kernel: "kernel", pipe: "kernel", copy: "copy", fill: "copy", collective: "collective",
-  step: "collective", host: "host", callback: "host", range: "range",
+  step: "collective", host: "host", callback: "host", range: "range", mark: "critical",
 };
 const view = { from: 0, to: 1, selected: -1, found: null };
 const rowOf = new Int32Array(spans.start.length);

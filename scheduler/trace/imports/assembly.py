@@ -79,7 +79,7 @@ def assemble(
             block.lanes.append(lane)
     notes = []
     if guessed := sum(each.inferred for each in slices):
-        notes.append(f"{guessed} dependencies are inferred from times, and are marked so.")
+        notes.append(f"Dependencies that are inferred from times, and marked so: {guessed}.")
     if early := sum(bool(t.launch and t.start_ns < t.launch.start_ns) for t in tasks):
         notes.append(f"The host's clock disagrees: {early} tasks start before their launch.")
     times = "measured" if all(each.basis == "measured" for each in tasks) else "simulated"

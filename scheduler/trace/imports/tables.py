@@ -1,5 +1,6 @@
 """The vendor's CSV files: kernel_details, op_summary, task_time and step_trace_time."""
 
+import re
 from collections import Counter
 
 from ...csvs import Record, key, read_csv
@@ -51,9 +52,7 @@ def read_table(data: bytes) -> tuple[Header, Block]:
             raise ValueError(f"line {record.line}: {error}") from None
     if totals:
         return _only_totals(dict(sums), records), Block()
-    if len(seen) > 5 and all(
-        each.start_ns > 10**18 and each.start_ns % 10_000 == 0 for each in seen
-    ):
+    if len(seen) > 1 and all(re.fullmatch(r"\d{15}0", cell(r, "start") or "") for r in records):
         raise ValueError(_ROUNDED.format("starts that all end in 0"))
     return assemble("an Ascend table of tasks", seen)
 
@@ -74,7 +73,8 @@ def _task(record: Record) -> Seen:
         raise ValueError(_ROUNDED.format(repr(start)))
     name, stream = cell(record, "name") or "", fields.get("streamid", "").removesuffix(".0")
     name = core if name.upper() in ("", "N/A") and core else name
-    kind = "collective" if core in ("HCCL", "COMMUNICATION") else "kernel"
+    talks = core in ("HCCL", "COMMUNICATION") or (core in ("", "N/A") and name.startswith("hcom_"))
+    kind = "collective" if talks else "kernel"
     if "kernelname" in fields or name.endswith(("AicpuKernel", "AivKernel")):
         kind = kind_of(name)
     if stream.upper() in ("", "N/A"):

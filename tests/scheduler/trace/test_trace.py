@@ -73,7 +73,7 @@ def test_each_host_task_has_a_lane_that_says_what_woke_it(simulate):
 
     trace = simulate(program).trace
     [work], [host_work] = trace.select(name="work"), trace.select(name="host_work")
-    awaits = {trace.sites[s.site].text: s for s in trace.select(kind="await", name="await")}
+    awaits = {trace.sites[s.site].text: s for s in trace.select(kind="await") if s.site}
     assert {text: (s.cause, s.start_ns, s.end_ns) for text, s in awaits.items()} == {
         "await asyncio.sleep(1e-6)": ("timer", 0, 1000),
         "await queue.get()": ("task", 0, 3000),

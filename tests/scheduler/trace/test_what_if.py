@@ -179,11 +179,35 @@ def test_it_says_when_tasks_hand_work_to_each_other():
     assert "may run ahead of its input" in note
 
 
+@pytest.mark.parametrize("wait", [lambda t: t, lambda t: asyncio.wait([t])], ids=["await", "wait"])
+def test_a_task_that_had_ended_is_still_waited_for(wait):
+    async def job(name, us):
+        (stream := npu.get_device().stream()).task(name, us)
+        await stream
+
+    async def main(us):
+        early = asyncio.create_task(job("k", us))
+        await job("other", 1500)
+        await wait(early)
+        await job("tail", 500)
+
+    assert run(main, 1000).what_if({"k": 5}).duration_ns == run(main, 5000).duration_ns
+
+
+def test_an_aborted_task_stays_cut_short():
+    async def main():
+        (stream := npu.get_device().stream()).task("k", 50_000)
+        await asyncio.sleep(0.005)
+        stream.abort()
+
+    assert list((trace := run(main)).what_if().spans) == list(trace.spans)
+
+
 @pytest.mark.parametrize(
     ("scale", "message"),
     [
         ({"sloww": 2}, "no task that takes time has that name or kind; there are .*slow"),
-        ({"slow": -1}, "a factor of 0 or more, found -1"),
+        ({"slow": -1}, "a factor from 0 to .*, found -1"),
         ({"slow": float("nan")}, "found nan"),
         ("slow", "expected Mapping"),
     ],
