@@ -24,6 +24,8 @@ def to_text(value: Any, is_tensor: Callable[[Any], bool], views: Sequence[View])
             return {"named": {str(name): plain(item) for name, item in each.items()}}
         if isinstance(each, DataType):
             return str(each)
+        if isinstance(each, np.dtype) or (isinstance(each, type) and issubclass(each, np.generic)):
+            return np.dtype(each).name
         if isinstance(each, np.generic):
             return plain(each.item())
         return each if isinstance(each, int | float | str | None) else {"lost": repr(each)}

@@ -45,7 +45,7 @@ def _built_in(file: DumpFile) -> Any:
     about = file.attributes
     found = getattr(library if "unit" in about else ops, about.get("type", ""), None)
     if not (about.get("built_in") and isinstance(found, Operator | Kernel)):
-        raise DumpError(f"{about.get('type')!r} is your own: pass it, as in rerun(path, function)")
+        raise DumpError(f"{about.get('type')!r} is not a built-in: call rerun(path, its_function)")
     return found
 
 

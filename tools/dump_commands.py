@@ -48,7 +48,7 @@ def show(
         raise DumpError(f"no dump in {path} is named {name!r}; `npuloop dump list` has the names")
     if json:
         return print_json(
-            [_fields(each) | _about(each) | {"tensors": each.statistics()} for each in chosen]
+            [_about(each) | _fields(each) | {"tensors": each.statistics()} for each in chosen]
         )
     for each in chosen:
         grid = table("tensor", "type", ">min", ">max", ">mean", ">NaN", ">-inf", ">+inf")

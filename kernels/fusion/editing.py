@@ -69,7 +69,8 @@ class GraphEditor:
         if not old or line[start : start + len(old)] != old or not all(n.problem for n in nodes):
             found = [each.name for each in nodes]
             raise ArgumentError(f"replace: expected neighbouring operators in order, found {found}")
-        task, _ = kernel._task(self._graph.device, blocks, args, {})
+        task, execution = kernel._task(self._graph.device, blocks, args, {})
+        execution.stands_for = [each.name for each in nodes]
         task.cost = structs.replace(task.cost, basis="uncalibrated")
         task.site = old[0].task.site
         task.allowed = frozenset().union(*(node.task.allowed for node in old))

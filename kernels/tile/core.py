@@ -166,13 +166,15 @@ class Core:
         if not self._run.values:
             raise NpuError("core.get: with values=False there is no value to read")
         view = self._element(source, index)
-        self._run.read.add(view.buffer)
+        if self._run.is_watched:
+            self._run.read.add(view)
         self._pipes.scalar(Instruction("get", self._scalar_ns(view), (view,), in_order=True))
         return view.array()[()]
 
     def set(self, target: Operand, index: Any, value: Any) -> None:
         view = self._element(target, index)
-        self._run.written.add(view.buffer)
+        if self._run.is_watched:
+            self._run.written.add(view)
         element = to_element(value, view.dtype.stored, "core.set")
         run = lambda: np.copyto(view.array(), element)  # noqa: E731
         self._pipes.scalar(
@@ -250,10 +252,9 @@ class Core:
                 values = copies.ATOMICS[atomic](dst.array(), values.astype(dst.dtype.stored))
             dst.array(overwrite=True)[...] = values
 
-        if ends[1] == "gm":
-            self._run.written.add(dst.buffer)
-        elif ends[0] == "gm":
-            self._run.read.add(src.buffer)
+        if self._run.is_watched:
+            self._run.written.add(dst)
+            self._run.read.add(src)
         instruction.run, instruction.atomic = run, atomic
         return self._pipes.issue(pipe, instruction)
 

@@ -34,6 +34,9 @@ class Launch:
 
 
 class _Execution(Gate):
+    stands_for: Sequence[str] = ()
+    """The operators that it replaces in a graph."""
+
     def __init__(
         self, kernel: "Kernel", device: Device, blocks: int, args: Any, options: Any
     ) -> None:
@@ -90,7 +93,7 @@ class _Execution(Gate):
         """What it printed, its timestamps, and what a dump needs to know."""
         watch, dumps = task.watch, self._device._host.dumps
         if text := shown(task.name, ((core._pipes.label, core._area) for core in run.cores)):
-            dumps._sink(watch.dump if watch else None).print(text)
+            dumps._print(watch.dump if watch else None, text)
         task.marks = [
             (label, (*run.place(core), "s", lead_ns + step.end, lead_ns + step.end, step.site))
             for core in run.cores
@@ -98,7 +101,10 @@ class _Execution(Gate):
         ]
         if watch:
             watch.operands = tuple(
-                [[v for v in self.tensors if v.buffer in used] for used in (run.read, run.written)]
+                [
+                    [v for v in self.tensors if any(map(v.overlaps, used))]
+                    for used in (run.read, run.written)
+                ]
             )
             watch.fault = run.stopped
             for each in (
@@ -154,9 +160,9 @@ class Kernel:
     ) -> Launch:
         name = self.function.__name__
         stream = choose_stream(stream, (*args, *options.values()), name)
-        task, launch = self._task(stream.device, blocks, args, options)
+        task, execution = self._task(stream.device, blocks, args, options)
         stream._queue(f"launch {name}", stream._host.chip.launch_call_ns, task)
-        return launch
+        return execution.launch
 
     def _dry_run(self, device: Device, blocks: int, args: tuple[Any, ...]) -> int:
         run = Run(device, self._task(device, blocks, args, {})[0], self.unit, blocks, dry=True)
@@ -166,7 +172,7 @@ class Kernel:
 
     def _task(
         self, device: Device, blocks: int, args: tuple[Any, ...], options: dict[str, Any]
-    ) -> tuple[Task, Launch]:
+    ) -> tuple[Task, _Execution]:
         name, values, chip = self.function.__name__, (*args, *options.values()), device._host.chip
         whole_number(blocks, "blocks", 1, _MOST_BLOCKS)
         try:
@@ -185,7 +191,7 @@ class Kernel:
         args = tuple(map(_unowned, args))
         gate = _Execution(self, device, blocks, args, {k: _unowned(v) for k, v in options.items()})
         cost = Cost(_NOMINAL, "modelled", unit, cores, vector_units=beside)
-        return Task(name, "kernel", cost, views, gate=gate, call_of=gate), gate.launch
+        return Task(name, "kernel", cost, views, gate=gate, call_of=gate), gate
 
 
 def _unowned(value: Any) -> Any:

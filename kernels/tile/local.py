@@ -99,7 +99,7 @@ class Memories:
         made = [
             Local(memory, used + n * each, View(b, kind, b.whole)) for n, b in enumerate(buffers)
         ]
-        self.locals += made * bool(run._task.watch)
+        self.locals += made * run.is_watched
         return made
 
 

@@ -9,7 +9,7 @@ from typing import Any, Literal, NoReturn
 
 from ...device.cores import Step
 from ...device.errors import ArgumentError, NpuError, whole_number
-from ...device.memory import Buffer
+from ...device.memory import View
 from ...scheduler.check.findings import Finding
 from ...scheduler.clock import suspend
 from ...scheduler.device import Device
@@ -47,7 +47,9 @@ class Run:
         self.checks = Checks(self) if host.checker and not dry else None
         dump = task.watch.dump if task.watch else None
         self.kernel_data = () if dry else dump.kernel_data if dump else KERNEL_DATA
-        self.read, self.written = set[Buffer](), set[Buffer]()
+        self.read, self.written = set[View](), set[View]()
+        """Only if a dump watches."""
+        self.is_watched = dump is not None
         self.running: Core | None = None
         self._task, self._mixed = task, unit == "mix"
         pair = self.chip.vector_cores // self.chip.cube_cores

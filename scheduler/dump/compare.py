@@ -7,14 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from ...device.dtypes import Array, DataType
+from ...device.dtypes import Array, DataType, poison
 from ...device.errors import ArgumentError, DumpError
+from .config import STATISTICS
 from .format import DumpedTensor
 from .reading import Dumped, Source, read_dumps
-from .statistics import numbers, shown
+from .statistics import numbers, shown, statistics
 
 _TOLERANCES = {DataType.FLOAT16: 5e-3, DataType.BF16: 4e-2, DataType.DOUBLE: 1e-9}
 _USUAL_TOLERANCE, _OF_STATISTICS = 1e-4, 5e-3
+_MASKS = 1e4
+"""Larger magnitudes are taken for a mask's, which say nothing of the scale of the rest."""
 _COUNTS = ("Nan", "Negative Inf", "Positive Inf")
 
 
@@ -46,7 +49,7 @@ def compare_dumps(
 ) -> Comparison:
     """The first operator whose outputs differ or are NaN. With one side, the first to overflow.
 
-    By default `rtol` suits the narrower dtype, and `atol` is `rtol` of the typical element.
+    By default `rtol` suits the narrower dtype, and `atol` is `rtol` of the mean magnitude.
     """
     for tolerance in (rtol, atol):
         if not (
@@ -59,20 +62,28 @@ def compare_dumps(
     unmatched = [
         each.name for key, each in (left | right).items() if key not in left or key not in right
     ]
-    compared = 0
+    compared, faults = 0, [each for each in read_dumps(other or reference) if each.is_fault]
+    fault = min(faults, key=lambda each: each.task_id, default=None)
     for key, found in right.items():
-        if (
-            key in left
-            and (why := _fault(None if other is None else left[key], found, rtol, atol)) is not None
-        ):
+        if key not in left or (fault and found.task_id > fault.task_id):
+            continue
+        if (why := _fault(None if other is None else left[key], found, rtol, atol)) is not None:
             compared += 1
             if why:
-                about = found.read().attributes if found.has_tensors else {}
-                site = f"{about.get('site', '')}  {about.get('source', '')}".strip()
-                return Comparison(found, why, site, compared, unmatched)
+                return Comparison(found, why, _site(found), compared, unmatched)
+    if fault:
+        why = "it faulted: " + fault.read().message.partition("\n")[0]
+        return Comparison(fault, why, _site(fault), compared + 1, unmatched)
     if not compared:
-        raise DumpError("expected dumps with the outputs of some operator in common, found none")
+        raise DumpError(
+            "there is nothing to compare: the latest runs dumped no outputs, or none in common"
+        )
     return Comparison(None, "", "", compared, unmatched)
+
+
+def _site(dumped: Dumped) -> str:
+    about = dumped.read().attributes if dumped.has_tensors else {}
+    return f"{about.get('site', '')}  {about.get('source', '')}".strip()
 
 
 def _by_name(source: Source) -> dict[tuple[Any, ...], Dumped]:
@@ -87,31 +98,50 @@ def _by_name(source: Source) -> dict[tuple[Any, ...], Dumped]:
 def _fault(
     expected: Dumped | None, found: Dumped, rtol: float | None, atol: float | None
 ) -> str | None:
-    """Empty if it is fine, and None if it has no outputs to judge."""
+    """Empty if it is fine, and None if it has nothing to be judged by."""
     exact = found.has_tensors and (not expected or expected.has_tensors)
-    rows = found.statistics()
-    sides: list[list[Any]] = [
-        side.read().outputs if exact else [r for r in side.statistics() if r["role"] == "output"]
-        for side in filter(None, (expected, found))
-    ]
-    if not all(sides):
+    sides = [_outputs(side, exact) for side in (expected, found) if side]
+    rows = (
+        [statistics(each) | {"shape": each.array.shape} for each in sides[-1]]
+        if exact
+        else sides[-1]
+    )
+    if not all(sides) or not (
+        exact or any(row.keys() & set(STATISTICS) for side in sides for row in side)
+    ):
         return None
     if len(sides[0]) != len(sides[-1]):
         return f"it has {len(sides[1])} outputs, not {len(sides[0])}"
-    given_infinities = any(
-        r.get(name) for r in rows if r["role"] == "input" for name in _COUNTS[1:]
-    )
-    for at, row in enumerate(row for row in rows if row["role"] == "output"):
-        size = math.prod(row["shape"])
+    for at, row in enumerate(rows):
+        share = f"of {math.prod(row['shape'])} elements"
         if count := row.get("Nan"):
-            return f"output {at} has NaN in {count:.0f} of {size} elements"
-        if not expected and not given_infinities and (count := sum(row.get(n, 0) for n in _COUNTS)):
-            return f"output {at} overflows in {count:.0f} of {size} elements"
+            return f"output {at} has NaN in {count:.0f} {share}"
+        if not expected and (count := _infinities(row)):
+            if not (inputs := [each for each in found.statistics() if each["role"] == "input"]):
+                return f"output {at} is infinite in {count:.0f} {share}; its inputs were not dumped"
+            if not any(map(_infinities, inputs)):
+                return f"output {at} overflows in {count:.0f} {share}"
         if expected and (
             why := (_differs if exact else _drifts)(sides[0][at], sides[1][at], rtol, atol)
         ):
             return f"output {at} {why}"
     return ""
+
+
+def _infinities(row: dict[str, Any]) -> float:
+    return float(sum(row.get(name, 0) for name in _COUNTS[1:]))
+
+
+def _outputs(dumped: Dumped, exact: bool) -> list[Any]:
+    """A kernel may write only part of an argument, and the poison in the rest is not its doing."""
+    if not exact:
+        return [row for row in dumped.statistics() if row["role"] == "output"]
+    file = dumped.read()
+    for each in file.outputs if file.attributes.get("outputs") == "whole arguments" else ():
+        each.array = each.array.copy()
+        raw = each.array.reshape(-1).view(np.uint8).reshape(-1, each.array.itemsize)
+        raw[(raw == poison(each.dtype)).all(1) & ("float" in str(each.dtype))] = 0
+    return file.outputs
 
 
 def _differs(
@@ -127,6 +157,7 @@ def _differs(
     else:
         usual = max(_TOLERANCES.get(each.dtype, _USUAL_TOLERANCE) for each in (expected, found))
         rtol, finite = usual if rtol is None else rtol, np.abs(right[np.isfinite(right)])
+        finite = finite[finite < _MASKS] if np.any(finite < _MASKS) else finite
         typical = float(finite.mean()) if finite.size else 0
         with np.errstate(all="ignore"):
             wrong = ~np.isclose(got, right, rtol, rtol * typical if atol is None else atol)
@@ -145,6 +176,12 @@ def _drifts(
     rtol = _OF_STATISTICS if rtol is None else rtol
     scale = max(abs(expected.get(name, 0)) for name in ("Max", "Min"))
     for name in ("Max", "Min", "Avg", "L2norm", *_COUNTS):
+        if (
+            name in ("Max", "Min")
+            and name in expected
+            and not found.keys() & {"Max", "Min", "Avg", "L2norm"}
+        ):
+            return "has no finite element"
         if name in expected and name in found:
             slack = (
                 0

@@ -62,16 +62,24 @@ class Dump:
             r"\d+(-\d+)?(\|\d+(-\d+)?)*", str(self.steps)
         ):
             raise ArgumentError(f'Dump steps: expected such as "0|5-10", found {self.steps!r}')
+        if any(int(a) > int(b) for a, b in re.findall(r"(\d+)-(\d+)", str(self.steps))):
+            raise ArgumentError(f"Dump steps: expected ranges that rise, found {self.steps!r}")
 
-    def _takes(self, names: list[str], step: int) -> bool:
+    def _takes(self, names: list[str], step: int, chosen: bool) -> bool:
         def named(globs: _Names) -> bool:
-            return any(name == glob or fnmatchcase(name, glob) for name in names for glob in globs)
+            return any(
+                name == glob or fnmatchcase(name.lower(), glob.lower())
+                for name in names
+                for glob in globs
+            )
 
         ranges = (part.split("-") for part in str(self.steps).split("|"))
         in_step = self.steps is None or any(
             int(each[0]) <= step <= int(each[-1]) for each in ranges
         )
-        return in_step and (not self.names or named(self.names)) and not named(self.exclude)
+        return (
+            in_step and (chosen or not self.names or named(self.names)) and not named(self.exclude)
+        )
 
 
 def to_dump(given: "Dump | str | os.PathLike[str] | Sink | None") -> Dump | None:

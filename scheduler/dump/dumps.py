@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
@@ -79,20 +79,27 @@ class Dumps:
         if task.kind in ("kernel", "collective") or isinstance(task.call_of, Chosen):
             key = worker.actor.device, task.name
             self._numbers[key] += 1
+            self._numbers.update((key[0], name) for name in getattr(task.call_of, "stands_for", ()))
             if dump := self.config:
+                self._send(dump, id, "the first task")
                 task.watch = Watch(self, dump, task, worker, self._numbers[key] - 1)
 
-    def _sink(self, dump: Dump | None) -> Sink:
-        if dump is None or isinstance(dump.to, Sink):
-            return dump.to if dump and isinstance(dump.to, Sink) else Sink()
-        return self._sinks.setdefault(os.path.abspath(dump.to), Folder(dump.to))
-
     def _write(self, dump: Dump, name: str, data: bytes) -> None:
+        self._send(dump, lambda sink: sink.write(name, data), name)
+
+    def _print(self, dump: Dump | None, text: str) -> None:
+        self._send(dump, lambda sink: sink.print(text), "a kernel's print") if dump else print(text)
+
+    def _send(self, dump: Dump, use: Callable[[Sink], object], what: str) -> None:
         """A dump that fails must not change the run, so that is raised at its end."""
+        key = id(dump.to) if isinstance(dump.to, Sink) else os.path.abspath(dump.to)
         try:
+            if key not in self._sinks:
+                self._sinks[key] = dump.to if isinstance(dump.to, Sink) else Folder(dump.to)
+                self._sinks[key].begin()
             if not self._failure:
-                self._sink(dump).write(name, data)
+                use(self._sinks[key])
         except Exception as error:
             why = error if isinstance(error, DumpError) else f"the sink raised {error!r}"
-            self._failure = DumpError(f"{why}; nothing was dumped from {name} on")
+            self._failure = DumpError(f"{why}; nothing was dumped from {what} on")
             self._failure.__cause__ = None if isinstance(error, DumpError) else error

@@ -3,7 +3,7 @@
 import functools
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -11,14 +11,13 @@ from typing import Any
 from ...device.errors import ArgumentError, DumpError
 from ..csvs import key, read_csv
 from .format import DumpFile
-from .sinks import MemorySink
+from .sinks import RUN, MemorySink
 from .statistics import COLUMNS, format_name, statistics
 
 Source = str | os.PathLike[str] | MemorySink
 _TENSORS = re.compile(r"([^.]*)\.([^.]*)\.(\d+)\.(\d+)\.(\d+)(\.\d+)*(\.csv)?")
 _BRIEF = re.compile(r"exception_info\.(\d+)\.(\d+)\.(\d+)")
 _NORMAL = re.compile(r"([^.]*)\.([^.]*)\.(\d+)\.(\d+)")
-_RUN = re.compile(r"\d{14}")
 
 
 @dataclass
@@ -70,7 +69,7 @@ class Dumped:
 def read_dumps(source: Source) -> list[Dumped]:
     """Those in a file, a folder or a `MemorySink`, in the order they were taken, then the faults.
 
-    Of a folder that several runs have dumped into, it gives the tensors of the latest.
+    Of a folder that several runs have dumped into, it gives the latest.
     """
     if isinstance(source, MemorySink):
         found = [
@@ -80,16 +79,24 @@ def read_dumps(source: Source) -> list[Dumped]:
         raise ArgumentError(f"expected a path or a MemorySink, found {source!r}")
     elif (path := Path(source)).is_file():
         unnamed = Dumped(str(path), "", path.name, 0, None, 0, None, False, path.read_bytes)
-        return [_entry(str(path), path.read_bytes) or unnamed]
+        if not (named := _entry(str(path), path.read_bytes)):
+            unnamed.statistics()  # which raises if it is no dump
+        return [named or unnamed]
     elif not path.is_dir():
         raise DumpError(f"cannot read {path}: there is no such file or folder")
     else:
-        older = sorted(each.name for each in path.iterdir() if _RUN.fullmatch(each.name))[:-1]
-        files = (
-            f for f in path.rglob("*") if f.relative_to(path).parts[0] not in older and f.is_file()
-        )
-        found = [_entry(str(file), file.read_bytes) for file in files]
+        found = list(_latest(path))
     return sorted(filter(None, found), key=lambda e: (e.is_fault, e.time_us, e.task_id, e.path))
+
+
+def _latest(folder: Path, since: str = "") -> Iterator[Dumped | None]:
+    paths = sorted(folder.iterdir())
+    runs = [path.name for path in paths if RUN.fullmatch(path.name)]
+    for path in paths:
+        if path.is_dir() and not path.is_symlink() and path.name not in runs[:-1]:
+            yield from _latest(path, runs[-1] if runs else since)
+        elif path.is_file() and (entry := _entry(str(path), path.read_bytes)):
+            yield None if entry.is_fault and str(entry.time_us) < since else entry
 
 
 def _entry(path: str, read: Callable[[], bytes]) -> Dumped | None:
@@ -98,7 +105,7 @@ def _entry(path: str, read: Callable[[], bytes]) -> Dumped | None:
     in_graph = (
         len(folders) > 3
         and "".join(folders[-2:] + folders[-4:-3]).isdigit()
-        and not _RUN.fullmatch(folders[-2])
+        and not RUN.fullmatch(folders[-2])
     )
     parent = folders[-4 if in_graph else -1] if folders else ""
     device = int(parent) if parent.isascii() and parent.isdigit() else None
@@ -122,6 +129,8 @@ def _from_csv(data: bytes) -> list[dict[str, Any]]:
             raise ValueError(f"expected a column {needed!r}")
     rows = []
     for line, _, fields in records:
+        if not (fields["shape"] and fields["datatype"]):
+            raise ValueError(f"line {line}: expected a type and a shape; it may be cut short")
         try:
             given = {name: fields.get(key(column), "") for name, column in COLUMNS.items()}
             shape = tuple(map(int, filter(None, fields["shape"].strip("-").lower().split("x"))))

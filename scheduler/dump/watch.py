@@ -73,7 +73,9 @@ class Watch:
         if self._before is None and self._values:
             inputs, outputs = _operands(task)
             at_risk = (v for v in inputs if task.gate or any(map(v.overlaps, outputs)))
-            self._before = {view: _taken(view, copy=True) for view in at_risk}
+            opaque = task.call_of is None and set(FAULTS) & set(self.dump.kinds)
+            kept = (*at_risk, *(outputs if opaque else ()))  # whose `run` may add to its outputs
+            self._before = {view: _taken(view, copy=True) for view in kept}
 
     def after(self, task: Task) -> None:
         kinds = set(self.dump.kinds)
@@ -96,7 +98,7 @@ class Watch:
             *(view.buffer.name for view in (self.operands or _operands(task))[1]),
         ]
         is_tile_kernel = task.gate is not None and task.gate is task.call_of
-        return self.dump._takes(names, self._step) and not (
+        return self.dump._takes(names, self._step, isinstance(task.call_of, Chosen)) and not (
             is_tile_kernel and self.dump.level == "op"
         )
 
@@ -107,7 +109,8 @@ class Watch:
             return [], []
         (inputs, outputs), before = self.operands or _operands(task), self._before or {}
         kept = [before.get(view) or _taken(view) for view in (inputs if views is None else views)]
-        return kept, [_taken(view) for view in outputs]
+        earlier = before if task.failure and task.call_of is None else {}
+        return kept, [earlier.get(view) or _taken(view) for view in outputs]
 
     def _attributes(self, task: Task) -> dict[str, str]:
         host = self._dumps._host
@@ -121,6 +124,7 @@ class Watch:
     def _write(self, task: Task, inputs: list[DumpedTensor], outputs: list[DumpedTensor]) -> None:
         us = task.end_ns // 1000
         file = DumpFile(self._name, us, inputs, outputs, self._attributes(task))
+        file.attributes |= {"outputs": "whole arguments"} if self.operands else {}
         model = "".join(f"{_safe(str(part))}/" for part in self._graph or ())
         name = f"{_safe(task.name)}.{_safe(self._name)}.{task.id}.{self._stream_id}.{us:016}"
         if self.dump.data == "stats":

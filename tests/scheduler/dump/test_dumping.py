@@ -191,7 +191,7 @@ def test_a_kernel_runs_again_from_the_inputs_that_it_overwrote(simulate):
     assert entry.type == "exception_info"
     assert np.frombuffer(entry.read().buffers[0], "f4")[0] == 6
     assert re.search(r"check failed at test_dumping.py:\d+: found 6", sink.printed[0])
-    with pytest.raises(npu.DumpError, match="'double' is your own"):
+    with pytest.raises(npu.DumpError, match="'double' is not a built-in"):
         npu.rerun(sink)
     with pytest.raises(npu.TaskError, match="found 6"):
         npu.rerun(sink, doubling(5))
@@ -200,10 +200,40 @@ def test_a_kernel_runs_again_from_the_inputs_that_it_overwrote(simulate):
 
 def test_an_opaque_task_runs_again(simulate):
     def program(dev):
-        x, y = dev.tensor([5]), dev.empty(1, "i8")
-        dev.default_stream.task("t", 1, [x], [y], lambda x, y: x[3])
+        x, y = dev.tensor([5]), dev.tensor([10])
+        dev.default_stream.task("t", 1, [x], [y], lambda x, y: np.add(x, y, y)[3])
 
-    assert npu.rerun(faulted(simulate, program), lambda x, y: np.copyto(y, x))[0] == 5
+    assert npu.rerun(faulted(simulate, program), lambda x, y: np.add(x, y, y))[0] == 15
+
+
+def test_compare_blames_a_fault_and_forgets_it_with_the_next_run(simulate, tmp_path):
+    def program(dev, index):
+        ops.relu(ops.gather(ops.abs(dev.tensor(np.ones(2, "f4"))), dev.tensor([index])))
+
+    with pytest.raises(npu.TaskError):
+        simulate(lambda dev: program(dev, 9), dump=tmp_path / "a" / "out")
+    assert "gather0, after 1 that are fine: it faulted" in str(npu.compare_dumps(tmp_path / "a"))
+    simulate(lambda dev: program(dev, 1), dump=tmp_path / "a" / "out")
+    assert str(npu.compare_dumps(tmp_path / "a")) == "All 3 operators are fine."
+
+
+def test_a_kernel_is_not_blamed_for_what_it_left_unwritten(simulate):
+    @kernel
+    def half(core, x, y):
+        core.copy(tile := core.local("ub", 8, "f4"), x)
+        core.barrier()
+        core.copy(y[:8], tile)
+
+    def program(dev):
+        ops.fill((arena := dev.empty(24, "f4"))[:8], 1)
+        half[1](arena[:8], arena[8:])
+
+    file = npu.read_dumps(sink := dumped(simulate, program))[1].read()
+    assert [[each.array.size for each in side] for side in (file.inputs, file.outputs)] == [
+        [8],
+        [16],
+    ]
+    assert npu.compare_dumps(sink).first is npu.compare_dumps(sink, sink).first is None
 
 
 @pytest.mark.parametrize(("later", "kept"), [(7, True), (8, False)])
