@@ -11,8 +11,8 @@ from .units import ceil_div
 Direction = Literal["h2d", "d2h", "d2d", "link"]
 Resource = Literal["cube", "vector", "aicpu", "h2d", "d2h", "d2d", "link"]
 CORES = ("cube", "vector", "aicpu")
-Basis = Literal["given", "modelled", "extrapolated", "uncalibrated", "measured"]
-UNMEASURED = ("extrapolated", "uncalibrated")
+Basis = Literal["given", "modelled", "extrapolated", "uncalibrated", "estimated", "measured"]
+UNMEASURED = ("extrapolated", "uncalibrated", "estimated")
 
 
 class Cost(Struct, frozen=True, array_like=True, gc=False):
@@ -21,6 +21,7 @@ class Cost(Struct, frozen=True, array_like=True, gc=False):
     basis: Basis
     """Whether the program stated the duration, or the model worked it out. An operator is
     "extrapolated" if it was measured only on related chips, and "uncalibrated" if on none.
+    A torch operator that matches none of ours is "estimated" from its bytes and flops.
     Only a task of an imported profile is "measured"."""
     resource: Resource | None = None
     units: int = 0

@@ -83,19 +83,23 @@ class View(Struct, frozen=True, gc=False):
 
 
 class Indexed(View, frozen=True, gc=False):
-    """A view of which a task reads only the slices along `axis` that `indices` turn out to name."""
+    """A view of which a task touches only the slices along `axis` that `indices` name."""
 
     axis: int
     indices: View
 
     def slices(self, values: bool) -> list[View]:
         """With no values, the indices are zeros."""
-        size = self.layout.shape[self.axis]
-        named = np.unique(self.indices.array() if values else [0][: self.indices.layout.size])
-        named = named[(named >= 0) & (named < size)]
+        named = self.indices.array() if values else np.zeros(min(self.indices.layout.size, 1), int)
+        return self.parts(self, self.axis, named)
+
+    @staticmethod
+    def parts(view: View, axis: int, indices: Array) -> list[View]:
+        size = view.layout.shape[axis]
+        named = np.unique(indices[(indices >= -size) & (indices < size)] % max(size, 1))
         runs = np.split(named, np.flatnonzero(np.diff(named) > 1) + 1) if named.size else []
-        keys = ((slice(None),) * self.axis + (slice(run[0], run[-1] + 1),) for run in runs)
-        return [View(self.buffer, self.dtype, self.layout.index(key)) for key in keys]
+        keys = ((slice(None),) * axis + (slice(run[0], run[-1] + 1),) for run in runs)
+        return [View(view.buffer, view.dtype, view.layout.index(key)) for key in keys]
 
 
 class Atomic(View, frozen=True, gc=False):

@@ -74,6 +74,8 @@ class Host:
         """The engines that the program passed, and their options."""
         self.engines: Any = None
         """What `kernels` makes of those, on first use."""
+        self.front_end: Any = None
+        """What the torch front end keeps."""
         self.closing = contextlib.ExitStack()
         """What is to be done when the simulation ends."""
         self.data_buffers: dict[int, int] = {}

@@ -57,6 +57,7 @@ class Pool:
         self.free: list[Block] = []
         self.held = defaultdict[frozenset["Worker"], deque[Block]](deque)
         """Released blocks, by the streams that they wait for, which pass them in order."""
+        self.reserved = 0
         self._blocks = weakref.WeakSet[Block]()
         host.heap.pools.append(self)
 
@@ -86,6 +87,7 @@ class Pool:
         buffer = Buffer(tenant.name, self._device, (size,), DataType.UINT8)
         block = Block(self, reserve(host, buffer, MallocPolicy.HUGE_FIRST, False))
         self._blocks.add(block)
+        self.reserved += size
         return block
 
     def settle(self, tenant: Buffer, block: Block) -> Lease:
@@ -113,6 +115,7 @@ class Pool:
         self._gather()
         for block in [b for b in self.free if not any(tenant.users for tenant in b.tenants)]:
             self.free.remove(block)
+            self.reserved -= _size(block)
             block.buffer.held = False
             self._host.heap.take_back(block.buffer, self._host.clock.now)
             for tenant in block.tenants:

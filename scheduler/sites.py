@@ -23,6 +23,7 @@ _LIBRARIES = frozenset(
         "threading",
         "concurrent",
         "trio",
+        "torch",
     }
 )
 _BUNDLED_PROGRAMS = ("npuloop.tools.demos", "npuloop.tools.bench", "npuloop.kernels.library")

@@ -97,7 +97,7 @@ class Stream(Waitable, GraphCalls):
             start_ns = host.clock.now
             self._queue(call, host.chip.blocking_copy_call_ns, task)
             host.block(call, [task])
-            advice.pageable_copy(host, self.name, task.cost.copied_bytes, start_ns)
+            advice.pageable_copy(host, self._worker.actor, task.cost.copied_bytes, start_ns)
             self._worker.raise_failure([task])
 
     def download(self, tensor: Tensor) -> Coroutine[Any, Any, Array]:

@@ -70,6 +70,11 @@ class Worker:
         """The first and the last that no wait has reported."""
         self._start()
 
+    def rename(self, name: str) -> str:
+        self.name = self.actor.name = self._stream = name
+        self._host.recorder.rename(self._lane, name)
+        return name
+
     def _start(self) -> None:
         self._wake: list[Action] = []
         self._stop = self._host.clock.start(self._work())

@@ -21,6 +21,7 @@ from ..scheduler.explore import verdict
 from ..scheduler.hosting.loop import VirtualLoop
 from ..scheduler.simulation import Simulation
 from ..scheduler.sites import is_library
+from .pytorch.offer import offered
 
 
 @dataclass
@@ -51,6 +52,7 @@ def _run_script(path: Path, arguments: list[str], defaults: dict[str, Any]) -> O
         mock.patch.object(asyncio.events, "new_event_loop", _new_loop),
         mock.patch.object(asyncio, "new_event_loop", _new_loop),
         contextlib.chdir("."),
+        offered(),
     ):
         try:
             with provided:

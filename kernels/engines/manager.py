@@ -92,19 +92,24 @@ class Engines:
         for engine, store in self._stores:
             reason = "is excluded" if engine.name in self._excluded else store.refusal(problem)
             if reason is None:
-                return self._priced(problem, store.plan(problem), f"the {engine.name} engine")
+                return self.priced(problem, store.plan(problem))
             reasons.append(f"{engine.name} {reason}")
         raise ArgumentError(f"no engine runs {problem}: {'; '.join(reasons)}", Code.NOT_SUPPORTED)
 
-    def _priced(self, problem: Problem, plan: StagePlan | Cost | float, source: str) -> Solution:
+    def priced(self, problem: Problem, plan: StagePlan | Cost | float) -> Solution:
         chip, operator = self._chip, problem.operator
         if isinstance(plan, Cost):
             return Solution(problem, plan)
         if not isinstance(plan, StagePlan):
-            return Solution(problem, Cost(to_ns(plan, source), "given"))
+            return Solution(problem, Cost(to_ns(plan, "an engine's plan"), "given"))
         cores = chip.cube_cores if plan.unit == "cube" else chip.vector_cores
         whole_number(plan.cores, f"the {plan.unit} cores of its plan", 1, cores)
-        ours = operator.built_in and not problem.tiling and plan is problem.stages
+        ours = (
+            operator.built_in
+            and not problem.tiling
+            and bool(operator.planner)
+            and plan is problem.stages
+        )
         factors = chip.operators.get(operator.name) if ours else None
         basis: Basis = (
             "uncalibrated" if factors is None else "modelled" if factors.rows else "extrapolated"

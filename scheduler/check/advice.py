@@ -8,6 +8,7 @@ from ...device.memory import Buffer
 from ...device.units import show_bytes, show_time
 from ..heap import Lease
 from .findings import Party, allowed
+from .order import Actor
 from .waits import WORTH_SAYING_NS
 
 if TYPE_CHECKING:
@@ -21,6 +22,7 @@ _INSTEAD = {
     "destroy": "await the stream first",
     "a full queue": "await an event now and then, so that the host does not run so far ahead",
 }
+_IN_TORCH = "await the stream first, or copy with non_blocking=True and pinned memory"
 _PIN = "copy from or into npu.pinned memory, and await the stream"
 
 
@@ -42,19 +44,34 @@ def blocked(host: "Host", call: str, site: int, start_ns: int) -> None:
     headline = f"{call} blocked the event loop for {show_time(stall)}"
     if delay >= WORTH_SAYING_NS:
         headline += f", and delayed {victim!r} by {show_time(delay)}"
-    fix = _INSTEAD.get(call.rpartition(".")[2], _PIN)
+    fix = _INSTEAD.get(call.rpartition(".")[2], _IN_TORCH if call.startswith("aten::") else _PIN)
     _advise(host, "blocking-call", headline, ("call", call, host.sites.table[site]), fix)
 
 
-def pageable_copy(host: "Host", stream: str, nbytes: int, start_ns: int) -> None:
+def pageable_copy(host: "Host", stream: Actor, nbytes: int, start_ns: int) -> None:
+    memory, fix = "a plain ndarray", "use a tensor from npu.pinned, or await stream.download(t)"
+    if stream.in_torch:
+        memory, fix = "pageable memory", "non_blocking=True needs a tensor from pin_memory()"
     _advise(
         host,
         "pageable-copy",
-        f"a copy of {show_bytes(nbytes)} with a plain ndarray blocked the host for "
-        f"{show_time(host.clock.now - start_ns)}, until {stream!r} had drained",
+        f"a copy of {show_bytes(nbytes)} with {memory} blocked the host for "
+        f"{show_time(host.clock.now - start_ns)}, until {stream.name!r} had drained",
         ("copy", "memcpy", host.sites.table[host.site]),
-        "use a tensor from npu.pinned, or await stream.download(t)",
+        fix,
     )
+
+
+def shared_stream_scope(host: "Host", call: str, scope: int) -> None:
+    sites = host.sites.table
+    if host.checker and "stream-scope" not in allowed.get():
+        host.checker.findings.add(
+            "stream-scope",
+            "a task awaits inside a stream scope, so another task's work goes to that stream: "
+            "the current stream belongs to the thread",
+            [("scope", "torch.npu.stream", sites[scope]), ("launch", call, sites[host.site])],
+            f"leave the scope at {sites[scope].brief} before each await",
+        )
 
 
 def unrecorded_wait(host: "Host", call: str) -> None:

@@ -77,7 +77,8 @@ class Checker:
             if view.buffer in self._snapshots.open:
                 self._snapshots.ran(view.buffer, task.id)
         for view in task.writes:
-            self._check(view.buffer, _access(task, view, True), task.known)
+            for part in view.slices(self._host.values) if type(view) is Indexed else (view,):
+                self._check(view.buffer, _access(task, part, True), task.known)
         if task.cost.ns:
             self.waits.last_work[actor.slot] = task
         if task.kind == "callback":  # it runs on the host, and may tell any task there

@@ -11,7 +11,7 @@ from ..trace.model import Site
 
 ERRORS: tuple[str, ...] = ("race", "host-race", "use-after-free", "uninitialized")
 ERRORS += ("out-of-bounds", "misaligned", "pipe-race", "core-race", "flag")
-ADVICE = ("blocking-call", "pageable-copy", "unrecorded-wait", "broad-wait", "leak")
+ADVICE = ("blocking-call", "pageable-copy", "unrecorded-wait", "broad-wait", "leak", "stream-scope")
 
 Kinds = frozenset[str]
 allowed: ContextVar[Kinds] = ContextVar("npuloop.allowed", default=frozenset())

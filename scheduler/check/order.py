@@ -12,12 +12,23 @@ HOST = 0
 
 
 class Actor:
-    __slots__ = ("device", "from_host", "kind", "known", "latest", "name", "slot", "variable")
+    __slots__ = (
+        "device",
+        "from_host",
+        "in_torch",
+        "kind",
+        "known",
+        "latest",
+        "name",
+        "slot",
+        "variable",
+    )
 
     def __init__(self, slot: int, kind: str, name: str, device: int | None) -> None:
         self.slot, self.kind, self.name, self.device = slot, kind, name, device
         self.variable = name
         """How a fix spells it."""
+        self.in_torch = False
         self.known: Known = {}
         self.from_host: Known | None = None
         """What the host knew when it queued the latest task."""

@@ -37,7 +37,12 @@ def place(actor: Actor) -> str:
 
 
 def host_wait(actor: Actor) -> str:
-    return f"await {actor.variable} (or {actor.variable}.synchronize())"
+    blocking = f"{actor.variable}.synchronize()"
+    return blocking if actor.in_torch else f"await {actor.variable} (or {blocking})"
+
+
+def _stream_wait(waiter: str, waited: str, in_torch: bool) -> str:
+    return f"{waiter}.wait_stream({waited})" if in_torch else f"{waiter}.wait({waited}.record())"
 
 
 class Reporter:
@@ -87,7 +92,7 @@ class Reporter:
         )
         if user is owner:
             return headline, self._ordering(first, second)
-        wait = f"{owner.variable}.wait({user.variable}.record())"
+        wait = _stream_wait(owner.variable, user.variable, user.in_torch)
         return headline, (
             f"before {name} is released, call {name}.record_stream({user.variable}); "
             f"or else add {wait if user.device == owner.device else host_wait(user)} there"
@@ -108,7 +113,7 @@ class Reporter:
                     f"two streams are named {waiter!r}: share one, give each its own "
                     f"tensor, or before {site.brief} make the later wait for the earlier"
                 )
-            return f"{before} {waiter}.wait({waited}.record())"
+            return f"{before} {_stream_wait(waiter, waited, later.in_torch)}"
         awaited, cancelled_at = self.abandoned.get(earlier.slot, (0, 0))
         if first.id <= awaited:
             return (
@@ -154,8 +159,9 @@ class Reporter:
             "uninitialized",
             f"{region(buffer, missing)} is read {place(read.actor)}, but was never written",
             [self._party(read)],
-            f"before {self._sites[read.site].brief}, write those elements, or read only the rest; "
-            "a stream.task that writes them must list the tensor in writes=",
+            f"before {self._sites[read.site].brief}, write those elements, or read only the rest"
+            + "; a stream.task that writes them must list the tensor in writes="
+            * (not read.actor.in_torch),
             read.id,
         )
 

@@ -4,6 +4,8 @@ import itertools
 from operator import attrgetter
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from ...device.cores import Stage
 from .model import Block, Header, Lane, MemoryChange, Report, Site, Span
 from .trace import Trace
@@ -28,6 +30,10 @@ class Recorder:
         if self.on:
             self._lanes.append(lane)
         return len(self._lanes) - 1
+
+    def rename(self, lane: int, name: str) -> None:
+        if self.on:
+            self._lanes[lane] = replace(self._lanes[lane], name=name)
 
     def add_pipes(self, span: Span, task: "Task", cores: dict[str, list[int]]) -> None:
         """They are stretched as the task was, by sharing the memory."""

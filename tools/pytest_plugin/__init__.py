@@ -4,6 +4,7 @@ Marked tests and their async fixtures are run here, ahead of pytest-asyncio and 
 see plain functions. Unmarked tests are never touched.
 """
 
+import contextlib
 import hashlib
 import inspect
 import os
@@ -16,6 +17,7 @@ import pytest
 
 from ...device.errors import ArgumentError, TraceError, whole_number
 from ...scheduler.simulation import Simulation
+from ..pytorch.offer import offered
 from .run import MarkedRun
 
 _RUN = pytest.StashKey[MarkedRun]()
@@ -48,6 +50,14 @@ def _options(node: pytest.Item) -> dict[str, Any] | None:
     if any(marker.args for marker in markers):
         raise ArgumentError('mark.npu: expected keywords, as in npu(chip="910B2")')
     return {key: value for marker in reversed(markers) for key, value in marker.kwargs.items()}
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector: pytest.Collector) -> Generator[None, object, object]:
+    """A module imports torch_npu before its markers exist, so its text has to say."""
+    source = collector.path.read_bytes() if isinstance(collector, pytest.Module) else b""
+    with offered() if b"mark.npu" in source else contextlib.nullcontext():
+        return (yield)
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:

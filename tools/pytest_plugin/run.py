@@ -15,6 +15,7 @@ from ...scheduler.check.findings import Finding, Kinds, allowed, report
 from ...scheduler.context import exploring
 from ...scheduler.hosting.loop import VirtualLoop
 from ...scheduler.simulation import Simulation
+from ..pytorch.offer import offered
 
 _Outcome = tuple[Any, BaseException | None]
 
@@ -33,6 +34,7 @@ class MarkedRun:
         self._closing = False
         self._scope = contextlib.ExitStack()
         self._scope.callback(exploring.reset, exploring.set(explores))
+        self._scope.enter_context(offered())
         self._scope.enter_context(self.simulation)
 
     def as_plain_test(self, test: Callable[..., Any]) -> Callable[..., Any]:

@@ -19,7 +19,7 @@ for (const [, , span, isGap] of data.critical) if (!isGap) onPath[span] = 1;
 
 const endOf = (i) => spans.start[i] + spans.duration[i];
 const nameOf = (i) => texts[spans.name[i]];
-const isGuess = (i) => ["extrapolated", "uncalibrated"].includes(texts[spans.basis[i]]);
+const isGuess = (i) => ["extrapolated", "uncalibrated", "estimated"].includes(texts[spans.basis[i]]);
 const width = () => scroller.clientWidth;
 const nsPerPixel = () => (view.to - view.from) / Math.max(width() - LEFT - 8, 1);
 const timeAt = (x) => view.from + (x - LEFT) * nsPerPixel();

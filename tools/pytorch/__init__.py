@@ -1,0 +1,1 @@
+"""Runs unchanged torch_npu programs. Only `offer` may be imported without torch."""

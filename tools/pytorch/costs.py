@@ -1,0 +1,117 @@
+"""The time of an ATen operator: from our operator that matches it, or else an estimate."""
+
+import contextlib
+import math
+from collections.abc import Callable
+from typing import Any
+
+from msgspec.structs import replace
+
+from ... import ops
+from ...device.dtypes import DataType
+from ...device.errors import ArgumentError
+from ...device.stages import StagePlan
+from ...device.units import ceil_div
+from ...kernels.engines.manager import Solution, engines_of
+from ...kernels.operators.matmul import cube_depth
+from ...kernels.operators.operator import Operator
+from ...kernels.operators.problem import Problem, Spec
+from ...kernels.operators.vector_plan import streamed
+from ...scheduler.host import Host
+
+_Named = dict[str, Any]
+_Call = tuple[Any, ...]
+"""One of our operators, and its arguments."""
+_SAME = {
+    name: name
+    for name in (
+        "abs", "add", "cos", "div", "exp", "log", "maximum", "minimum", "mish", "mul", "relu",
+        "rsqrt", "sigmoid", "silu", "sin", "sqrt", "sub", "tanh", "where",
+    )
+} | {
+    "eq": "equal", "ne": "not_equal", "lt": "less", "le": "less_equal", "gt": "greater",
+    "ge": "greater_equal",
+}  # fmt: skip
+_PASSES = 4
+
+
+def _reduction(operator: Operator[Any]) -> Callable[[_Named, Spec], _Call]:
+    return lambda a, out: (operator, a["self"], a.get("dim") or None)
+
+
+_MATCHES: dict[str, Callable[[_Named, Spec], _Call]] = {
+    "mm": lambda a, out: (ops.matmul, a["self"], a["mat2"]),
+    "addmm": lambda a, out: (ops.matmul, a["mat1"], a["mat2"], a["self"]),
+    "bmm": lambda a, out: (ops.batch_matmul, a["self"], a["mat2"]),
+    "baddbmm": lambda a, out: (ops.batch_matmul, a["batch1"], a["batch2"], a["self"]),
+    "gelu": lambda a, out: (ops.gelu, a["self"], a.get("approximate", "none")),
+    "_softmax": lambda a, out: (ops.softmax, a["self"], a["dim"]),
+    "native_layer_norm": lambda a, out: (ops.layer_norm, a["input"], a["weight"], a["bias"]),
+    "sum": _reduction(ops.reduce_sum),
+    "mean": _reduction(ops.reduce_mean),
+    "amax": _reduction(ops.reduce_max),
+    "argmax": lambda a, out: (ops.argmax, a["self"], a.get("dim")),
+    "cat": lambda a, out: (ops.concat, tuple(t for t in a["tensors"] if t.size), a.get("dim", 0)),
+    "index_select": lambda a, out: (ops.gather, a["self"], a["index"], a["dim"]),
+    "gather": lambda a, out: (ops.gather_elements, a["self"], a["index"], a["dim"]),
+    "fill": lambda a, out: (ops.fill, out),
+    "zero": lambda a, out: (ops.fill, out),
+    "copy": lambda a, out: (
+        (ops.copy, a["src"]) if a["src"].dtype is out.dtype else (ops.cast, a["src"], out.dtype)
+    ),
+    "attention": lambda a, out: (
+        ops.attention, a["query"], a["key"], a["value"], a.get("is_causal", False), None, "BNSD"
+    ),
+}  # fmt: skip
+
+
+def price(
+    host: Host, name: str, arguments: _Named, inputs: list[Spec], outputs: list[Spec]
+) -> Solution:
+    """`arguments` has a `Spec` for each tensor on the device, and a number for each on the host."""
+    name, engines = name.removesuffix("_"), engines_of(host)
+    with contextlib.suppress(ArgumentError, LookupError, AttributeError):
+        if name in _SAME:
+            operands = (
+                arguments[each] for each in ("condition", "self", "other") if each in arguments
+            )
+            operator, *args = getattr(ops, _SAME[name]), *operands
+        else:
+            operator, *args = _MATCHES[name](arguments, outputs[0])
+        solution = engines.solve(operator, operator.bind(args, {}), (), None)
+        if solution.problem.outputs[0].size == outputs[0].size:
+            return solution
+    tensors = {"inputs": tuple(inputs)}
+    problem = Problem(
+        ops.named(name), host.chip, tensors, None, tuple(outputs) or (Spec((), DataType.FLOAT),)
+    )
+    solution = engines.priced(
+        problem, _estimate(problem, _multiplications(name, arguments, outputs))
+    )
+    return solution._replace(cost=replace(solution.cost, basis="estimated"))
+
+
+def _multiplications(name: str, a: _Named, outputs: list[Spec]) -> int:
+    """For the operators that run on the cube."""
+    if name.startswith("convolution"):
+        by_position = (
+            (a["grad_output"] if "grad_output" in a else outputs[0])
+            if not a["transposed"]
+            else a["input"]
+        )
+        return int(by_position.size * math.prod(a["weight"].shape[1:]) * (1 + ("grad_output" in a)))
+    if "attention" in name and "query" in a:
+        return int(a["query"].size * a["key"].shape[-2] * (5 if "backward" in name else 2))
+    return 0
+
+
+def _estimate(problem: Problem, multiplications: int) -> StagePlan:
+    """It moves each byte once, and does a few instructions on each element or its flops."""
+    plan, chip = streamed(problem, _PASSES, widens=True), problem.chip
+    if not multiplications:
+        return plan
+    depth = cube_depth(chip, problem.inputs[0].dtype.stored_bytes)
+    cycles = multiplications / chip.cube_block**2 / depth
+    cores = min(chip.cube_cores, plan.cores)
+    tiles = max(ceil_div(plan.tiles * plan.cores, cores), 1)
+    return replace(plan, unit="cube", cores=cores, tiles=tiles, cycles=cycles / cores / tiles)
