@@ -3,6 +3,7 @@
 They also take turns, in the order they joined, so that a run repeats.
 """
 
+import contextlib
 import itertools
 import math
 import sys
@@ -10,7 +11,7 @@ import threading
 import time
 import traceback
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from typing import TYPE_CHECKING
 
@@ -37,7 +38,7 @@ class _Member:
         self.thread, self.turn, self.strand = thread, turn, strand
         self.over: Over | None = None
         """While it is held: whether it may go on."""
-        self.slow = False
+        self.slow = self.away = False
         self.dozing_since: float | None = None
 
 
@@ -72,6 +73,17 @@ class Threads:
         with self._changed:
             self._members.pop(threading.current_thread(), None)
             self._changed.notify_all()
+
+    @contextlib.contextmanager
+    def errand(self) -> Iterator[None]:
+        """A thread that comes only for errands does not hold the clock between them."""
+        thread = threading.current_thread()
+        visits = thread not in self._members or self._members[thread].away
+        yield
+        with self._changed:
+            if visits and thread in self._members:
+                self._members[thread].away = True
+                self._changed.notify_all()
 
     def submitted(self, executor: Executor) -> int:
         """A job counts as busy from now on. Gives its turn."""
@@ -127,7 +139,7 @@ class Threads:
         """Block this thread, which has the lock, until `over()`. `step` moves the clock on."""
         host, me = self._host, self.join(threading.current_thread())
         me.over, me.slow, site, call_id = over, False, host.site, host.call_id
-        me.dozing_since = None
+        me.dozing_since, me.away = None, False
         since, cpu = time.monotonic(), time.process_time()
         self._changed.notify_all()
         try:
@@ -171,8 +183,8 @@ class Threads:
 
     def _is_idle(self, member: _Member) -> bool:
         """A wait with a timeout may be a short sleep, or one round of an endless poll."""
-        if not is_parked(member.thread):
-            return False
+        if member.away or not is_parked(member.thread):
+            return member.away
         if member.thread is self.home or is_parked(member.thread, timed=False):
             return True
         member.dozing_since = member.dozing_since or time.monotonic()

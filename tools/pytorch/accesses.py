@@ -48,12 +48,7 @@ def mapped(value: Any, change: Callable[[Any], Any], kind: type = torch.Tensor) 
 def accesses(op: Op, arguments: dict[str, Any]) -> Accesses:
     schema, found = schema_of(op), Accesses([], [], {})
     overwrites = schema.name in _ONLY_WRITE and not arguments.get("accumulate")
-    # As in addmm, where a beta of 0 leaves out the addend.
-    unused = (
-        "self"
-        if schema.name.startswith(("add", "badd")) and _is_zero(arguments.get("beta"))
-        else ""
-    )
+    unused = _unread(schema.name, arguments)
     for name, is_written, is_out, _ in schema.arguments:
         value = arguments.get(name)
         if is_written or (name in _UNDECLARED and arguments.get("training")):
@@ -73,5 +68,9 @@ def accesses(op: Op, arguments: dict[str, Any]) -> Accesses:
     return found
 
 
-def _is_zero(value: Any) -> bool:
-    return isinstance(value, int | float) and value == 0
+def _unread(name: str, arguments: dict[str, Any]) -> str:
+    if name.startswith("rrelu_with_noise") and "backward" not in name:
+        return "noise"
+    beta = arguments.get("beta")  # as in addmm, where a beta of 0 leaves out the addend
+    leaves_out = name.startswith(("add", "badd")) and isinstance(beta, int | float) and not beta
+    return "self" if leaves_out else ""

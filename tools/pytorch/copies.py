@@ -70,9 +70,13 @@ def to_copy(
 
 
 def copy(src: torch.Tensor, dst: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
-    if not dst.numel():
-        return dst
-    src, alike = private.without_flags(src), src.dtype is dst.dtype and src.shape == dst.shape
+    if dst.numel():
+        _copy_plain(*private.without_flags(src, dst), non_blocking)
+    return dst
+
+
+def _copy_plain(src: torch.Tensor, dst: torch.Tensor, non_blocking: bool) -> None:
+    alike = src.dtype is dst.dtype and src.shape == dst.shape
     if src.device == dst.device and not (alike and src.is_contiguous() and dst.is_contiguous()):
         _launch(torch.ops.aten.copy_.default, dst, src)
     elif not alike:  # the conversion is the device's, as in torch_npu
@@ -85,7 +89,6 @@ def copy(src: torch.Tensor, dst: torch.Tensor, non_blocking: bool = False) -> to
         _between_devices(src, dst)
     else:
         _transfer(src, dst, non_blocking or src.device == dst.device)
-    return dst
 
 
 def _launch(op: private.Op, *args: Any) -> None:

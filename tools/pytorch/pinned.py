@@ -108,7 +108,8 @@ def empty_like(tensor: torch.Tensor) -> torch.Tensor:
 def pin_memory(tensor: torch.Tensor, device: Any = None) -> torch.Tensor:
     if not tensor.is_cpu:
         raise RuntimeError(f"only dense CPU tensors can be pinned, but this is on {tensor.device}")
-    return tensor if is_pinned(tensor) else empty_like(tensor).copy_(tensor)
+    with current()._host.threads.errand():  # a DataLoader's thread polls a pipe in between
+        return tensor if is_pinned(tensor) else empty_like(tensor).copy_(tensor)
 
 
 class PinningFactories(TorchFunctionMode):

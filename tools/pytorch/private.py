@@ -72,6 +72,8 @@ def install(
     _libraries.append(library := torch.library.Library("aten", "IMPL"))
     for op, function in special.items():
         library.impl(op, function, "PrivateUse1")
+    for flag in ("Conjugate", "Negative"):  # whose fallbacks would make a copy to do a copy
+        library.impl(COPY, torch.library.fallthrough_kernel, flag)
     taken = {op.name() for op in special}
     for name in _C._dispatch_get_registrations_for_dispatch_key("CPU"):
         has = functools.partial(_C._dispatch_has_kernel_for_dispatch_key, name)
@@ -170,11 +172,15 @@ def apart() -> Iterator[None]:
         yield
 
 
-def without_flags(tensor: torch.Tensor) -> torch.Tensor:
+def without_flags(src: torch.Tensor, dst: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """A view may only be flagged as conjugated or negated, which its bytes do not show."""
-    if tensor.is_neg():
-        tensor = -torch._neg_view(tensor)
-    return tensor.conj().conj_physical() if tensor.is_conj() else tensor
+    if dst.is_neg():
+        src, dst = torch._neg_view(src), torch._neg_view(dst)
+    if dst.is_conj():
+        src, dst = src.conj(), dst.conj()
+    if src.is_neg():
+        src = -torch._neg_view(src)
+    return src.conj().conj_physical() if src.is_conj() else src, dst
 
 
 def fused_attention(*args: Any, **named: Any) -> Any:

@@ -50,6 +50,8 @@ CASES = {
     "convolution": lambda x: F.conv2d(x[None, None], x[None, None, :2, :2]),
     "no meta kernel": lambda x: torch.histogram(x, 3, range=(0, 1))[0],
     "conjugated": lambda x: torch.fft.ifft(x),
+    "written through a conjugate": lambda x: (x * 1j).conj().copy_(x * 2j).imag.clone(),
+    "noise that is only written": lambda x: F.rrelu(x),
     "numbers from C++": lambda x: x.take_along_dim(x.argmax(1, True), 1),
     "harmless reads of fresh memory": lambda x: (
         F.pad(x.cummax(0)[0][None], (1,) * 4, "circular") + x.mv(x[0])[0]
@@ -227,3 +229,15 @@ def test_the_offer_ends_with_the_test(pytester):
         """
     )
     pytester.runpytest_subprocess("-p", "no:cacheprovider").assert_outcomes(passed=2)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # of forking beside threads
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_data_loader_pins_its_batches(workers):
+    rows = torch.arange(64.0).reshape(16, 4)
+    loader = torch.utils.data.DataLoader(rows, 4, num_workers=workers, pin_memory=True)
+    total = torch.zeros(4, device="npu")
+    for batch in loader:
+        assert batch.is_pinned()
+        total += batch.to("npu", non_blocking=True).sum(0)
+    assert total.tolist() == rows.sum(0).tolist()
