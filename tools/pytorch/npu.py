@@ -51,6 +51,11 @@ def is_available() -> bool:
 
 
 is_initialized = is_available
+_initialized = True  # or checkpointing would not keep the device's random state
+
+
+def set_compile_mode(jit_compile: bool = False) -> None:
+    """Nothing is compiled, either way."""
 
 
 def init() -> None:

@@ -13,7 +13,7 @@ import torch
 
 from ...device.errors import expect
 from ...scheduler.check.findings import allow
-from . import copies, npu, pinned, private
+from . import copies, npu, pinned, private, recurrent
 from .launch import launch
 from .memory import new_storage, ours
 from .streams import Stream, index_of
@@ -51,6 +51,10 @@ def _pad_circular(*args: Any) -> Any:
         return private.PAD_CIRCULAR.decompose(*args)
 
 
+def _is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.layout is torch.strided and not (tensor.is_meta or tensor.is_quantized)
+
+
 def _record_stream(tensor: torch.Tensor, stream: Stream) -> None:
     expect(stream, Stream, "record_stream")
     ours(tensor).record_stream(stream._own)
@@ -81,6 +85,10 @@ private.install(
 private.allocate_storages_with(
     lambda device, size: new_storage(index_of(device), (size,), torch.uint8)
 )
+# Otherwise moving a module would replace its parameters, and part them from ties and optimizers.
+private.override_composite(private.CAN_TAKE_DATA, lambda *both: all(map(_is_dense, both)))
+private.override_composite(private.LSTM_CELL, recurrent.lstm_cell)
+private.override_composite(private.GRU_CELL, recurrent.gru_cell)
 private.override_composite(private.PAD_CIRCULAR, _pad_circular)
 private.override_composite(aten.scaled_dot_product_attention.default, _attention)
 setattr(torch.Tensor, "npu", _to_npu)  # noqa: B010 (torch's own ignores the current device)

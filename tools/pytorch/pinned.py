@@ -46,6 +46,7 @@ class Pinned(torch.Tensor):
         return np.array(self.numpy().view(np.ndarray), dtype, copy=copy)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:
+        _note(self, "repr", False)
         return repr(_plain(self))
 
     def __reduce_ex__(self, protocol: Any) -> Any:

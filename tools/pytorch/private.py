@@ -10,6 +10,7 @@ import torch
 from torch.utils import backend_registration
 
 from ...device.errors import NpuError
+from .unmodelled import Unmodelled
 
 SUPPORTED = ("2.13",)
 aten = torch.ops.aten
@@ -69,6 +70,7 @@ def install(
     backend_registration._setup_privateuseone_for_python_backend("npu", module)
     _libraries.append(rest := torch.library.Library("_", "IMPL"))
     rest.fallback(launch, "PrivateUse1")
+    rest.fallback(Unmodelled('torch.autocast("npu")'), "AutocastPrivateUse1")
     _libraries.append(library := torch.library.Library("aten", "IMPL"))
     for op, function in special.items():
         library.impl(op, function, "PrivateUse1")
@@ -191,6 +193,8 @@ ITEM, COPY, TO, RESIZE_FOR_COPY = (
     aten._local_scalar_dense.default, aten._copy_from.default, aten._to_copy.default,
     aten._copy_from_and_resize.default,
 )  # fmt: skip
+LSTM_CELL, GRU_CELL = aten._thnn_fused_lstm_cell.default, aten._thnn_fused_gru_cell.default
+CAN_TAKE_DATA = aten._has_compatible_shallow_copy_type.default
 PAD_CIRCULAR = aten._pad_circular.default
 DESCRIPTIONS = (
     aten.view.default, aten.as_strided.default, aten._reshape_alias.default, aten.unfold.default,

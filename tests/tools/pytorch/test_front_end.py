@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torch_npu
+from torch.utils.checkpoint import checkpoint
 
 import npuloop as npu
 
@@ -241,3 +242,48 @@ def test_a_data_loader_pins_its_batches(workers):
         assert batch.is_pinned()
         total += batch.to("npu", non_blocking=True).sum(0)
     assert total.tolist() == rows.sum(0).tolist()
+
+
+def test_moving_a_module_keeps_its_parameters():
+    layers = torch.nn.Sequential(*(torch.nn.Linear(2, 2, bias=False) for _ in range(2)))
+    weight = layers[1].weight = layers[0].weight
+    optimizer, expected = torch.optim.SGD(layers.parameters(), lr=1), copy.deepcopy(layers)
+    layers.npu().cpu().to("npu")
+    assert layers[0].weight is layers[1].weight is weight
+    layers(torch.ones(2, device="npu")).sum().backward()
+    optimizer.step()
+    expected(torch.ones(2)).sum().backward()
+    weight.data = weight.data.cpu()
+    torch.testing.assert_close(weight, expected[0].weight - expected[0].weight.grad)
+    assert torch.npu.memory_allocated() == 512  # its gradient
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpointed_dropout_draws_the_same_again(reentrant):
+    x = torch.ones(64, device="npu", requires_grad=True)
+    y = checkpoint(lambda x: F.dropout(x, 0.5) * 1, x, use_reentrant=reentrant)
+    y.sum().backward()
+    assert x.grad.tolist() == y.tolist()
+
+
+@pytest.mark.parametrize("kind", [torch.nn.LSTM, torch.nn.GRU])
+def test_recurrent_layers_have_the_cpus_gradients(kind):
+    layer, x = kind(4, 3), torch.randn(5, 2, 4)
+    moved = copy.deepcopy(layer).npu()
+    layer(x)[0].sum().backward()
+    moved(x.npu())[0].sum().backward()
+    for expected, found in zip(layer.parameters(), moved.parameters(), strict=True):
+        torch.testing.assert_close(found.grad.cpu(), expected.grad)
+
+
+def test_autocast_says_that_it_is_not_modelled():
+    x = torch.ones(2, 2, device="npu")
+    with pytest.raises(npu.NpuError, match=r"autocast.* not modelled"), torch.autocast("npu"):
+        x @ x
+
+
+@pytest.mark.npu(check="collect")
+def test_printing_a_download_in_flight_is_a_race(sim):
+    repr(torch.ones(4, device="npu").to("cpu", non_blocking=True))
+    torch.npu.synchronize()
+    assert "host-race" in [finding.kind for finding in sim.findings]
