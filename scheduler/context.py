@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..device.errors import NpuError
@@ -18,6 +19,8 @@ class Launcher:
     defaults: dict[str, Any]
     provide: Callable[[], "Simulation"]
     """The simulation for code that opened none."""
+    next_path: Callable[[], Path] | None = None
+    """Where the next trace is to be written."""
     opened: list["Simulation"] = field(default_factory=list)
 
 

@@ -138,6 +138,8 @@ class Host:
         if recorder.on:
             strand.last_span = (call,)
             recorder.spans.append(Span(call, name, "host", strand.lane, start, end, site))
+            if len(recorder.spans) >= recorder.room:
+                recorder.spill()
 
     def _spend_in_company(self, name: str, ns: int) -> int:
         clock = self.clock
@@ -267,3 +269,4 @@ class Host:
         else:
             why = (wake.queued_ns, wake.ready_ns, wake.cause, wake.after)
             recorder.spans.append(Span(*fields, None, *why, turns=wake.turns))
+        recorder.keep_flat()

@@ -7,6 +7,7 @@ import inspect
 import math
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, Literal, Self, TypeVar, cast
 
 import msgspec
@@ -16,7 +17,7 @@ from ..device.errors import ArgumentError, DeadlockError, NpuError, TraceError, 
 from .check import advice
 from .check.checker import Checker
 from .check.findings import ADVICE, CheckError, Finding, report, to_kinds
-from .context import launcher, running
+from .context import Launcher, launcher, running
 from .deadlock import deadlock
 from .device import Device
 from .dump.dumps import DumpLike
@@ -60,7 +61,7 @@ class Simulation:
         values: bool = True,
         pipes: bool = False,
         check: Literal["raise", "collect", "off"] = "raise",
-        trace: bool = True,
+        trace: bool | str | os.PathLike[str] = True,
         dump: DumpLike = None,
         *,
         strict: bool | str | Iterable[str] = False,
@@ -71,20 +72,28 @@ class Simulation:
     ) -> None:
         """`chip` is a built-in name or a profile's path. A `seed` other than 0 perturbs the
         schedule. `values=False` models only time and order. `pipes=True` traces the pipes of every
-        core. `dump` is a `Dump`, a folder or the vendor's JSON file.
+        core. A path for `trace` writes it there as the run goes, and keeps none of it in memory.
+        `dump` is a `Dump`, a folder or the vendor's JSON file.
         `strict` names the advice that fails the run, or is True for all. `cancel_at=k`
         cancels the task that makes the k-th await. `watchdog_s` is how much real time a thread
         may seem stuck for. `engines` join the built-in and installed ones, and all are initialized
         with `engine_options`."""
         count = whole_number(devices, "devices", 1, _MOST_DEVICES)
         self.seed = whole_number(seed, "seed", 0, 2**63 - 1)
-        for name, flag in {"values": values, "pipes": pipes, "trace": trace}.items():
+        self._path = Path(trace) if isinstance(trace, str | os.PathLike) else None
+        for name, flag in {
+            "values": values,
+            "pipes": pipes,
+            "trace": bool(self._path) or trace,
+        }.items():
             expect(flag, bool, name)
         [self._check] = to_kinds([check], ("raise", "collect", "off"), "check")
         forbidden = to_kinds(
             ADVICE * strict if isinstance(strict, bool) else strict, ADVICE, "strict"
         )
-        host = self._host = Host(load_chip(chip), count, self.seed, values, Recorder(trace, pipes))
+        host = self._host = Host(
+            load_chip(chip), count, self.seed, values, Recorder(bool(trace), pipes)
+        )
         if not isinstance(watchdog_s, int | float) or not watchdog_s > 0:
             raise ArgumentError(f"watchdog_s: expected seconds above 0, found {watchdog_s!r}")
         host.threads.watchdog_s, self.faults = watchdog_s, host.faults
@@ -109,11 +118,17 @@ class Simulation:
     @property
     def trace(self) -> Trace:
         """All that has finished so far."""
-        if self._final_trace:
-            return self._final_trace
         host = self._host
         if not host.recorder.on:
             raise TraceError("there is no trace: the simulation was made with trace=False")
+        if host.finished and host.recorder.spool and not self._final_trace:
+            self._final_trace = Trace.load(host.recorder.spool.path)
+        return self._final_trace or host.recorder.snapshot(
+            self._header(), host.sites.table, self._reports()
+        )
+
+    def _header(self) -> Header:
+        host = self._host
         header = Header(msgspec.to_builtins(host.chip), len(self._devices), self.seed)
         for worker in (each for each in host.workers if each.pending and host.finished):
             what, site = worker.describe()
@@ -121,8 +136,10 @@ class Simulation:
             header.notes.append(
                 f"When the run ended, {worker.name!r} was stuck at {at}: it {what}."
             )
-        reports = [Report(f.kind, f.severity, f.sites, f.fix, str(f)) for f in self.findings]
-        return host.recorder.snapshot(header, host.sites.table, reports)
+        return header
+
+    def _reports(self) -> list[Report]:
+        return [Report(f.kind, f.severity, f.sites, f.fix, str(f)) for f in self.findings]
 
     @property
     def findings(self) -> list[Finding]:
@@ -216,11 +233,15 @@ class Simulation:
             raise NpuError("this simulation has finished; make a new Simulation to run again")
         if offer := launcher.get():
             offer.opened.append(self)
-        self._open = True
+        self._stream_trace(offer)
+        self._open, interrupted = True, False
         host.open()
         try:
             yield self
             self._settle()
+        except KeyboardInterrupt:
+            interrupted = True
+            raise
         except (Exception, asyncio.CancelledError) as error:
             self._attach_findings(error)
             victim = host.canceller and host.canceller.victim
@@ -230,7 +251,7 @@ class Simulation:
             advice.data_buffer_leaks(host)
         finally:
             self._open, host.finished, host.refusal = False, True, "its simulation has finished"
-            self._final_trace = self.trace if host.recorder.on else None
+            self._keep_trace(interrupted)
             host.heap.close()
             with host.lock:
                 for worker in list(host.workers):
@@ -239,6 +260,25 @@ class Simulation:
             host.closing.close()
         if failing := self._raises():
             raise self._with_victim(CheckError(failing))
+        if (spool := host.recorder.spool) and spool.failure:
+            raise spool.failure
+
+    def _stream_trace(self, offer: Launcher | None) -> None:
+        host = self._host
+        if path := self._path:
+            host.recorder.stream(lambda: path, self._header(), host.sites.table)
+            host.recorder.spill()  # so that a bad path stops the run before it starts
+        elif offer and offer.next_path and host.recorder.on:
+            host.recorder.stream(offer.next_path, self._header(), host.sites.table)
+
+    def _keep_trace(self, interrupted: bool) -> None:
+        recorder = self._host.recorder
+        if recorder.spool:
+            spool = recorder.spill(self._reports(), self._header().notes)
+            if not interrupted:
+                spool.finish()
+        elif recorder.on:
+            self._final_trace = self.trace
 
     def _settle(self) -> None:
         """Let the devices finish, and raise a failure that no wait has seen."""

@@ -73,10 +73,7 @@ def run(
             raise ArgumentError(f"cannot write {output}: it is a folder, or the program itself")
         if output and not output.parent.is_dir():
             raise ArgumentError(f"cannot write {output}: there is no folder {output.parent}")
-        failed, traces = runs.once(program, arguments or [], defaults)
-        for number, trace in enumerate(traces, 1):
-            if output:
-                save(trace, output.with_stem(f"{output.stem}-{number}") if number > 1 else output)
+        failed = runs.once(program, arguments or [], defaults, output)
     raise typer.Exit(int(failed))
 
 

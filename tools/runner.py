@@ -5,10 +5,12 @@ import contextlib
 import contextvars
 import functools
 import io
+import itertools
 import linecache
 import runpy
 import sys
 import traceback
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -30,11 +32,20 @@ class Outcome:
     error: BaseException | None
 
 
-def run_script(path: Path, arguments: list[str], defaults: dict[str, Any]) -> Outcome:
-    return contextvars.copy_context().run(_run_script, path, arguments, defaults)
+def run_script(
+    path: Path, arguments: list[str], defaults: dict[str, Any], output: Path | None = None
+) -> Outcome:
+    return contextvars.copy_context().run(_run_script, path, arguments, defaults, output)
 
 
-def _run_script(path: Path, arguments: list[str], defaults: dict[str, Any]) -> Outcome:
+def _numbered(path: Path) -> Iterator[Path]:
+    yield path
+    yield from (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
+
+
+def _run_script(
+    path: Path, arguments: list[str], defaults: dict[str, Any], output: Path | None
+) -> Outcome:
     provided = contextlib.ExitStack()
 
     @functools.cache
@@ -42,7 +53,7 @@ def _run_script(path: Path, arguments: list[str], defaults: dict[str, Any]) -> O
         # The first to ask may be any task, so the simulation is entered in no one's context.
         return provided.enter_context(Simulation()._lifetime())
 
-    offer = Launcher(defaults, provide)
+    offer = Launcher(defaults, provide, _numbered(output.absolute()).__next__ if output else None)
     launcher.set(offer)
     linecache.checkcache(str(path))
     error = None

@@ -11,27 +11,41 @@ from typing import Any
 
 from ..scheduler.check.findings import report
 from ..scheduler.explore import Failure, sweep, verdict
-from ..scheduler.trace.trace import Trace
 from .runner import attempt, describe, run_script
 from .terminal import console
 from .timeline import Timeline
+from .trace_commands import announce, save
+
+_LARGEST_DRAWN = 2**24
+"""In bytes on disk. Drawing a trace reads all of it."""
 
 
-def once(program: Path, arguments: list[str], defaults: dict[str, Any]) -> tuple[bool, list[Trace]]:
-    outcome = run_script(program, arguments, defaults)
+def once(
+    program: Path, arguments: list[str], defaults: dict[str, Any], output: Path | None
+) -> bool:
+    outcome = run_script(program, arguments, defaults, output)
     sys.stdout.flush()
     error, _ = verdict(outcome.simulations, outcome.error)
-    traces = [each.trace for each in outcome.simulations if each._host.recorder.on]
-    traces = [trace for trace in traces if trace.select(kind="host")] or traces[:1]
+    traced = [each for each in outcome.simulations if each._host.recorder.on]
+    used = [each for each in traced if each._host.call_id] or traced[:1]
     if not error:
-        for trace in traces:
-            console(stderr=True).print(Timeline(trace))
+        for each in used:
+            spool = each._host.recorder.spool
+            if not spool or spool.path.stat().st_size <= _LARGEST_DRAWN:
+                console(stderr=True).print(Timeline(each.trace))
         if not outcome.simulations:
             print(f"{program} never used a simulation", file=sys.stderr)
     advice = [f for each in outcome.simulations for f in each.findings if f not in each._failing()]
     for text in filter(None, (report(advice), error and describe(error))):
         print(text, file=sys.stderr)
-    return error is not None, traces
+    for each in used:
+        if spool := each._host.recorder.spool:
+            if spool.failure and spool.failure is not error:
+                print(spool.failure, file=sys.stderr)
+            announce((output or spool.path).with_name(spool.path.name))
+        elif output:
+            save(each.trace, output)
+    return error is not None
 
 
 def explore(

@@ -140,6 +140,10 @@ def export(
 
 def save(trace: Trace, path: Path) -> None:
     trace.save(path)
+    announce(path)
+
+
+def announce(path: Path) -> None:
     sys.stdout.flush()
     print(f"Saved the trace: npuloop replay {shlex.quote(str(path))}", file=sys.stderr)
 

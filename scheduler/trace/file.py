@@ -3,10 +3,12 @@
 The frames are one header, any number of blocks, and an empty frame that marks the end.
 """
 
+import contextlib
 import os
 import struct
 import zlib
 from collections.abc import Iterator
+from operator import attrgetter
 from pathlib import Path
 from typing import BinaryIO
 
@@ -20,23 +22,64 @@ VERSION = 1
 _SIGNATURE = b"\x89npuloop"
 _PREAMBLE = struct.Struct("<8sI")
 _FRAME = struct.Struct("<II")  # length, CRC-32
-_SPANS_IN_BLOCK = 16_384
+SPANS_IN_BLOCK = 4096
+_CUT_SHORT = (
+    "The trace was cut short: its run did not end, or not all of it was written. "
+    "Later work is missing, and so may findings be."
+)
 
 
 def write(path: Path, header: Header, body: Block) -> None:
+    spans = body.spans
     with replacing(path, TraceError) as file:
-        file.write(_PREAMBLE.pack(_SIGNATURE, VERSION))
-        for payload in _payloads(header, body):
-            file.write(_FRAME.pack(len(payload), zlib.crc32(payload)) + payload)
+        file.write(_opening(header))
+        file.write(_frame(msgspec.structs.replace(body, spans=spans[:SPANS_IN_BLOCK])))
+        for start in range(SPANS_IN_BLOCK, len(spans), SPANS_IN_BLOCK):
+            file.write(_frame(Block(spans=spans[start : start + SPANS_IN_BLOCK])))
+        file.write(_frame(None))
 
 
-def _payloads(header: Header, body: Block) -> Iterator[bytes]:
-    encode, spans = msgspec.msgpack.encode, body.spans
-    yield encode(header)
-    yield encode(msgspec.structs.replace(body, spans=spans[:_SPANS_IN_BLOCK]))
-    for start in range(_SPANS_IN_BLOCK, len(spans), _SPANS_IN_BLOCK):
-        yield encode(Block(spans=spans[start : start + _SPANS_IN_BLOCK]))
-    yield b""
+class Spool:
+    """A trace that is written while its run goes on, beside any older one until it is whole."""
+
+    def __init__(self, path: Path, header: Header) -> None:
+        self._target = path
+        self.path = path.with_name(f"{path.name}.part") if path.is_file() else path
+        self.failure: TraceError | None = None
+        """A write that fails ends the file there, and leaves the run to go on."""
+        with self._noting_failure():
+            self.path.write_bytes(_opening(header))
+        if self.failure:
+            raise self.failure
+        self.path, self._target = self.path.absolute(), path.absolute()  # the program may move
+
+    def add(self, block: Block | None) -> None:
+        if not self.failure:
+            with self._noting_failure(), self.path.open("ab") as file:
+                file.write(_frame(block))
+
+    def finish(self) -> None:
+        self.add(None)
+        if not self.failure:
+            with self._noting_failure():
+                self.path = self.path.replace(self._target)
+
+    @contextlib.contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, UnicodeError) as error:
+            why = getattr(error, "strerror", error)
+            self.failure = TraceError(f"cannot write {self.path}: {why}")
+
+
+def _opening(header: Header) -> bytes:
+    return _PREAMBLE.pack(_SIGNATURE, VERSION) + _frame(header)
+
+
+def _frame(content: Header | Block | None) -> bytes:
+    payload = b"" if content is None else msgspec.msgpack.encode(content)
+    return _FRAME.pack(len(payload), zlib.crc32(payload)) + payload
 
 
 def is_ours(path: Path) -> bool:
@@ -53,19 +96,27 @@ def read(path: Path) -> tuple[Header, Block]:
     try:
         with path.open("rb") as file:
             _check_preamble(file.read(_PREAMBLE.size))
-            frames = _frames(file)
-            header = msgspec.msgpack.decode(next(frames, b""), type=Header)
-            body = Block()
-            for frame in frames:
-                block = msgspec.msgpack.decode(frame, type=Block)
-                for table in Block.__struct_fields__:
-                    getattr(body, table).extend(getattr(block, table))
-        _check_references(body)
-        return header, body
+            return _joined(_frames(file))
     except OSError as error:
         raise TraceError(f"cannot read {path}: {error.strerror}") from None
-    except (ValueError, msgspec.DecodeError) as error:
+    except (ValueError, RecursionError, msgspec.DecodeError) as error:
         raise TraceError(f"cannot read {path}: {error}") from None
+
+
+def _joined(frames: Iterator[bytes]) -> tuple[Header, Block]:
+    if (frame := next(frames, None)) is None:
+        raise ValueError("the trace is cut short: expected a whole header")
+    header, body = msgspec.msgpack.decode(frame, type=Header), Block()
+    for frame in frames:
+        if frame:
+            block = msgspec.msgpack.decode(frame, type=Block)
+            for table in Block.__struct_fields__:
+                getattr(body, table).extend(getattr(block, table))
+    _check_references(body)
+    body.memory.sort(key=attrgetter("ns"))
+    notes, body.notes = header.notes + body.notes + [_CUT_SHORT] * bool(frame), []
+    cut_short = header.cut_short or bool(frame)
+    return msgspec.structs.replace(header, notes=notes, cut_short=cut_short), body
 
 
 def _check_preamble(preamble: bytes) -> None:
@@ -77,6 +128,7 @@ def _check_preamble(preamble: bytes) -> None:
 
 
 def _frames(file: BinaryIO) -> Iterator[bytes]:
+    """The whole ones. The last is empty, unless the file was cut short."""
     size = os.fstat(file.fileno()).st_size
     while (start := file.tell()) + _FRAME.size <= size:
         length, checksum = _FRAME.unpack(file.read(_FRAME.size))
@@ -84,12 +136,9 @@ def _frames(file: BinaryIO) -> Iterator[bytes]:
             break
         if zlib.crc32(payload := file.read(length)) != checksum:
             raise ValueError(f"the trace is damaged: the block at byte {start} fails its checksum")
-        if not payload:
-            if file.tell() < size:
-                raise ValueError(f"the trace is damaged: it goes on after its end at byte {start}")
-            return
+        if not payload and file.tell() < size:
+            raise ValueError(f"the trace is damaged: it goes on after its end at byte {start}")
         yield payload
-    raise ValueError(f"the trace is cut short: expected a whole block at byte {start} of {size}")
 
 
 def _check_references(body: Block) -> None:

@@ -103,6 +103,7 @@ class Header(Struct, frozen=True):
     changes: list[str] = []
     """What a what-if has changed."""
     notes: list[str] = []
+    cut_short: bool = False
 
 
 class Report(Struct, frozen=True):
@@ -123,3 +124,5 @@ class Block(Struct):
     spans: list[Span] = field(default_factory=list)
     memory: list[MemoryChange] = field(default_factory=list)
     findings: list[Report] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    """Those that came after the header was written. Reading moves them there."""

@@ -37,7 +37,7 @@ class Trace:
         self._header, self._body = header, body
         self.chip, self.devices, self.seed = header.chip, header.devices, header.seed
         self.lanes, self.sites, self.memory = body.lanes, body.sites, body.memory
-        self.findings, self.notes = body.findings, header.notes
+        self.findings, self.notes, self.cut_short = body.findings, header.notes, header.cut_short
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "Trace":
@@ -72,7 +72,7 @@ class Trace:
     @property
     def title(self) -> str:
         header, duration = self._header, show_time(self.duration_ns)
-        bent = f", perturbed by seed {self.seed}" * bool(self.seed)
+        bent = f", perturbed by seed {self.seed}" * bool(self.seed) + ", cut short" * self.cut_short
         if header.changes:
             changes = ", ".join(header.changes)
             return f"{duration} in a what-if ({changes}) on a {header.times} run{bent}"

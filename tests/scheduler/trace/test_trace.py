@@ -131,7 +131,7 @@ for name in sys.argv[1:]:
         (lambda data: b"", "found an empty file"),
         (lambda data: b'{"traceEvents": []}', "expected an npuloop trace"),
         (lambda data: data[:8] + b"\x09" + data[9:], "format 1, found 9"),
-        (lambda data: data[:-20], "cut short"),
+        (lambda data: data[:30], "cut short: expected a whole header"),
         (lambda data: data[:40] + b"??" + data[42:], "fails its checksum"),
         (lambda data: data + data, "goes on after its end"),
     ],
