@@ -1,6 +1,7 @@
 """The vendor's `aclrtMalloc`: padding, page sizes and capacity."""
 
 import bisect
+import functools
 from enum import IntEnum
 
 from .chip import Chip
@@ -30,6 +31,7 @@ class Allocator:
 
     def __init__(self, chip: Chip, base: int, capacity: int) -> None:
         self._chip, self._next, self._capacity = chip, base, capacity
+        self._sizes = functools.lru_cache(maxsize=1024)(functools.partial(_sizes, chip))
         self.live: dict[int, Buffer] = {}
         self.used = self.peak = 0
 
@@ -68,16 +70,16 @@ class Allocator:
             Code.OUT_OF_MEMORY,
         )
 
-    def _sizes(self, nbytes: int, policy: MallocPolicy) -> list[int]:
-        """What the policy would reserve, in order of preference."""
-        chip = self._chip
-        normal = round_up(nbytes, chip.malloc_granule_bytes) + chip.malloc_padding_bytes
-        huge = round_up(normal, chip.huge_page_bytes)
-        match policy:
-            case MallocPolicy.HUGE1G_ONLY | MallocPolicy.HUGE1G_ONLY_P2P:
-                return [round_up(nbytes, chip.giant_page_bytes)]
-            case MallocPolicy.HUGE_ONLY | MallocPolicy.HUGE_ONLY_P2P:
-                return [huge]
-            case MallocPolicy.NORMAL_ONLY | MallocPolicy.NORMAL_ONLY_P2P:
-                return [normal]
-        return [huge, normal] if nbytes > chip.huge_above_bytes else [normal]
+
+def _sizes(chip: Chip, nbytes: int, policy: MallocPolicy) -> list[int]:
+    """What the policy would reserve, in order of preference."""
+    normal = round_up(nbytes, chip.malloc_granule_bytes) + chip.malloc_padding_bytes
+    huge = round_up(normal, chip.huge_page_bytes)
+    match policy:
+        case MallocPolicy.HUGE1G_ONLY | MallocPolicy.HUGE1G_ONLY_P2P:
+            return [round_up(nbytes, chip.giant_page_bytes)]
+        case MallocPolicy.HUGE_ONLY | MallocPolicy.HUGE_ONLY_P2P:
+            return [huge]
+        case MallocPolicy.NORMAL_ONLY | MallocPolicy.NORMAL_ONLY_P2P:
+            return [normal]
+    return [huge, normal] if nbytes > chip.huge_above_bytes else [normal]

@@ -108,7 +108,7 @@ def _of(dtype: np.dtype[Any]) -> DataType:
 
 def fixed_width(dtype: Any) -> DataType:
     """A type whose elements can be laid out in memory."""
-    if not (found := DataType(dtype)).bits:
+    if not (found := dtype if type(dtype) is DataType else DataType(dtype)).bits:
         raise ArgumentError(
             f"dtype: expected a type of fixed width, found {found}", Code.UNSUPPORTED_DATA_TYPE
         )

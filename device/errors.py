@@ -100,6 +100,8 @@ class DumpError(NpuError):
 
 
 def whole_number(value: Any, what: str, least: int = 0, most: float = math.inf) -> int:
+    if type(value) is int and least <= value <= most:
+        return value
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise ArgumentError(f"{what}: expected a whole number, found {value!r}", Code.INVALID_PARAM)
     if not least <= int(value) <= most:

@@ -1,5 +1,6 @@
 """Strided layouts: where a view's elements lie in its allocation."""
 
+import functools
 import math
 import operator
 from collections.abc import Sequence
@@ -19,7 +20,10 @@ _MOST_AXES = 32  # as many as numpy can broadcast
 def to_shape(shape: ShapeLike, least: int = 0) -> Shape:
     sizes = shape if isinstance(shape, tuple | list) else (shape,)
     whole_number(len(sizes), "the number of axes", 0, _MOST_AXES)
-    return tuple(whole_number(size, f"shape {shape!r}", least) for size in sizes)
+    for size in sizes:
+        if type(size) is not int or size < least:
+            return tuple(whole_number(size, f"shape {shape!r}", least) for size in sizes)
+    return tuple(sizes)
 
 
 class Layout(Struct, frozen=True, gc=False):
@@ -31,11 +35,7 @@ class Layout(Struct, frozen=True, gc=False):
 
     @staticmethod
     def dense(shape: Shape, offset: int = 0) -> "Layout":
-        strides, stride = [], 1
-        for size in reversed(shape):
-            strides.append(stride)
-            stride *= size or 1
-        return Layout(shape, tuple(reversed(strides)), offset)
+        return Layout(shape, _dense_strides(shape), offset)
 
     @property
     def size(self) -> int:
@@ -56,39 +56,41 @@ class Layout(Struct, frozen=True, gc=False):
         return self.row >= self.size
 
     def index(self, key: Any) -> "Layout":
-        if type(key) is slice and key.step is None and len(self.shape) == 1:  # as kernels slice
-            picked, stride = _pick(key, self.shape[0]), self.strides[0]
+        if type(key) is slice and key.step is None and self.shape:  # as kernels slice
+            picked, strides = _pick(key, self.shape[0]), self.strides
             if isinstance(picked, range) and picked:
-                return Layout((len(picked),), self.strides, self.offset + stride * picked.start)
-        shape, strides, offset = [], [], self.offset
-        axes = zip(self.shape, self.strides, strict=True)
+                offset = self.offset + strides[0] * picked.start
+                return Layout((len(picked), *self.shape[1:]), strides, offset)
+        shape: Shape = ()
+        strides, offset, axis = shape, self.offset, 0
         for part in self._spell_out(key):
             if part is None:
-                shape.append(1)
-                strides.append(0)
+                shape, strides = (*shape, 1), (*strides, 0)
                 continue
-            size, stride = next(axes)
-            picked = _pick(part, size)
+            picked, stride = _pick(part, self.shape[axis]), self.strides[axis]
+            axis += 1
             if isinstance(picked, range):
-                shape.append(len(picked))
-                strides.append(stride * picked.step)
+                shape, strides = (*shape, len(picked)), (*strides, stride * picked.step)
                 offset += stride * picked.start if picked else 0
             else:
                 offset += stride * picked
-        return Layout(tuple(shape), tuple(strides), offset)
+        return Layout(shape + self.shape[axis:], strides + self.strides[axis:], offset)
 
-    def _spell_out(self, key: Any) -> list[Any]:
-        """The key with one entry for each axis, and its Nones."""
-        parts = list(key) if isinstance(key, tuple) else [key]
-        ellipses = [i for i, part in enumerate(parts) if part is Ellipsis]
-        given = sum(part is not None for part in parts) - len(ellipses)
+    def _spell_out(self, key: Any) -> Sequence[Any]:
+        """The key with no ellipsis."""
+        parts, given, ellipses = key if isinstance(key, tuple) else (key,), 0, []
+        for at, part in enumerate(parts):
+            if part is Ellipsis:
+                ellipses.append(at)
+            elif part is not None:
+                given += 1
         if given > len(self.shape) or len(ellipses) > 1:
             raise TensorIndexError(
                 f"index: expected at most {len(self.shape)} axes and one ellipsis "
                 f"for shape {self.shape}, found {key!r}"
             )
-        at = ellipses[0] if ellipses else len(parts)
-        parts[at : at + 1] = [slice(None)] * (len(self.shape) - given)
+        for at in ellipses:
+            return parts[:at] + (slice(None),) * (len(self.shape) - given) + parts[at + 1 :]
         return parts
 
     def transpose(self, axes: Sequence[int]) -> "Layout":
@@ -104,19 +106,33 @@ class Layout(Struct, frozen=True, gc=False):
 
     def reshape(self, *sizes: Any) -> "Layout":
         shape = to_shape(sizes[0] if len(sizes) == 1 else sizes, least=-1)
-        if -1 not in shape and math.prod(shape) == self.size and self.contiguous:
-            return Layout.dense(shape, self.offset)
-        # numpy knows when a reshape needs no copy. This stand-in's elements are never read.
-        stand_in = as_strided(np.empty(1, np.uint8), self.shape, self.strides)
-        try:
-            reshaped = stand_in.reshape(shape, copy=False)
-        except ValueError as error:
-            raise ArgumentError(
-                f"reshape: no view of shape {shape} exists for shape {self.shape} "
-                f"with strides {self.strides} ({error})",
-                Code.INVALID_PARAM,
-            ) from None
-        return Layout(reshaped.shape, reshaped.strides, self.offset)
+        return Layout(*_reshaped(self.shape, self.strides, shape), self.offset)
+
+
+@functools.lru_cache(maxsize=4096)
+def _dense_strides(shape: Shape) -> tuple[int, ...]:
+    strides, stride = [], 1
+    for size in reversed(shape):
+        strides.append(stride)
+        stride *= size or 1
+    return tuple(reversed(strides))
+
+
+@functools.lru_cache(maxsize=4096)
+def _reshaped(old: Shape, strides: tuple[int, ...], new: Shape) -> tuple[Shape, tuple[int, ...]]:
+    if -1 not in new and math.prod(new) == math.prod(old) and Layout(old, strides).contiguous:
+        return new, _dense_strides(new)
+    # numpy knows when a reshape needs no copy. This stand-in's elements are never read.
+    stand_in = as_strided(np.empty(1, np.uint8), old, strides)
+    try:
+        reshaped = stand_in.reshape(new, copy=False)
+    except ValueError as error:
+        raise ArgumentError(
+            f"reshape: no view of shape {new} exists for shape {old} "
+            f"with strides {strides} ({error})",
+            Code.INVALID_PARAM,
+        ) from None
+    return reshaped.shape, reshaped.strides
 
 
 def _pick(part: Any, size: int) -> int | range:

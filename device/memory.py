@@ -1,5 +1,6 @@
 """Allocations, and typed views of them."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -14,12 +15,18 @@ from .storage import Storage
 class Buffer:
     """One allocation, on a device or pinned on the host (`device` is None)."""
 
+    __slots__ = (
+        "__weakref__", "address", "block", "device", "dropped_at", "dtype", "format", "freed",
+        "held", "history", "in_graph", "made_by", "may_leak", "name", "nbytes", "reserved", "site",
+        "storage", "stored_bytes", "tenant", "used_ns", "users", "whole",
+    )  # fmt: skip
+
     def __init__(self, name: str, device: int | None, shape: Shape, dtype: DataType) -> None:
         self.name, self.device = name, device
         self.whole = Layout.dense(shape)
         self.dtype, self.format = dtype, Format.ND
-        self.nbytes = packed_bytes(self.whole.size, dtype)
-        self.stored_bytes = self.whole.size * dtype.stored_bytes
+        self.nbytes = packed_bytes(size := math.prod(shape), dtype)
+        self.stored_bytes = size * dtype.stored_bytes
         self.address = self.reserved = 0  # until an allocator places it
         self.storage: Storage | None = None
         self.freed = False
@@ -80,6 +87,18 @@ class View(Struct, frozen=True, gc=False):
         strides = [stride * dtype.itemsize for stride in layout.strides]
         offset = layout.offset * dtype.itemsize
         return np.ndarray(layout.shape, dtype, storage.bytes, offset, strides)
+
+    def take(self, result: Any) -> None:
+        """Write an array that no one else will use. A fresh allocation adopts it, with no copy."""
+        buffer, flags = self.buffer, result.flags if type(result) is np.ndarray else None
+        if (
+            flags and flags.owndata and flags.c_contiguous and not (buffer.storage or buffer.freed)
+            and (result.shape, result.dtype) == (self.layout.shape, self.dtype.stored)
+            and self.layout == buffer.whole and self.dtype is buffer.dtype
+        ):  # fmt: skip
+            buffer.storage = Storage.of(result)
+        else:
+            self.array(overwrite=True)[...] = result
 
 
 class Indexed(View, frozen=True, gc=False):

@@ -3,6 +3,7 @@
 import mmap
 import sys
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,10 +39,15 @@ class Storage:
             self.bytes = _untouched(len(self._fresh) * _PAGE)
 
     @staticmethod
+    def of(array: NDArray[Any]) -> "Storage":
+        storage = Storage(0, 0)
+        storage.bytes = array.reshape(-1).view(np.uint8)
+        return storage
+
+    @staticmethod
     def of_zeros(size: int) -> "Storage":
         """Read-only, and so never backed by RAM."""
-        zeros = Storage(0, 0)
-        zeros.bytes = _untouched(size, np.zeros)
+        zeros = Storage.of(_untouched(size, np.zeros))
         zeros.bytes.flags.writeable = False
         return zeros
 

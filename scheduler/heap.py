@@ -13,7 +13,7 @@ from ..device.memory import Buffer, View
 from ..device.units import show_bytes
 from .clock import Clock
 from .sites import Sites
-from .stats import Tally, releasing
+from .stats import Tally
 from .trace.model import MemoryChange
 from .trace.recorder import Recorder
 
@@ -172,8 +172,10 @@ class Heap:
 
     def take_back(self, buffer: Buffer, ns: int) -> None:
         if not buffer.freed:
-            with releasing(self._tally.memory(buffer.device)):
-                self.free(buffer, ns)
+            counters = self._tally.memory(buffer.device)
+            counters.release_total += 1
+            counters.release_succ += 1
+            self.free(buffer, ns)
 
     def _account(self, buffer: Buffer, change: int, ns: int) -> None:
         if buffer.device is not None:

@@ -12,7 +12,6 @@ from ..device.storage import Storage
 from ..device.units import round_up
 from .check.history import history_of
 from .heap import Lease
-from .stats import applying
 from .task import Task
 
 if TYPE_CHECKING:
@@ -26,10 +25,13 @@ _TENANTS_REMEMBERED = 16
 
 def reserve(host: "Host", buffer: Buffer, policy: MallocPolicy, patient: bool) -> Lease:
     """Memory straight from the device, or pinned."""
-    with applying(host.tally.memory(buffer.device)):
-        if buffer.device is not None:
-            host.faults._allow_allocation(buffer.name)
-        return host.heap.allocate(buffer, policy, patient)
+    counters = host.tally.memory(buffer.device)
+    counters.apply_total += 1
+    if buffer.device is not None:
+        host.faults._allow_allocation(buffer.name)
+    lease = host.heap.allocate(buffer, policy, patient)
+    counters.apply_succ += 1
+    return lease
 
 
 class Block:

@@ -3,12 +3,15 @@
 import functools
 import math
 from heapq import heappop, heappush
+from operator import attrgetter
 
 from msgspec import Struct
 
 from ..device.cost import Cost
 from .clock import Action, Clock, suspend
 from .task import Task
+
+_RATE = attrgetter("rate")
 
 
 class Units:
@@ -88,7 +91,7 @@ class Bandwidth:
 
     def _share(self) -> None:
         now, capacity = self._clock.now, self._capacity
-        self._flows.sort(key=lambda flow: flow.rate)
+        self._flows.sort(key=_RATE)
         for served, flow in enumerate(self._flows):
             flow.left_ns -= (now - self._shared_ns) * flow.speed
             grant = min(flow.rate, capacity / (len(self._flows) - served))

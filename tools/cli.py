@@ -134,9 +134,10 @@ def bench(
         return console().print(pipelines.report(cases))
     if not importlib.util.find_spec("simpy"):
         raise NpuError("the baseline is SimPy: install the `bench` extra, or run `make bench`")
-    from .bench import speed, traces
+    from .bench import measure, scaling, speed, traces
 
-    return console().print(speed.report(rounds), "", traces.report(rounds))
+    figures = [each for part in (speed, traces, scaling) for each in part.figures(rounds)]
+    return console().print(measure.report(figures))
 
 
 def _given(**options: Any) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """The two phases of a launch: binding an operator to its tensors, then queuing its task."""
 
-import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import combinations
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from .operator import Operator
 
 _Out = Tensor | Sequence[Tensor] | None
+_ARRAYS: tuple[Any, ...] = Tensor, np.ndarray  # the second only to be refused
 
 
 class Call(NamedTuple):
@@ -48,14 +49,14 @@ class Call(NamedTuple):
             results = problem.operator.values(problem, arguments)
             results = results if isinstance(results, tuple) else (results,)
             for out, result in zip(self.outputs, results, strict=True):
-                if not problem.operator.built_in and (
-                    result is None or np.shape(result) != out.layout.shape
-                ):
-                    found = None if result is None else np.shape(result)
+                if problem.operator.built_in:
+                    out.take(result)
+                elif (found := None if result is None else np.shape(result)) == out.layout.shape:
+                    out.array(overwrite=True)[...] = result
+                else:
                     raise ValueError(
                         f"expected it to return shape {out.layout.shape}, found {found}"
                     )
-                out.array(overwrite=True)[...] = result
 
 
 def _read_only(view: View) -> Array:
@@ -73,18 +74,18 @@ class Executor:
     ) -> None:  # fmt: skip
         self._operator, self._device, self._host = operator, device, device._host
         self._name = f"ops.{operator.name}"
-        self._inputs: list[Tensor] = of_type(Tensor, arguments)
+        self._inputs: list[Tensor] = []
         self._outputs = _listed(out)
+        specs = {name: self._described(value) for name, value in arguments.items()}
         if operator.reads == "nothing" and out is None:
             self._outputs = self._inputs[:1]
-        for tensor in (*self._inputs, *self._outputs, *of_type(np.ndarray, arguments)):
+        for tensor in self._outputs:
             view_on(device, tensor, self._name, pinned=False)
         if tiling is not None:
             expect(tiling, Tiling, f"{self._name} tiling")
-        if any(_overlap(*pair) for pair in itertools.combinations(self._outputs, 2)):
+        if self._outputs[1:] and any(_overlap(*two) for two in combinations(self._outputs, 2)):
             raise operator.error("expected each output to have its own memory")
         outputs = tuple(map(_spec, self._outputs))
-        specs = swapped(Tensor, arguments, _spec)
         self._solution: Solution = engines_of(self._host).solve(operator, specs, outputs, tiling)
         self.workspace_size = self._solution.workspace_bytes
         self._repeatable, self._spent = False, ""
@@ -148,6 +149,14 @@ class Executor:
         self._check("executor.destroy")
         self._spend("it has been destroyed")
 
+    def _described(self, argument: Any) -> Any:
+        """With a `Spec` for each tensor, which it notes as an input."""
+        if isinstance(argument, _ARRAYS):
+            view_on(self._device, argument, self._name, False)
+            self._inputs.append(argument)
+            return _spec(argument)
+        return tuple(map(self._described, argument)) if type(argument) is tuple else argument
+
     def _prepare(self, call: str, ns: int) -> None:
         self._host.call(call, ns)
         if not self._outputs:
@@ -199,12 +208,12 @@ class Executor:
             raise ArgumentError(f"{call}: the executor is gone: {self._spent}", Code.INVALID_HANDLE)
 
 
-def _tensors(arguments: dict[str, Any], out: _Out) -> list[Tensor]:
-    return of_type(Tensor, arguments) + _listed(out)
+def _tensors(arguments: dict[str, Any], out: _Out) -> Iterator[Tensor]:
+    yield from of_type(Tensor, arguments) + _listed(out)
 
 
 def _listed(out: Any) -> list[Tensor]:
-    return list(out) if isinstance(out, tuple | list) else [] if out is None else [out]
+    return list(out) if isinstance(out, (tuple, list)) else [] if out is None else [out]
 
 
 def _overlap(one: Tensor, other: Tensor) -> bool:

@@ -50,6 +50,7 @@ class Operator(Generic[_Result]):
         self.moves, self.reads = moves, reads
         self.built_in = function.__module__.startswith(__package__)
         self.__signature__ = inspect.signature(function)
+        self._bindings: dict[tuple[object, ...], dict[str, Any]] = {}
 
     def __call__(
         self, *args: Any, out: Tensor | Sequence[Tensor] | None = None,
@@ -68,13 +69,29 @@ class Operator(Generic[_Result]):
 
     def bind(self, args: Sequence[Any], named: dict[str, Any]) -> dict[str, Any]:
         """Every argument by name, with tuples for lists and Python's numbers for numpy's."""
+        # Binding takes longer than the rest of a launch, so each form of call is bound once.
+        if (binding := self._bindings.get(form := (len(args), *named))) is None:
+            binding = self._bindings[form] = self._binding(len(args), list(named))
+        given, arguments = (*args, *named.values()), {}
+        for name, source in binding.items():
+            value = given[source] if type(source) is slice or type(source) is int else source[0]
+            arguments[name] = value if type(value) is Tensor else plain(value)
+        return arguments
+
+    def _binding(self, count: int, names: list[str]) -> dict[str, Any]:
+        """For each parameter: where it is among the given values, or its default in a list."""
         try:
-            bound = self.__signature__.bind(*args, **named)
+            bound = self.__signature__.bind(
+                *range(count), **{name: at for at, name in enumerate(names, count)}
+            ).arguments
         except TypeError as error:
             expected = ", ".join(self.__signature__.parameters)
             raise self.error(f"{error}; it takes {expected}, out and stream") from None
-        bound.apply_defaults()
-        return {name: plain(value) for name, value in bound.arguments.items()}
+        sources = {}
+        for at, (name, each) in enumerate(self.__signature__.parameters.items()):
+            rest = {"VAR_POSITIONAL": slice(at, count), "VAR_KEYWORD": [{}]}
+            sources[name] = rest.get(each.kind.name) or bound.get(name, [each.default])
+        return sources
 
     def problem(
         self, chip: Chip, arguments: dict[str, Any], given: tuple[Spec, ...], tiling: Tiling | None

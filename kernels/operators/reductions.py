@@ -49,18 +49,19 @@ def _summed(problem: Problem) -> Spec:
 @operator(_summed, _reducing)
 def reduce_sum(x: Array, dims: Dims = None, keepdims: bool = False) -> Any:
     """Integers add up in int64."""
-    return np.sum(x, dims, _accumulator(x), keepdims=keepdims)
+    return np.sum(x, dims, _accumulator(x, dims), keepdims=keepdims)
 
 
 @operator(lambda problem: _reduced(problem, floats(problem["x"])), _reducing)
 def reduce_mean(x: Array, dims: Dims = None, keepdims: bool = False) -> Any:
-    total = np.sum(x, dims, _accumulator(x), keepdims=keepdims)
+    total = np.sum(x, dims, _accumulator(x, dims), keepdims=keepdims)
     return total / (x.size // max(total.size, 1))
 
 
-def _accumulator(x: Array) -> Any:
+def _accumulator(x: Array, dims: Dims) -> Any:
     # Along any axis but the last, numpy adds one by one, which loses more than the chip's trees.
-    return np.float64 if x.dtype == np.float32 else None
+    pairwise = x.flags.c_contiguous and dims in (None, -1, x.ndim - 1)
+    return np.float64 if x.dtype == np.float32 and not pairwise else None
 
 
 @operator(lambda problem: _reduced(problem, problem["x"].dtype, True), _reducing)

@@ -158,7 +158,7 @@ class Checker:
         if history.freed_by and not (buffer.block and access.id < history.freed_by.id):
             self._reporter.use_after_free(buffer, access, history.freed_by)
             return
-        rivals = history.writes.unordered(access, known)
+        rivals = history.writes.unordered(access, known) if history.writes.size else []
         if access.writes:
             index = history.writes
             if history.reads.size:

@@ -41,10 +41,12 @@ class Index:
     where it falls within its period, so that the columns of a matrix land in different cells.
     """
 
-    def __init__(self) -> None:
-        self._clear()
+    __slots__ = (
+        "_added", "_grids", "_recent", "_searches", "_tile", "_tile_bits", "_tiles", "latest",
+        "size",
+    )  # fmt: skip
 
-    def _clear(self) -> None:
+    def __init__(self) -> None:
         self._grids: dict[tuple[int, int, int], _Grid] = {}
         self.latest: Known = {}
         self.size = 0
@@ -153,7 +155,7 @@ class Index:
         if not self.latest.keys() & known.keys():
             return
         accesses = [a for grid in self._grids.values() for c in grid.values() for a in c]
-        self._clear()
+        Index.__init__(self)
         for access in sorted(accesses, key=lambda access: access.id):
             if access.id > known.get(access.actor.slot, 0):
                 self.add(access)

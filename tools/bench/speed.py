@@ -1,22 +1,29 @@
-"""npuloop's own speed, as ratios of CPU time to a baseline that is measured in the same run."""
+"""npuloop's own speed, beside SimPy, numpy and the time that it simulates."""
 
-import gc
-import statistics
+import dataclasses
+import functools
+import os
+import subprocess
+import sys
+import tempfile
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import numpy as np
 import simpy
-from rich.console import Group, RenderableType
 
+from ... import ops
+from ...device.dtypes import Array
 from ...kernels import library
 from ...scheduler.api import get_device
 from ...scheduler.simulation import Simulation
-from ..terminal import table
+from ..demos import llm
+from .measure import Figure, Timed, medians, timed
 
 _STREAMS, _STEPS = 8, 5000
-_TILES, _TILE = 2048, 8192
+_TILES, TILE = 2048, 8192
+_TOKENS, _SIDE = 200, 2048
 
 
 def _duration_us(step: int, stream: int) -> int:
@@ -50,58 +57,107 @@ async def _opaque_tasks() -> None:
     await device
 
 
-async def _tasks_that_write() -> None:
+async def tasks_that_write(count: int) -> None:
     device = get_device()
     streams = [device.stream() for _ in range(_STREAMS)]
-    rows = device.empty((_STEPS * _STREAMS, 64), "float32")
-    for step in range(_STEPS):
+    rows = device.empty((count, 64), "float32")
+    for step in range(count // _STREAMS):
         for index, stream in enumerate(streams):
             stream.task("work", _duration_us(step, index), writes=[rows[step * _STREAMS + index]])
     await device
 
 
-_WORK: dict[str, Callable[[], object]] = {
-    "SimPy's bare queues": _bare_queues,
-    "npuloop, trace on": lambda: Simulation(check="off").run(_opaque_tasks),
-    "  and checks on": lambda: Simulation().run(_opaque_tasks),
-    "  and a new row written by each": lambda: Simulation().run(_tasks_that_write),
-}
-
-
-def cpu_seconds(work: Callable[[], object]) -> float:
-    gc.collect()
-    start = time.process_time()
-    work()
-    return time.process_time() - start
-
-
-def _tile_add() -> tuple[float, float]:
-    """Only the launch is timed, not the uploads."""
-    values = np.ones(_TILES * _TILE, np.float32)
-    with Simulation():
-        device = get_device()
-        x, y, z = (
-            device.tensor(values),
-            device.tensor(values),
-            device.empty(values.shape, "float32"),
-        )
-        kernel = cpu_seconds(lambda: (library.add[48](x, y, z, _TILE), device.synchronize()))
-    other = values.copy()
-    return cpu_seconds(lambda: np.add(values, other)), kernel
-
-
-def report(rounds: int) -> RenderableType:
-    # Interleaved, so that a machine that speeds up or slows down affects all alike.
-    samples = [[cpu_seconds(work) for work in _WORK.values()] for _ in range(rounds)]
-    medians = [statistics.median(column) for column in zip(*samples, strict=True)]
-    tasks = _STREAMS * _STEPS
-    grid = table(f"{tasks:,} tasks on {_STREAMS} streams", ">CPU a task", ">ratio")
-    for name, seconds in zip(_WORK, medians, strict=True):
-        grid.add_row(name, f"{seconds / tasks * 1e6:.2f} us", f"{seconds / medians[0]:.2f}")
-    plain, tiled = map(statistics.median, zip(*(_tile_add() for _ in range(rounds)), strict=True))
-    adds = table(f"{_TILES:,} tiles of {_TILE:,} float32", ">CPU", ">ratio")
-    adds.add_row("one np.add", f"{plain * 1e3:.0f} ms", "1.00")
-    adds.add_row(
-        "the tile kernel, values and checks on", f"{tiled * 1e3:.0f} ms", f"{tiled / plain:.2f}"
+def _scheduling(rounds: int) -> Iterator[Figure]:
+    count = _STREAMS * _STEPS
+    bare, traced, checked, writing = medians(
+        rounds,
+        timed(_bare_queues),
+        timed(lambda: Simulation(check="off").run(_opaque_tasks)),
+        timed(lambda: Simulation().run(_opaque_tasks)),
+        timed(lambda: Simulation().run(tasks_that_write, count)),
     )
-    return Group(grid, "", adds)
+    yield Figure(f"{count:,} tasks, trace on / SimPy's queues", bare, traced, 0.8)
+    yield Figure("  with checks on", bare, checked, 1.5)
+    yield Figure("  and a row written by each", bare, writing, 1.5)
+
+
+def _on_device(launch: Callable[..., object], *arrays: Array) -> Timed:
+    """Only the launch and its task are timed, not the uploads."""
+
+    def seconds() -> float:
+        with Simulation():
+            device = get_device()
+            tensors = [device.tensor(array) for array in arrays]
+            return timed(lambda: (launch(*tensors), device.synchronize()))()
+
+    return seconds
+
+
+def _tile_add(rounds: int) -> Iterator[Figure]:
+    def launch(x: Any, y: Any) -> None:
+        library.add[48](x, y, get_device().empty(x.shape, "float32"), TILE)
+
+    x, y = np.ones((2, _TILES * TILE), np.float32)
+    plain, tiled = medians(rounds, timed(lambda: np.add(x, y)), _on_device(launch, x, y))
+    yield Figure(f"A tile kernel adds {_TILES:,} tiles / np.add", plain, tiled, 28)
+
+
+def _softmax(x: Array, y: Array) -> Any:
+    powers = np.exp(x - x.max(-1, keepdims=True))
+    return powers / powers.sum(-1, keepdims=True)
+
+
+def _operators(rounds: int) -> Iterator[Figure]:
+    tall = np.random.default_rng(0).standard_normal((2, 8 * _SIDE, _SIDE), np.float32)
+    cases: dict[str, tuple[Callable[..., Any], Callable[..., Any], Array]] = {
+        "add": (np.add, ops.add, tall),
+        "exp": (lambda x, _: np.exp(x), lambda x, _: ops.exp(x), tall),
+        "softmax": (_softmax, lambda x, _: ops.softmax(x), tall),
+        "reduce_sum": (lambda x, _: x.sum(-1), lambda x, _: ops.reduce_sum(x, -1), tall),
+        "matmul": (np.matmul, ops.matmul, tall[:, :_SIDE]),
+    }
+    for name, (plain, ours, arrays) in cases.items():
+        baseline, measured = medians(
+            rounds, timed(functools.partial(plain, *arrays)), _on_device(ours, *arrays)
+        )
+        shape = " x ".join(map(str, arrays.shape[1:]))
+        yield Figure(f"ops.{name}, {shape} / numpy", baseline, measured, 1.2)
+
+
+def _decoding(rounds: int) -> Iterator[Figure]:
+    """The small model's kernels are short, so the host's launches set the simulated time."""
+    config = dataclasses.replace(llm.TINY, layers=8, context=_TOKENS)
+    weights, simulated = llm.random_weights(config), []
+
+    def wall_seconds() -> float:
+        sim, start = Simulation(values=False), time.perf_counter()
+        sim.run(llm.decode, config, weights, range(_TOKENS), "eager")
+        simulated.append(sim.now_ns / 1e9)
+        return time.perf_counter() - start
+
+    [wall] = medians(rounds, wall_seconds)
+    yield Figure(f"{_TOKENS} tokens, no values: wall / simulated", simulated[0], wall, 2)
+
+
+def _importing(rounds: int) -> Iterator[Figure]:
+    """Each in a new process, with bytecode cached as it is in an installed package."""
+
+    def cpu_seconds(statement: str) -> float:
+        script = (
+            f"import time; t = time.process_time(); {statement}; print(time.process_time() - t)"
+        )
+        return float(subprocess.check_output([sys.executable, "-c", script], env=environment))
+
+    statements = "import numpy, anyio, msgspec", "import npuloop", "from npuloop import Simulation"
+    with tempfile.TemporaryDirectory() as cache:
+        environment = os.environ | {"PYTHONPYCACHEPREFIX": cache, "PYTHONDONTWRITEBYTECODE": ""}
+        cpu_seconds("; ".join(statements))
+        works = (functools.partial(cpu_seconds, each) for each in statements)
+        theirs, ours, used = medians(rounds, *works)
+    yield Figure("import npuloop / numpy, anyio and msgspec", theirs, ours, 1.5)
+    yield Figure("  and its Simulation", theirs, used, 1.5)
+
+
+def figures(rounds: int) -> Iterator[Figure]:
+    for section in (_scheduling, _tile_add, _operators, _decoding, _importing):
+        yield from section(rounds)
