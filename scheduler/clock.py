@@ -2,13 +2,16 @@
 
 import itertools
 import types
-from collections.abc import Callable, Coroutine, Generator
+from collections.abc import Callable, Generator
 from heapq import heappop, heappush
-from typing import Any
+from typing import TypeVar
 
 Action = Callable[[], object]
 Suspension = int | Callable[[Action], object]
 """A delay in nanoseconds, or a function that is handed the action that resumes the coroutine."""
+
+_Result = TypeVar("_Result")
+Steps = Generator[Suspension, None, _Result]
 
 _LAST = 1 << 100
 
@@ -74,8 +77,8 @@ class Clock:
             self.now, _, action = heappop(due)
             action()
 
-    def start(self, coroutine: Coroutine[Suspension, None, Any]) -> Action:
-        """Step a coroutine that awaits only `suspend` and never returns. Gives what stops it."""
+    def start(self, coroutine: Steps[None]) -> Action:
+        """Step a coroutine that never returns. Gives what stops it."""
         send: Callable[[None], Suspension]
         send, due, order = coroutine.send, self._due, self._order
 

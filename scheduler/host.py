@@ -138,7 +138,7 @@ class Host:
         if recorder.on:
             strand.last_span = (call,)
             recorder.spans.append(Span(call, name, "host", strand.lane, start, end, site))
-            if len(recorder.spans) >= recorder.room:
+            if recorder.room and len(recorder.spans) >= recorder.room:
                 recorder.spill()
 
     def _spend_in_company(self, name: str, ns: int) -> int:

@@ -8,7 +8,7 @@ from operator import attrgetter
 from msgspec import Struct
 
 from ..device.cost import Cost
-from .clock import Action, Clock, suspend
+from .clock import Action, Clock, Steps
 from .task import Task
 
 _RATE = attrgetter("rate")
@@ -28,7 +28,7 @@ class Units:
         self.released_by = 0
         """The id of the task that last gave units back."""
 
-    async def acquire(self, task: Task, priority: int, count: int) -> list[int]:
+    def acquire(self, task: Task, priority: int, count: int) -> Steps[list[int]]:
         granted: list[int] = []
 
         def wait(resume: Action) -> None:
@@ -37,7 +37,7 @@ class Units:
         # Dealt out at the instant's end, when every task that becomes ready in it has asked.
         self._clock.last(self._deal)
         try:
-            await suspend(wait)
+            yield wait
         except GeneratorExit:  # its stream was aborted
             self._waiting = sorted(each for each in self._waiting if each[3] is not granted)
             self._clock.last(self._deal)
@@ -75,7 +75,7 @@ class Bandwidth:
         self._flows: list[_Flow] = []
         self._shared_ns = 0
 
-    async def use(self, cost: Cost) -> None:
+    def use(self, cost: Cost) -> Steps[None]:
         flow = _Flow(min(cost.memory_bytes / cost.ns, self._capacity), cost.ns)
 
         def join(resume: Action) -> None:
@@ -84,7 +84,7 @@ class Bandwidth:
             self._share()
 
         try:
-            await suspend(join)
+            yield join
         finally:
             self._flows.remove(flow)
             self._share()

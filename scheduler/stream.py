@@ -36,6 +36,7 @@ if TYPE_CHECKING:
 
 _Answer = TypeVar("_Answer")
 _NONE: tuple[Tensor, ...] = ()
+_NUMBERS = int, float
 
 
 class Stream(Waitable, GraphCalls):
@@ -66,11 +67,11 @@ class Stream(Waitable, GraphCalls):
         if type(name) is not str:
             expect(name, str, "stream.task name")
         host = self._host
-        ns, chip = to_ns(us, "stream.task"), host.chip
-        if type(cores) is int and not cores:
-            cost = Cost(ns, "given")
+        if type(cores) is int and not cores and type(us) in _NUMBERS:
+            cost = _given(us)
         else:
-            cores = whole_number(cores, "stream.task cores", 0, chip.vector_cores)
+            ns = to_ns(us, "stream.task")
+            cores = whole_number(cores, "stream.task cores", 0, host.chip.vector_cores)
             cost = Cost(ns, "given", "vector" if cores else None, cores)
         inputs = () if reads is _NONE else self._views(reads)
         task = Task(name, "kernel", cost, inputs, () if writes is _NONE else self._views(writes))
@@ -78,9 +79,9 @@ class Stream(Waitable, GraphCalls):
             _expect_plain_function(run, "stream.task run")
             task.run = _with_arrays(run, task.reads, task.writes) if self._host.values else None
         if self._destroyed or host.shared or get_ident() != host.home:
-            self._queue("stream.task", chip.launch_call_ns, task)
+            self._queue("stream.task", host.chip.launch_call_ns, task)
         else:  # the hot path does without the lock: a thread that joins first waits for its turn
-            host.call("stream.task", chip.launch_call_ns)
+            host.call("stream.task", host.chip.launch_call_ns)
             self._worker.submit(task)
 
     @exclusive
@@ -318,6 +319,11 @@ class Stream(Waitable, GraphCalls):
     def __repr__(self) -> str:
         pending = len(self._worker.pending)
         return f"<Stream {self.name!r} on device {self.device.index}, {pending} pending>"
+
+
+@functools.lru_cache(maxsize=1024, typed=True)
+def _given(us: float) -> Cost:
+    return Cost(to_ns(us, "stream.task"), "given")
 
 
 def _expect_plain_function(function: object, call: str) -> None:

@@ -11,7 +11,7 @@ from ..device.errors import Code, NpuError, TaskError
 from . import overflow
 from .check.findings import allowed
 from .check.order import HOST, Actor, merged
-from .clock import Action, forever, suspend
+from .clock import Action, Steps, forever, suspend
 from .host import Host
 from .hosting.strand import Wake
 from .resources import Bandwidth, Units
@@ -210,26 +210,27 @@ class Worker:
         at = self._host.sites.table[record.site].brief
         return f"waits for the record at {at} on {record.actor.name!r}{fate}", task.site
 
-    async def _work(self) -> None:
+    def _work(self) -> Steps[None]:
+        """A plain generator, since an `await` would make another for each suspension."""
         host, pending, hardware = self._host, self.pending, self.hardware
         clock, recorder, chance, checker = host.clock, host.recorder, host.chance, host.checker
         previous: tuple[int, ...] = ()
         while True:
             cause, after = "stream order", previous
             if not pending:
-                await suspend(self._wake.append)
+                yield self._wake.append
                 cause, after = "host", (pending[0].call,)
             task, cores = pending[0], None
             start = ready = clock.now
             follows: Sequence[Task] = ()
             if task.awaits or task.gate or hardware.stopped_by:
-                follows = await self._hold(task)
+                follows = yield from self._hold(task).__await__()
                 after = tuple([each.id if each.done else each.call for each in follows]) or after
                 cause = "event" if clock.now > ready else cause
             cost = task.cost
             if cost.resource:
                 units, asked = hardware.units(cost), clock.now
-                cores = await units.acquire(task, self.priority, cost.units)
+                cores = yield from units.acquire(task, self.priority, cost.units)
                 if (start := clock.now) > asked:
                     cause = "cores" if cost.resource in CORES else "copy engine"
                     after = (units.released_by,)
@@ -237,7 +238,7 @@ class Worker:
             try:
                 if task.gate:
                     if cost.vector_units:
-                        beside = await hardware.vector.acquire(
+                        beside = yield from hardware.vector.acquire(
                             task, self.priority, cost.vector_units
                         )
                         start = clock.now
@@ -248,9 +249,9 @@ class Worker:
                 if chance and task.kind != "collective":  # whose ranks must agree on a time
                     cost = replace(cost, ns=chance.latency(cost.ns))
                 if cost.memory_bytes and cost.ns:
-                    await hardware.bandwidth.use(cost)
+                    yield from hardware.bandwidth.use(cost)
                 elif cost.ns:
-                    await suspend(cost.ns)
+                    yield cost.ns
             except GeneratorExit:  # so that the trace does not run it to its end in a what-if
                 cost = replace(cost, ns=clock.now - start, memory_bytes=0, basis="given")
                 raise
@@ -292,10 +293,9 @@ class Worker:
         task.done = True
         if views := task.reads + task.writes:
             self._host.heap.let_go(views, task.end_ns)
-        if task.waiters:
-            for waiter in task.waiters:
-                self._host.clock.soon(waiter)
         if task.run or task.awaits or task.waiters or task.gate or task.call_of:
+            for waiter in task.waiters or ():
+                self._host.clock.soon(waiter)
             task.forget()
 
     def _run_watched(self, task: Task, watch: "Watch") -> None:

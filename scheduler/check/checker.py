@@ -72,18 +72,29 @@ class Checker:
             actor.follow(earlier.known, earlier.actor.slot, earlier.id)
         actor.latest, task.known = task.id, actor.known
         for view in task.reads:
-            for part in view.slices(self._host.values) if type(view) is Indexed else (view,):
-                self._check(view.buffer, _access(task, part, False), actor.known)
+            if type(view) is View:
+                self._check(view.buffer, _access(task, view, False), task.known)
+            else:
+                self._check_parts(task, view, False)
             if view.buffer in self._snapshots.open:
                 self._snapshots.ran(view.buffer, task.id)
         for view in task.writes:
-            for part in view.slices(self._host.values) if type(view) is Indexed else (view,):
-                self._check(view.buffer, _access(task, part, True), task.known)
+            if type(view) is View:
+                self._check(view.buffer, _access(task, view, True), task.known)
+            else:
+                self._check_parts(task, view, True)
         if task.cost.ns:
             self.waits.last_work[actor.slot] = task
         if task.kind == "callback":  # it runs on the host, and may tell any task there
             self._callbacks -= 1
             self._learn([task])
+
+    def _check_parts(self, task: Task, view: View, writes: bool) -> None:
+        for part in view.slices(self._host.values) if type(view) is Indexed else (view,):
+            access = _access(task, part, writes)
+            if type(view) is Atomic:
+                access.name = f"atomic {view.operation}"
+            self._check(view.buffer, access, task.known)
 
     def called(self, task: Task) -> None:
         """A task's Python function has run, and may have written through a view unseen."""
@@ -158,9 +169,9 @@ class Checker:
         if history.freed_by and not (buffer.block and access.id < history.freed_by.id):
             self._reporter.use_after_free(buffer, access, history.freed_by)
             return
-        rivals = history.writes.unordered(access, known) if history.writes.size else []
+        index = history.writes
+        rivals = index.unordered(access, known) if index.size else []
         if access.writes:
-            index = history.writes
             if history.reads.size:
                 rivals += history.reads.unordered(access, known)
             if not history.written.whole:
@@ -191,10 +202,10 @@ class Checker:
 
 
 def _access(task: Task, view: View, writes: bool) -> Access:
-    name = f"atomic {view.operation}" if type(view) is Atomic else task.name
     return Access(
-        view.footprint(), writes, task.actor, task.id, name, task.site, task.end_ns, task.allowed
-    )
+        view.footprint(), writes, task.actor, task.id, task.name, task.site, task.end_ns,
+        task.allowed,
+    )  # fmt: skip
 
 
 def _unwritten(buffer: Buffer, missing: Runs) -> bool:

@@ -1,7 +1,6 @@
 """Collects a trace while a simulation runs."""
 
 import itertools
-import sys
 from collections.abc import Callable
 from operator import attrgetter
 from pathlib import Path
@@ -29,8 +28,8 @@ class Recorder:
         self.memory: list[MemoryChange] = []
         self._lanes: list[Lane] = []
         self._pipe_lanes: dict[Lane, int] = {}
-        self.room = sys.maxsize
-        """How many spans it may hold before a call must `spill` them."""
+        self.room = 0
+        """How many spans it may hold before a call must `spill` them, or 0 for any number."""
         self.spool: Spool | None = None
         self._spilt_lanes = self._spilt_sites = 0
 
@@ -50,7 +49,7 @@ class Recorder:
 
     def keep_flat(self) -> None:
         """For spans that can pile up with no call between them."""
-        if len(self.spans) >= SPANS_IN_BLOCK >= self.room:
+        if self.room and len(self.spans) >= SPANS_IN_BLOCK:
             self.spill()
 
     def lane(self, lane: Lane) -> int:
