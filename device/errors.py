@@ -72,11 +72,11 @@ class DeadlockError(NpuError):
 class TaskError(NpuError):
     """A task failed on the device. Raised by the next wait for its stream."""
 
-    reported = False
+    _reported = False
 
-    def again(self) -> "TaskError":
+    def _again(self) -> "TaskError":
         """A copy to raise, so that tracebacks do not pile up on one that is raised many times."""
-        self.reported, copy = True, TaskError(str(self), self.code)
+        self._reported, copy = True, TaskError(str(self), self.code)
         copy.__cause__ = self.__cause__
         return copy
 

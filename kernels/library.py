@@ -9,6 +9,8 @@ from ..scheduler.tensor import Tensor
 from .tile.core import Core
 from .tile.launch import kernel
 
+__all__ = ["add", "matmul", "softmax", "total"]
+
 
 @kernel
 def add(core: Core, x: Tensor, y: Tensor, z: Tensor, tile: int, buffers: int = 2) -> None:

@@ -254,7 +254,7 @@ class Stream(Waitable, GraphCalls):
             with self._waiting(call, [task], [self._worker]):
                 await self._host.wait(call, [task])
             if task.failure:  # which another wait has reported first
-                raise task.failure.again()
+                raise task.failure._again()
             return answer()
 
         return answered()

@@ -164,7 +164,7 @@ class Worker:
     def raise_failure(self, tasks: Sequence[Task] = ()) -> None:
         """Raise what a wait for `tasks`, or for all this stream's work, has to report."""
         if error := self.hardware.stopped_by:
-            raise error.again()
+            raise error._again()
         mine = [task for task in tasks if task.actor is self.actor]
         if any(task.discarded for task in mine):
             raise NpuError(f"{self.name!r} was aborted, and this work with it", Code.ABORTED)
@@ -177,7 +177,7 @@ class Worker:
 
     def has_failure(self) -> bool:
         stopped_by = self.hardware.stopped_by
-        return bool(self._failures) and not (stopped_by and stopped_by.reported)
+        return bool(self._failures) and not (stopped_by and stopped_by._reported)
 
     def abort(self) -> int:
         """Discard the running task and the queued ones. Says how many."""

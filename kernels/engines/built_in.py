@@ -45,7 +45,7 @@ class _Cores(KernelStore):
 
 class _AiCpu(KernelStore):
     def refusal(self, problem: Problem) -> str | None:
-        if problem.operator.opaque:
+        if problem.operator._opaque:
             return "has no kernel of that name"
         return _unsupported([*problem.inputs, *problem.outputs], _ON_AICPU)
 

@@ -72,20 +72,22 @@ class Engines:
         try:
             hash(values := tuple(arguments.values()))
         except TypeError as error:
-            raise operator.error(f"expected tensors, numbers, strings or lists ({error})") from None
+            raise operator._error(
+                f"expected tensors, numbers, strings or lists ({error})"
+            ) from None
         signs = tuple([copysign(1, each) for each in values if type(each) is float])  # of zeros
         try:
             return self._solve(operator, outputs, tiling, tuple(arguments), signs, *values)
         except ValueError as error:
             if getattr(error, "code", None) == Code.NOT_SUPPORTED:
                 raise
-            raise operator.error(error) from None
+            raise operator._error(error) from None
 
     def _solve_anew(
         self, operator: "Operator[Any]", outputs: tuple[Spec, ...], tiling: Tiling | None,
         names: tuple[str, ...], signs: object, *values: Any,
     ) -> Solution:  # fmt: skip
-        problem = operator.problem(
+        problem = operator._problem(
             self._chip, dict(zip(names, values, strict=True)), outputs, tiling
         )
         reasons = []

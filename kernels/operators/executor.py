@@ -46,7 +46,7 @@ class Call(NamedTuple):
         problem, arrays = self.problem, map(_read_only, self.inputs)
         with np.errstate(all="ignore"):
             arguments = swapped(Spec, problem.arguments, lambda _: next(arrays))
-            results = problem.operator.values(problem, arguments)
+            results = problem.operator._values(problem, arguments)
             results = results if isinstance(results, tuple) else (results,)
             for out, result in zip(self.outputs, results, strict=True):
                 if problem.operator.built_in:
@@ -84,14 +84,14 @@ class Executor:
         if tiling is not None:
             expect(tiling, Tiling, f"{self._name} tiling")
         if self._outputs[1:] and any(_overlap(*two) for two in combinations(self._outputs, 2)):
-            raise operator.error("expected each output to have its own memory")
+            raise operator._error("expected each output to have its own memory")
         outputs = tuple(map(_spec, self._outputs))
         self._solution: Solution = engines_of(self._host).solve(operator, specs, outputs, tiling)
         self.workspace_size = self._solution.workspace_bytes
         self._repeatable, self._spent = False, ""
 
     @classmethod
-    def at_once(
+    def _at_once(
         cls, operator: "Operator[Any]", arguments: dict[str, Any], out: _Out,
         stream: Stream | None, tiling: Tiling | None,
     ) -> Any:  # fmt: skip
@@ -106,7 +106,7 @@ class Executor:
             return executor._queue(workspace, stream)
 
     @classmethod
-    def planned(
+    def _planned(
         cls, operator: "Operator[Any]", arguments: dict[str, Any], out: _Out, tiling: Tiling | None
     ) -> Self:
         device = choose_device(_tensors(arguments, out))
@@ -136,7 +136,7 @@ class Executor:
         if workspace is not None and any(
             _overlap(workspace, t) for t in self._inputs + self._outputs
         ):
-            raise self._operator.error(f"expected a workspace of its own, found {workspace!r}")
+            raise self._operator._error(f"expected a workspace of its own, found {workspace!r}")
         self._host.call(call, self._host.chip.launch_call_ns)
         return self._queue(workspace, stream)
 

@@ -23,13 +23,13 @@ def named(name: str) -> Operator[Tensor]:
 
 
 class _Named(Operator[Tensor]):
-    opaque = True
+    _opaque = True
 
-    def bind(self, args: Sequence[Any], named: dict[str, Any]) -> dict[str, Any]:
+    def _bind(self, args: Sequence[Any], named: dict[str, Any]) -> dict[str, Any]:
         """It takes any attributes, for an engine to read."""
-        return super().bind(args, {}) | {name: plain(value) for name, value in named.items()}
+        return super()._bind(args, {}) | {name: plain(value) for name, value in named.items()}
 
-    def values(self, problem: Problem, arguments: dict[str, Any]) -> Any:
+    def _values(self, problem: Problem, arguments: dict[str, Any]) -> Any:
         return tuple(np.broadcast_to(0, spec.shape) for spec in problem.outputs)
 
 

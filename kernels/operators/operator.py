@@ -37,7 +37,7 @@ class Plan(NamedTuple):
 class Operator(Generic[_Result]):
     """It takes its function's arguments, with tensors for arrays, and `out`, `stream`, `tiling`."""
 
-    opaque = False
+    _opaque = False
     """Whether only its name is known."""
 
     def __init__(
@@ -56,7 +56,7 @@ class Operator(Generic[_Result]):
         self, *args: Any, out: Tensor | Sequence[Tensor] | None = None,
         stream: Stream | None = None, tiling: Tiling | None = None, **named: Any,
     ) -> _Result:  # fmt: skip
-        result: _Result = Executor.at_once(self, self.bind(args, named), out, stream, tiling)
+        result: _Result = Executor._at_once(self, self._bind(args, named), out, stream, tiling)
         return result
 
     def plan(
@@ -64,10 +64,10 @@ class Operator(Generic[_Result]):
         tiling: Tiling | None = None, **named: Any,
     ) -> Plan:  # fmt: skip
         """The first phase of a launch: it checks the arguments and queues nothing."""
-        executor = Executor.planned(self, self.bind(args, named), out, tiling)
+        executor = Executor._planned(self, self._bind(args, named), out, tiling)
         return Plan(executor.workspace_size, executor)
 
-    def bind(self, args: Sequence[Any], named: dict[str, Any]) -> dict[str, Any]:
+    def _bind(self, args: Sequence[Any], named: dict[str, Any]) -> dict[str, Any]:
         """Every argument by name, with tuples for lists and Python's numbers for numpy's."""
         # Binding takes longer than the rest of a launch, so each form of call is bound once.
         if (binding := self._bindings.get(form := (len(args), *named))) is None:
@@ -86,14 +86,14 @@ class Operator(Generic[_Result]):
             ).arguments
         except TypeError as error:
             expected = ", ".join(self.__signature__.parameters)
-            raise self.error(f"{error}; it takes {expected}, out and stream") from None
+            raise self._error(f"{error}; it takes {expected}, out and stream") from None
         sources = {}
         for at, (name, each) in enumerate(self.__signature__.parameters.items()):
             rest = {"VAR_POSITIONAL": slice(at, count), "VAR_KEYWORD": [{}]}
             sources[name] = rest.get(each.kind.name) or bound.get(name, [each.default])
         return sources
 
-    def problem(
+    def _problem(
         self, chip: Chip, arguments: dict[str, Any], given: tuple[Spec, ...], tiling: Tiling | None
     ) -> Problem:
         """Check the arguments, which have a `Spec` for each tensor. Raises ValueError."""
@@ -112,14 +112,14 @@ class Operator(Generic[_Result]):
         problem.outputs = given or expected
         return problem
 
-    def values(self, problem: Problem, arguments: dict[str, Any]) -> Any:
+    def _values(self, problem: Problem, arguments: dict[str, Any]) -> Any:
         """The outputs, from arguments that have an array for each tensor."""
         if not self.moves:
             arguments = swapped(np.ndarray, arguments, _widen)
         bound = inspect.BoundArguments(self.__signature__, arguments)
         return self.function(*bound.args, **bound.kwargs)
 
-    def error(self, why: object) -> ArgumentError:
+    def _error(self, why: object) -> ArgumentError:
         return ArgumentError(f"ops.{self.name}: {why}", Code.OPERATOR_PARAM_INVALID)
 
     @functools.cached_property

@@ -36,7 +36,7 @@ class Elementwise(Operator[Tensor]):
         super().__init__(function, self._rule, self._plan)
         self._result = result
 
-    def values(self, problem: Problem, arguments: dict[str, Any]) -> Any:
+    def _values(self, problem: Problem, arguments: dict[str, Any]) -> Any:
         work = widened(self._operand_type(problem)).stored
         converted = swapped(np.ndarray, arguments, lambda array: array.astype(work, copy=False))
         masks = {name: value for name, value in arguments.items() if name == "condition"}
@@ -55,7 +55,7 @@ class Elementwise(Operator[Tensor]):
         if self._result == "bool" and is_inexact(dtype := self._operand_type(problem)):
             # A number is compared as the tensor's type holds it, so that x == 0.1 can be true.
             arguments = swapped(float, arguments, lambda number: float(dtype.stored.type(number)))
-        return super().values(problem, arguments)
+        return super()._values(problem, arguments)
 
     def _operand_type(self, problem: Problem) -> DataType:
         operands = [value for name, value in problem.arguments.items() if name != "condition"]
@@ -77,7 +77,7 @@ class Elementwise(Operator[Tensor]):
         dtype = self._operand_type(problem)
         try:  # what numpy refuses is refused now, and not when the task runs
             with np.errstate(all="ignore"):
-                sample = self.values(problem, swapped(Spec, problem.arguments, _sample))
+                sample = self._values(problem, swapped(Spec, problem.arguments, _sample))
             if self._result != "bool":  # which numpy.where would wrap round
                 np.array(of_type(int, problem.arguments), dtype.stored)
         except (TypeError, OverflowError) as error:

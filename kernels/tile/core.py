@@ -118,10 +118,13 @@ class Core:
                     f"{view.buffer.name}, which has {room} from there", "copy less, with core.copy",
                 )  # fmt: skip
                 return
-        flat = (
+        into, out_of = (
             View(v.buffer, v.dtype, Layout.dense((moved,), v.layout.offset)) for v in (into, out_of)
         )
-        self._transfer(next(flat), next(flat), (source, target), _address(dst, src), True, None)
+        if isinstance(dst, Local) and isinstance(src, Local):
+            self.copy(Local(target, dst._base, into), Local(source, src._base, out_of))
+        else:
+            self._transfer(into, out_of, (source, target), _address(dst, src), True, None)
 
     def mmad(self, c: Local, a: Local, b: Local, accumulate: bool = False) -> None:
         """`c = a @ b`, or `c += a @ b`, from L0A and L0B into L0C."""
@@ -233,8 +236,6 @@ class Core:
             raise ArgumentError(
                 f"there is no atomic store of {dst.dtype}", Code.UNSUPPORTED_DATA_TYPE
             )
-        if ends == ("ub", "ub"):
-            return self._vector("copy", _MOVE, Local("ub", 0, dst), Local("ub", 0, src))
         try:
             pipe, instruction = copies.copy(self._chip, dst, src, ends, address, l2)
         except MisalignedError as error:

@@ -62,7 +62,7 @@ class Row:
             del named["base"]
         unused = [key for key in named if key not in parameters]
         named = {key: value for key, value in named.items() if key in parameters}
-        return operator, operator.bind([inputs] if name == "concat" else inputs, named), unused
+        return operator, operator._bind([inputs] if name == "concat" else inputs, named), unused
 
 
 @dataclass

@@ -78,7 +78,7 @@ def price(
             operator, *args = getattr(ops, _SAME[name]), *operands
         else:
             operator, *args = _MATCHES[name](arguments, outputs[0])
-        solution = engines.solve(operator, operator.bind(args, {}), (), None)
+        solution = engines.solve(operator, operator._bind(args, {}), (), None)
         if solution.problem.outputs[0].size == outputs[0].size:
             return solution
     tensors = {"inputs": tuple(inputs)}

@@ -189,10 +189,7 @@ def fused_attention(*args: Any, **named: Any) -> Any:
     return aten._scaled_dot_product_flash_attention_for_cpu(*args, **named)[0]
 
 
-ITEM, COPY, TO, RESIZE_FOR_COPY = (
-    aten._local_scalar_dense.default, aten._copy_from.default, aten._to_copy.default,
-    aten._copy_from_and_resize.default,
-)  # fmt: skip
+ITEM, COPY, TO = aten._local_scalar_dense.default, aten._copy_from.default, aten._to_copy.default
 LSTM_CELL, GRU_CELL = aten._thnn_fused_lstm_cell.default, aten._thnn_fused_gru_cell.default
 CAN_TAKE_DATA = aten._has_compatible_shallow_copy_type.default
 PAD_CIRCULAR = aten._pad_circular.default
