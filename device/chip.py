@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
@@ -10,18 +11,24 @@ import msgspec
 from msgspec import Meta, Struct
 
 from .errors import ArgumentError
+from .units import show_bytes
 
 Basis = Literal["documented", "measured", "fitted", "assumed"]
-Count = Annotated[int, Meta(ge=1)]
+Count = Annotated[int, Meta(ge=1, le=2**62)]
 Cores = Annotated[int, Meta(ge=1, le=4096)]
 Extra = Annotated[int, Meta(ge=0, le=10**12)]
 Rate = Annotated[float, Meta(ge=1e-6, le=1e12)]
 """In GB/s, which is bytes a nanosecond, unless the name says otherwise."""
 
-Share = Annotated[float, Meta(gt=0, le=1)]
+Share = Annotated[float, Meta(ge=1e-6, le=1)]
 Amount = Annotated[float, Meta(ge=0, le=1e9)]
 
 _BUILT_IN = Path(__file__).with_name("chips")
+_MOST_BYTES, _MOST_DEPTH = 2**20, 32
+# tomllib takes time and memory by the square of a dotted key's parts.
+_DEEP_KEY = re.compile(
+    rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){{{_MOST_DEPTH}}}"""
+)
 
 
 class Factors(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -82,9 +89,9 @@ class Chip(Struct, frozen=True, kw_only=True):
     link_start_ns: Extra
     peer_notify_ns: Extra
 
-    dma_block_bytes: Count
-    dma_max_rows: Annotated[int, Meta(ge=32)]
-    dma_max_row_bytes: Annotated[int, Meta(ge=32)]
+    dma_block_bytes: Annotated[int, Meta(ge=16, le=2**62)]  # it holds the widest element
+    dma_max_rows: Annotated[int, Meta(ge=32, le=2**62)]
+    dma_max_row_bytes: Annotated[int, Meta(ge=32, le=2**62)]
     dma_max_gm_gap: Count
     dma_max_ub_gap: Count
     dma_max_loop: Count
@@ -206,7 +213,9 @@ def _load(path: Path, extended_by: tuple[Path, ...]) -> Chip:
     try:
         if path.resolve() in extended_by:
             raise ValueError("it extends itself")
-        table = tomllib.loads(path.read_text("utf-8-sig"))
+        if len(extended_by) >= _MOST_DEPTH:
+            raise ValueError(f"expected a chain of at most {_MOST_DEPTH} profiles, found more")
+        table = _read(path)
         fields: dict[str, Any] = {"basis": {}, "operators": {}}
         if "extends" in table:
             parent = _locate(table.pop("extends"), path.parent)
@@ -224,8 +233,19 @@ def _load(path: Path, extended_by: tuple[Path, ...]) -> Chip:
         return msgspec.convert(fields, Chip)
     except UnicodeDecodeError as error:
         raise ArgumentError(f"chip profile {path}: expected UTF-8 text ({error})") from None
+    except RecursionError:
+        raise ArgumentError(f"chip profile {path}: it is nested far too deeply") from None
     except (OSError, ValueError, msgspec.ValidationError) as error:
         raise ArgumentError(f"chip profile {path}: {error}") from None
+
+
+def _read(path: Path) -> dict[str, Any]:
+    if (size := path.stat().st_size) > _MOST_BYTES:
+        raise ValueError(f"expected at most {show_bytes(_MOST_BYTES)}, found {size} bytes")
+    if deep := _DEEP_KEY.search(text := path.read_text("utf-8-sig")):
+        line = text.count("\n", 0, deep.start()) + 1
+        raise ValueError(f"line {line}: expected a key of at most {_MOST_DEPTH} parts, found more")
+    return tomllib.loads(text)
 
 
 def _marked(table: dict[str, Any]) -> dict[str, tuple[Any, str]]:

@@ -3,10 +3,13 @@
 import csv
 import io
 import re
+from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
 _FORMULA = re.compile(r"\s*[=+\-@](?![\d.]+$)")
+_MOST_MISSING_CELLS = 2**20
+"""Short rows are filled up, which under a very wide header would take memory without bound."""
 
 
 class Record(NamedTuple):
@@ -29,13 +32,16 @@ def read_csv(data: bytes) -> tuple[list[str], list[Record]]:
     except UnicodeDecodeError as error:
         raise ValueError(f"expected UTF-8 text; save a table as CSV UTF-8 ({error})") from None
     _, columns = next(rows, (0, []))
-    keys, records = list(map(key, columns)), []
-    if twice := [name for name in columns if key(name) and keys.count(key(name)) > 1]:
+    keys, records, missing = list(map(key, columns)), [], 0
+    counts = Counter(keys)
+    if twice := [name for name in columns if key(name) and counts[key(name)] > 1]:
         raise ValueError(f"the column {twice[0]!r} is there twice")
     for line, cells in rows:
-        if any(cells[len(keys) :]):
+        missing += max(len(keys) - len(cells), 0)
+        if any(cells[len(keys) :]) or missing > _MOST_MISSING_CELLS:
             raise ValueError(
                 f"line {line}: expected {len(keys)} cells, as in the first line, found {len(cells)}"
+                + "; the first line has to name the columns" * (not records)
             )
         cells = (cells + [""] * len(keys))[: len(keys)]
         records.append(Record(line, cells, dict(zip(keys, map(_unguarded, cells), strict=True))))

@@ -13,6 +13,7 @@ from msgspec import Struct
 
 from ...device.errors import ArgumentError, DumpError, expect
 from ..check.findings import to_kinds
+from ..files import json_text, read_within_limit
 from .sinks import Sink
 
 FAULTS = ("exception", "args_exception", "detail")
@@ -59,7 +60,7 @@ class Dump:
             expect(self.steps, Iterable, "Dump steps")
             object.__setattr__(self, "steps", "|".join(map(str, self.steps)))
         if self.steps is not None and not re.fullmatch(
-            r"\d+(-\d+)?(\|\d+(-\d+)?)*", str(self.steps)
+            r"\d{1,20}(-\d{1,20})?(\|\d{1,20}(-\d{1,20})?)*", str(self.steps)
         ):
             raise ArgumentError(f'Dump steps: expected such as "0|5-10", found {self.steps!r}')
         if any(int(a) > int(b) for a, b in re.findall(r"(\d+)-(\d+)", str(self.steps))):
@@ -89,9 +90,9 @@ def to_dump(given: "Dump | str | os.PathLike[str] | Sink | None") -> Dump | None
         Path(given).suffix.lower() == ".json" or Path(given).is_file()
     ):
         try:
-            text = Path(given).read_text("utf-8-sig")
+            text = json_text(read_within_limit(Path(given), "a configuration"))
             return _from_vendor(msgspec.json.decode(text, type=_File).dump)
-        except (OSError, ValueError, RecursionError) as error:
+        except (ValueError, msgspec.DecodeError) as error:
             why = "expected UTF-8 text" if isinstance(error, UnicodeError) else error
             raise DumpError(f"dump configuration {given}: {why}") from None
     return Dump(given)

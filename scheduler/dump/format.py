@@ -14,7 +14,8 @@ from ...device.units import round_up
 from .schema import header_type
 
 _LENGTH = struct.Struct("<Q")
-_MOST_HEADER_BYTES, _MOST_AXES, _PADDING = 2**26, 32, 32
+_MOST_HEADER_BYTES, _MOST_AXES, _PADDING = 2**24, 32, 32
+_MOST_TENSORS = 2**16
 # A dump numbers the types in its own way. None marks a number that we have no type for.
 _TYPES = [
     "UNDEFINED", "FLOAT", "FLOAT16", "INT8", "UINT8", "INT16", "UINT16", "INT32", "INT64", "UINT32",
@@ -72,9 +73,10 @@ class DumpFile:
     def decode(data: bytes, of_a_fault: bool = False) -> "DumpFile":
         """Raises ValueError."""
         header, at = _header(data)
-        sizes = [
-            each.size for each in (*header.input, *header.output, *header.buffer, *header.space)
-        ]
+        lists = header.input, header.output, header.buffer, header.space
+        if (count := sum(map(len, lists))) > _MOST_TENSORS:
+            raise ValueError(f"expected at most {_MOST_TENSORS} tensors and buffers, found {count}")
+        sizes = [each.size for entries in lists for each in entries]
         if sum(sizes) != len(data) - at:
             raise ValueError(
                 f"its header lists {sum(sizes)} bytes of data, but it has {len(data) - at}"

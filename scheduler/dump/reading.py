@@ -10,6 +10,7 @@ from typing import Any
 
 from ...device.errors import ArgumentError, DumpError
 from ..csvs import key, read_csv
+from ..files import read_within_limit
 from .format import DumpFile
 from .sinks import RUN, MemorySink
 from .statistics import COLUMNS, format_name, statistics
@@ -60,10 +61,8 @@ class Dumped:
     def _parsed(self, parse: Callable[[bytes], Any]) -> Any:
         try:
             return parse(self._bytes())
-        except (OSError, ValueError) as error:
-            raise DumpError(
-                f"cannot read {self.path}: {getattr(error, 'strerror', error)}"
-            ) from None
+        except ValueError as error:
+            raise DumpError(f"cannot read {self.path}: {error}") from None
 
 
 def read_dumps(source: Source) -> list[Dumped]:
@@ -78,15 +77,22 @@ def read_dumps(source: Source) -> list[Dumped]:
     elif not isinstance(source, str | os.PathLike):
         raise ArgumentError(f"expected a path or a MemorySink, found {source!r}")
     elif (path := Path(source)).is_file():
-        unnamed = Dumped(str(path), "", path.name, 0, None, 0, None, False, path.read_bytes)
-        if not (named := _entry(str(path), path.read_bytes)):
+        unnamed = Dumped(str(path), "", path.name, 0, None, 0, None, False, _reader(path))
+        if not (named := _entry(str(path), _reader(path))):
             unnamed.statistics()  # which raises if it is no dump
         return [named or unnamed]
     elif not path.is_dir():
         raise DumpError(f"cannot read {path}: there is no such file or folder")
     else:
-        found = list(_latest(path))
+        try:
+            found = list(_latest(path))
+        except OSError as error:
+            raise DumpError(f"cannot read {error.filename}: {error.strerror}") from None
     return sorted(filter(None, found), key=lambda e: (e.is_fault, e.time_us, e.task_id, e.path))
+
+
+def _reader(path: Path) -> Callable[[], bytes]:
+    return lambda: read_within_limit(path, "a table" if path.suffix == ".csv" else "a dump")
 
 
 def _latest(folder: Path, since: str = "") -> Iterator[Dumped | None]:
@@ -95,7 +101,7 @@ def _latest(folder: Path, since: str = "") -> Iterator[Dumped | None]:
     for path in paths:
         if path.is_dir() and not path.is_symlink() and path.name not in runs[:-1]:
             yield from _latest(path, runs[-1] if runs else since)
-        elif path.is_file() and (entry := _entry(str(path), path.read_bytes)):
+        elif path.is_file() and (entry := _entry(str(path), _reader(path))):
             yield None if entry.is_fault and str(entry.time_us) < since else entry
 
 

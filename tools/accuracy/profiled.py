@@ -63,7 +63,7 @@ def parse(record: Record) -> tuple[str, list[Spec], dict[str, Any]]:
     elif op == "transpose":
         attributes["perm"] = _permutation(shapes[0], out)
     elif op in ("concat", "swiglu", "gather"):
-        inputs = [spec for spec in inputs if op != "concat" or spec.shape]
+        inputs = [spec for spec in inputs if op != "concat" or spec.shape] or inputs
         differs = (at for at, (a, b) in enumerate(zip(shapes[0], out, strict=False)) if a != b)
         attributes["dim"] = next(differs, 0)
     return op, inputs, attributes

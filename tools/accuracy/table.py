@@ -15,12 +15,15 @@ from ...device.layout import Layout
 from ...kernels.operators.operator import Operator
 from ...kernels.operators.problem import Spec
 from ...scheduler.csvs import key, read_csv
-from ...scheduler.trace.imports.opening import TABLES, choose_files, contents
+from ...scheduler.files import read_unzipped
+from ...scheduler.trace.imports.opening import TABLES, choose_files
 from ...scheduler.trace.imports.tables import cell
 from . import profiled
 
 _NEEDED = ("op", "input_shapes", "input_dtypes")
 _LISTS = ("dims", "perm")
+_MOST_ELEMENTS = 2**63
+_LEAST_US, _MOST_US = 1e-6, 1e15  # so that a ratio of two durations stays finite
 
 
 @dataclass
@@ -40,6 +43,9 @@ class Row:
         """The operator, its arguments, and the attributes that it has no use for."""
         if self.unreadable:
             raise ArgumentError(self.unreadable)
+        for spec in self.inputs:
+            if math.prod(filter(None, spec.shape)) > _MOST_ELEMENTS:
+                raise ArgumentError(f"expected at most {_MOST_ELEMENTS} elements, found {spec}")
         named, inputs = dict(self.attributes), list[Any](self.inputs)
         name = "scaled_exp" if named.pop("fused_affine", 0) and self.op == "exp" else self.op
         if not isinstance(operator := getattr(ops, name, None), Operator):
@@ -75,7 +81,7 @@ def read_table(path: Path) -> Table:
     """One of ours, or a profiler's kernel_details or op_summary, or the folder that has one."""
     [path] = choose_files(path, TABLES)
     try:
-        columns, records = read_csv(contents(path))
+        columns, records = read_csv(read_unzipped(path, "a table"))
         keys = set(map(key, columns))
         is_profile = "op" not in keys and bool(keys & {"type", "optype"})
         if missing := [name for name in _NEEDED if key(name) not in keys and not is_profile]:
@@ -149,9 +155,12 @@ def _duration(text: str, may_be_zero: bool) -> float | None:
     try:
         if may_be_zero and not float(text):
             return None
-        if 0 < (us := float(text)) < math.inf:
+        if _LEAST_US <= (us := float(text)) <= _MOST_US:
             return us
     except ValueError:
         pass
     hint = "; write it with a decimal point and no separators" * ("," in text)
-    raise ValueError(f"expected duration_us to be a number above 0, found {text!r}{hint}")
+    raise ValueError(
+        f"expected duration_us to be a number above 0, from {_LEAST_US:g} to {_MOST_US:g}, "
+        f"found {text!r}{hint}"
+    )

@@ -3,7 +3,7 @@
 import bisect
 from collections import defaultdict
 from dataclasses import dataclass, field
-from decimal import Decimal, InvalidOperation
+from decimal import Decimal
 from operator import attrgetter
 from typing import Any, cast, get_args
 
@@ -16,6 +16,8 @@ from ..selection import tracks
 _PROMPTLY_NS = 20_000
 """What starts this soon after something else ends, or in the last 2% of its gap, waited for it."""
 _NOTICEABLE_NS, _NEVER = 1000, -(2**63)
+_MOST_AT_ONCE = 1024
+"""On one stream. Each gets a track, and dealing them out takes time by the square of that."""
 
 
 @dataclass(eq=False)
@@ -40,10 +42,10 @@ class Seen:
 def nanoseconds(microseconds: Any, what: str) -> int:
     """Exactly, since a double resolves only 256 ns of a time since 1970."""
     try:
-        ns = (Decimal(microseconds) * 1000).to_integral_value()
+        ns = (Decimal(str(microseconds)) * 1000).to_integral_value()
         if abs(ns) < 2**62:
             return int(ns)
-    except (InvalidOperation, ArithmeticError, TypeError, ValueError):
+    except ArithmeticError:
         pass
     comma = "; write it with a decimal point and no separators" * ("," in str(microseconds))
     raise ValueError(f"expected {what} to be microseconds, found {microseconds!r}{comma}")
@@ -73,6 +75,8 @@ def assemble(
     for each in slices:
         by_lane[each.lane].append(each)
     for lane in sorted(by_lane, key=lambda lane: (lane.device or 0, len(lane.name), lane.name)):
+        if lane.kind == "stream":
+            _limit_overlap(by_lane[lane])
         # The subtasks of a collective overlap on one stream, and some tables name no stream.
         for track in tracks(cast(Any, by_lane[lane])) if lane.kind == "stream" else [by_lane[lane]]:
             block.spans += (_span(cast(Seen, each), len(block.lanes), origin[0]) for each in track)
@@ -86,6 +90,16 @@ def assemble(
     devices = max(lane.device or 0 for lane in block.lanes) + 1
     about: dict[str, object] = {"name": chip or "an unnamed chip"}
     return Header(about, devices, 0, source, times, origin[0], totals or {}, [], notes), block
+
+
+def _limit_overlap(tasks: list[Seen]) -> None:
+    ends = sorted(each.end_ns for each in tasks)
+    for task, end_ns in zip(tasks[_MOST_AT_ONCE:], ends, strict=False):
+        if task.start_ns < end_ns:
+            raise ValueError(
+                f"expected at most {_MOST_AT_ONCE} tasks at once on stream {task.lane.name}, "
+                f"found more at {task.name!r}"
+            )
 
 
 def _keep_outermost_calls(slices: list[Seen]) -> None:

@@ -1,22 +1,27 @@
 """Files of Chrome trace events, which both profilers write."""
 
 import json
+import re
 from collections.abc import Iterator
-from decimal import Decimal
 from typing import Any
 
+from ...files import json_text
 from .assembly import timed
 
 Event = dict[str, Any]
+# Half of a surrogate pair is valid JSON, but can be neither printed nor saved.
+_ESCAPES = re.compile(r"\\(?:\\|u[dD][89abAB]\w\w\\u[dD][c-fC-F]|(?P<half>u[dD][89a-fA-F]\w\w))")
 
 
 def parse(data: bytes) -> tuple[dict[str, Any], list[Event]]:
     """What the file says of itself, and its events. torch_npu can leave the array unclosed."""
-    text = data.decode("utf-8-sig").strip()
+    text = _ESCAPES.sub(
+        lambda found: r"\ufffd" if found["half"] else found[0], json_text(data)
+    ).strip()
     if text.startswith("[") and not text.endswith("]"):
         text = text.rstrip(",") + "]"
     try:
-        whole = json.loads(text, parse_float=Decimal, strict=False)
+        whole = json.loads(text, parse_float=str, strict=False)  # a float would round a time
     except json.JSONDecodeError as error:
         raise ValueError(f"expected JSON, but it is damaged or cut short: {error}") from None
     about, events = (whole, whole.get("traceEvents")) if isinstance(whole, dict) else ({}, whole)

@@ -1,19 +1,16 @@
 """Tells a profiler's files apart by their content, and finds the best one in a folder."""
 
-import gzip
-import zlib
 from pathlib import Path
 from typing import Any
 
 from ....device.errors import TraceError
-from ....device.units import show_bytes
+from ...files import read_unzipped
 from ..model import Block, Header
 from .ascend import read_instructions, read_timeline
 from .events import Event, metadata, parse
 from .kineto import TASKS, read_kineto
 from .tables import read_table
 
-MOST_BYTES = 2**31
 TABLES = ("kernel_details*.csv*", "op_summary*.csv*")
 _BEST_FIRST = (
     "trace_view.json*", "msprof_*.json*", "*.pt.trace.json*", *TABLES, "task_time*.csv*",
@@ -24,15 +21,13 @@ _BEST_FIRST = (
 def open_profile(path: Path) -> tuple[Header, Block]:
     files = choose_files(path, _BEST_FIRST)
     try:
-        first = contents(path := files[0])
+        first = read_unzipped(path := files[0], "a profile")
         if first.lstrip(b"\xef\xbb\xbf \t\r\n")[:1] not in (b"[", b"{"):
             return read_table(first)
         about, events = parse(first)
         for path in files[1:]:
-            events += parse(contents(path))[1]
+            events += parse(read_unzipped(path, "a profile"))[1]
         return _read_events(about, events)
-    except RecursionError:
-        raise TraceError(f"cannot read {path}: its JSON is nested far too deeply") from None
     except ValueError as error:
         raise TraceError(f"cannot read {path}: {error}") from None
 
@@ -55,25 +50,6 @@ def choose_files(path: Path, patterns: tuple[str, ...]) -> list[Path]:
             return found
     expected = ", ".join(pattern.removesuffix("*") for pattern in patterns)
     raise TraceError(f"cannot read {path}: expected a profiler's folder, with one of {expected}")
-
-
-def contents(path: Path) -> bytes:
-    """Raises ValueError."""
-    try:
-        with path.open("rb") as file:
-            reader: Any = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
-            data = b"".join(_pieces(reader))
-    except (OSError, EOFError, zlib.error) as error:
-        raise ValueError(getattr(error, "strerror", None) or f"it is damaged: {error}") from None
-    return data
-
-
-def _pieces(reader: Any) -> Any:
-    size = 0
-    while piece := reader.read(2**24):
-        if (size := size + len(piece)) > MOST_BYTES:
-            raise ValueError(f"expected at most {show_bytes(MOST_BYTES)}, found more")
-        yield piece
 
 
 def _read_events(about: dict[str, Any], events: list[Event]) -> tuple[Header, Block]:

@@ -46,6 +46,8 @@ def read_table(data: bytes) -> tuple[Header, Block]:
             if totals:
                 given = (name for name in _TOTALS if record.fields.get(key(name)))
                 sums.update({name: nanoseconds(record.fields[key(name)], name) for name in given})
+                if any(abs(ns) >= 2**62 for ns in sums.values()):
+                    raise ValueError("expected totals of less than 146 years, found more")
             else:
                 seen.append(_task(record))
         except ValueError as error:
