@@ -87,7 +87,7 @@ class DataType(Enum):
                     if isinstance(value, str) and value in _BY_LABEL
                     else _of(np.dtype(value))
                 )
-        except (TypeError, ValueError, KeyError):
+        except (TypeError, ValueError, KeyError, SyntaxError):  # the last is numpy's, for "01f4"
             pass
         raise ArgumentError(
             f"dtype: expected a type that Ascend has, such as float16 or int32, found {value!r}",

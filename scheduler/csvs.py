@@ -32,7 +32,7 @@ def read_csv(data: bytes) -> tuple[list[str], list[Record]]:
     except UnicodeDecodeError as error:
         raise ValueError(f"expected UTF-8 text; save a table as CSV UTF-8 ({error})") from None
     _, columns = next(rows, (0, []))
-    keys, records, missing = list(map(key, columns)), [], 0
+    keys, records, missing = list(map(key, columns)), list[Record](), 0
     counts = Counter(keys)
     if twice := [name for name in columns if key(name) and counts[key(name)] > 1]:
         raise ValueError(f"the column {twice[0]!r} is there twice")
