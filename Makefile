@@ -7,7 +7,7 @@ demo: .venv/has-product
 	$(BIN)/npuloop demo
 
 test: .venv/has-test
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q -n auto --maxprocesses 4
 
 lint: .venv/has-test .venv/has-lint
 	$(BIN)/ruff check .

@@ -98,15 +98,13 @@ def wrapped(label, names):
 
 def handed_out(things):
     """The classes that public calls and attributes lead to, by their annotations."""
-    for module in pkgutil.walk_packages(npu.__path__, "npuloop."):
-        if ".tools" not in module.name:
-            importlib.import_module(module.name)
+    modules = pkgutil.walk_packages(npu.__path__, "npuloop.")
     classes = {
-        (module.__name__, name): kind
-        for module in list(sys.modules.values())
-        if module.__name__.startswith("npuloop")
-        for name, kind in vars(module).items()
-        if inspect.isclass(kind) and kind.__module__ == module.__name__ and name not in OPAQUE
+        (module.name, name): kind
+        for module in modules
+        if ".tools" not in module.name
+        for name, kind in vars(importlib.import_module(module.name)).items()
+        if inspect.isclass(kind) and kind.__module__ == module.name and name not in OPAQUE
     }
     sim = npu.Simulation()
     found = [
