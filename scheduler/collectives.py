@@ -18,10 +18,10 @@ from .clock import Action, Clock, suspend
 from .device import Device
 from .faults import fail
 from .host import exclusive
+from .resources import Hardware
 from .stream import Stream
 from .task import Gate, Task
 from .tensor import Tensor, view_on
-from .worker import Hardware
 
 if TYPE_CHECKING:
     from .host import Host

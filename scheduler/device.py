@@ -13,6 +13,7 @@ from .check.findings import to_kinds
 from .event import Event
 from .graph.capture import refuse_unsafe
 from .host import Host, exclusive
+from .resources import Hardware
 from .signals import Notify, Signal
 from .stats import applying
 from .stream import Stream
@@ -21,7 +22,7 @@ from .tensor import Tensor, allocate, to_array, view_on
 from .trace.model import Lane
 from .transfers import copy_task
 from .waitable import Waitable
-from .worker import Hardware, Worker
+from .worker import Worker
 
 
 class Device(Waitable):
@@ -31,7 +32,7 @@ class Device(Waitable):
 
     def __init__(self, host: Host, index: int) -> None:
         self.index, self._host = index, host
-        self._hardware = Hardware(host)
+        self._hardware = Hardware(host.clock, host.chip)
         self.default_stream = Stream(self, "default", 0)
         """An ordinary stream: unlike CUDA's, it is not ordered with any other."""
         self.default_stream._worker.actor.variable = "dev.default_stream"

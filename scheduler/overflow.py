@@ -8,7 +8,7 @@ from ..device.dtypes import DataType
 from .task import Task
 
 if TYPE_CHECKING:
-    from .worker import Hardware
+    from .resources import Hardware
 
 _FLOATS = (DataType.FLOAT, DataType.FLOAT16, DataType.BF16)
 

@@ -7,7 +7,9 @@ from operator import attrgetter
 
 from msgspec import Struct
 
-from ..device.cost import Cost
+from ..device.chip import Chip
+from ..device.cost import Cost, resources
+from ..device.errors import TaskError
 from .clock import Action, Clock, Steps
 from .task import Task
 
@@ -105,3 +107,22 @@ class Bandwidth:
     def _finish(self, flow: _Flow) -> None:
         if flow.due_ns == self._clock.now and flow in self._flows:
             flow.resume()
+
+
+class Hardware:
+    """What the workers of one device compete for, and the state that they share."""
+
+    def __init__(self, clock: Clock, chip: Chip) -> None:
+        self._clock, self._counts = clock, resources(chip)
+        self._units: dict[tuple[str | None, int | None], Units] = {}
+        self.bandwidth = Bandwidth(clock, chip.memory_gb_s)
+        self.vector = self.units(Cost(0, "given", "vector"))
+        self.ring_free_ns = 0
+        self.stops_on_failure = self.saturates = False
+        self.stopped_by: TaskError | None = None
+        self.overflow: str | None = None
+
+    def units(self, cost: Cost) -> Units:
+        if (key := (cost.resource, cost.peer)) not in self._units and cost.resource:
+            self._units[key] = Units(self._clock, self._counts[cost.resource])
+        return self._units[key]

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from ..device.cost import CORES, Cost, resources
+from ..device.cost import CORES
 from ..device.errors import Code, NpuError, TaskError
 from . import overflow
 from .check.findings import allowed
@@ -14,7 +14,7 @@ from .check.order import HOST, Actor, merged
 from .clock import Action, Steps, forever, suspend
 from .host import Host
 from .hosting.strand import Wake
-from .resources import Bandwidth, Units
+from .resources import Hardware
 from .task import Task
 from .trace.model import Lane, Span
 
@@ -23,25 +23,6 @@ if TYPE_CHECKING:
     from .graph.capture import Recording
 
 _IN_TASK = "a stream callback or a task's `run` function must not call the runtime"
-
-
-class Hardware:
-    """What the workers of one device compete for, and the state that they share."""
-
-    def __init__(self, host: Host) -> None:
-        self._clock, self._counts = host.clock, resources(host.chip)
-        self._units: dict[tuple[str | None, int | None], Units] = {}
-        self.bandwidth = Bandwidth(host.clock, host.chip.memory_gb_s)
-        self.vector = self.units(Cost(0, "given", "vector"))
-        self.ring_free_ns = 0
-        self.stops_on_failure = self.saturates = False
-        self.stopped_by: TaskError | None = None
-        self.overflow: str | None = None
-
-    def units(self, cost: Cost) -> Units:
-        if (key := (cost.resource, cost.peer)) not in self._units and cost.resource:
-            self._units[key] = Units(self._clock, self._counts[cost.resource])
-        return self._units[key]
 
 
 class Worker:

@@ -351,3 +351,21 @@ def test_bad_operands(dev, message):
     with pytest.raises(npu.ArgumentError, match=message):
         BAD_CALLS[message](dev.empty((2, 3), np.float32), dev)
     assert dev.query()
+
+
+def test_an_output_shares_no_memory_with_an_input_or_another_run(dev):
+    x = dev.tensor(np.ones((4, 4), np.float32))
+    outputs = [ops.copy(x), ops.cast(x, "float32"), ops.transpose(x), ops.mul(x, 1), ops.mul(x, 1)]
+    for tensor in (x, outputs.pop()):
+        dev.default_stream.fill(tensor, 7)
+    dev.synchronize()
+    assert [each.numpy().tolist() for each in outputs] == [[[1] * 4] * 4] * 4
+
+
+@pytest.mark.parametrize("view", [lambda t: t.T, lambda t: t[::-1], lambda t: t[:]])
+def test_a_result_lands_rightly_in_a_view_of_fresh_memory(dev, view):
+    values = np.arange(16, dtype=np.float32).reshape(4, 4)
+    out = view(dev.empty((4, 4), "float32"))
+    ops.add(dev.tensor(values), 1, out=out)
+    dev.synchronize()
+    np.testing.assert_array_equal(out.numpy(), values + 1)

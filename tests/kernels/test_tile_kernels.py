@@ -210,3 +210,17 @@ def test_tune_ranks_what_fits_and_drops_the_rest():
         (512, 1),
     ]
     assert "'buffers': 2}: dropped, out-of-bounds: UB needs 256 KiB of 192 KiB" in str(tuning)
+
+
+@pytest.mark.parametrize("gap", [8, 2048, 16384 - 4096])
+def test_a_raw_copy_within_ub_meets_the_same_banks_as_a_plain_one(gap):
+    @kernel
+    def move(core, raw):
+        src, _, dst = (core.local("ub", size, "float32") for size in (4096, gap, 4096))
+        core.fill(src, 1)
+        core.data_copy(dst, src, 4096) if raw else core.copy(dst, src)
+
+    with npu.Simulation(check="off") as sim:
+        move[1](True), move[1](False)
+    raw, plain = sim.trace.select(kind="kernel")
+    assert raw.duration_ns == plain.duration_ns

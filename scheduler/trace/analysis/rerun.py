@@ -16,8 +16,9 @@ from ....device.errors import TraceError
 from ...clock import Action, suspend
 from ...collectives import start_together
 from ...host import Host
+from ...resources import Hardware
 from ...task import Gate, Task
-from ...worker import Hardware, Worker
+from ...worker import Worker
 from ..model import Span
 from ..recorder import Recorder
 from .causes import Causes, Step
@@ -77,7 +78,7 @@ class Rerun:
         host.recorder.next_id = itertools.count(max(causes.spans, default=0) + 1).__next__
         self._clock, lanes = host.clock, causes.trace.lanes
         self._clock.now = causes.trace._extent[0]
-        self._hardware = defaultdict[int | None, Hardware](lambda: Hardware(host))
+        self._hardware = defaultdict[int | None, Hardware](lambda: Hardware(host.clock, host.chip))
         self._workers = {
             lane: Worker(host, self._hardware[lanes[lane].device], lanes[lane])
             for lane in sorted(causes.tasks)
