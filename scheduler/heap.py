@@ -1,10 +1,8 @@
 """When memory is taken and when it returns."""
 
-import gc
-import threading
 import weakref
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ..device.allocator import Allocator, MallocPolicy
 from ..device.chip import Chip
@@ -12,6 +10,7 @@ from ..device.errors import OutOfMemoryError
 from ..device.memory import Buffer, View
 from ..device.units import show_bytes
 from .clock import Clock
+from .collector import collector
 from .sites import Sites
 from .stats import Tally
 from .trace.model import MemoryChange
@@ -69,15 +68,14 @@ class Heap:
             self._allocators[device] = Allocator(chip, base, chip.memory_bytes)
         self.notes: list[tuple[Buffer, int]] = []
         self._collected: list[Buffer] = []
-        self._collecting_thread: int | None = None
         self.used = self.peak = 0
         self._closed = False
 
     def open(self) -> None:
-        gc.callbacks.append(self._on_collection)
+        collector.watch()
 
     def close(self) -> None:
-        gc.callbacks.remove(self._on_collection)
+        collector.unwatch()
         self.read_notes()
         self._closed = True
         for pool in self.pools:
@@ -135,7 +133,7 @@ class Heap:
         return [buffer for buffer in live if buffer.held and not buffer.freed]
 
     def dropped(self, buffer: Buffer) -> None:
-        if self._collecting_thread == threading.get_ident():
+        if collector.runs_here():
             self._collected.append(buffer)
             if not buffer.users:
                 buffer.storage = None  # the host's RAM need not wait
@@ -156,7 +154,7 @@ class Heap:
 
     def collect(self) -> None:
         """Take back what only reference cycles hold."""
-        gc.collect()
+        collector.collect()
         self._collected.sort(key=lambda buffer: buffer.address)
         self.notes += [(buffer, self._clock.now) for buffer in self._collected]
         self._collected.clear()
@@ -183,6 +181,3 @@ class Heap:
             self.peak = max(self.peak, self.used)
             if self._recorder.on:
                 self._recorder.memory.append(MemoryChange(ns, buffer.device, change, buffer.name))
-
-    def _on_collection(self, phase: str, info: dict[str, Any]) -> None:
-        self._collecting_thread = threading.get_ident() if phase == "start" else None

@@ -1,6 +1,5 @@
 """A captured graph, as its optimizers see it."""
 
-import gc
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from msgspec import structs
 from ...device.dtypes import Format
 from ...device.errors import ArgumentError, expect
 from ...device.memory import View
+from ...scheduler.collector import collector
 from ...scheduler.graph.capture import Node
 from ...scheduler.graph.graph import Graph
 from ...scheduler.tensor import Tensor
@@ -88,7 +88,7 @@ def optimize(graph: Graph) -> list[Kernel]:
     with host.lock:
         graph._check("optimize")
         host.call("optimize", 0)
-        gc.collect()  # so that what the program can still see does not depend on when this last ran
+        collector.collect()  # so that what the program can see does not depend on when it last ran
         editor = GraphEditor(graph)
         for optimizer in engines_of(host).optimizers:
             optimizer.optimize(editor)

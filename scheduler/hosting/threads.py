@@ -32,6 +32,9 @@ Over = Callable[[], object]
 _PATIENCE_S, _GRACE_S, _POLL_S = 0.2, 0.05, 0.0005
 _STAND_BY_S = 0.005
 
+# Threads belong to the process, so a simulation has to know which are another's.
+_open: set["Threads"] = set()
+
 
 class _Member:
     def __init__(self, thread: threading.Thread, turn: float, strand: Strand | None) -> None:
@@ -61,6 +64,7 @@ class Threads:
     def open(self) -> None:
         self.home, self._older = threading.current_thread(), set(threading.enumerate())
         self._members[self.home] = _Member(self.home, math.inf, None)
+        _open.add(self)
 
     def join(self, thread: threading.Thread, name: str = "thread") -> _Member:
         if thread not in self._members:
@@ -242,30 +246,44 @@ class Threads:
 
     def close(self) -> None:
         """Call it without the lock."""
+        _open.discard(self)
         self._closed.set()
         self.nudge()
         if escort := self._escort:
             escort.join()
 
     def _newer(self) -> set[threading.Thread]:
-        return set(threading.enumerate()) - self._older
+        """Those that were started during the run, unless they work for another simulation."""
+        newer = set(threading.enumerate()) - self._older
+        for other in _open - {self}:
+            newer -= {other._escort, *other._members}
+        return newer
+
+    def _neighbours(self) -> set[threading.Thread]:
+        """Those that were started during the run and have opened their own simulation. They do
+        not hold the clock, but this run may be waiting for their result."""
+        return {other.home for other in _open - {self}} - self._older
 
     def has_company(self) -> bool:
-        return bool(self._newer())
+        return bool(self._newer() or self._neighbours())
 
     def _could_act(self, waited: float) -> bool:
         """Whether a thread that was started during the run may yet do something."""
         held = {thread for thread, member in self._members.items() if member.over}
-        free = (self._newer() | self._members.keys()) - held
+        free = (self._newer() | self._neighbours() | self._members.keys()) - held
         return any(waited < _GRACE_S or not is_parked(thread, timed=False) for thread in free)
 
     def _stuck(self, error: DeadlockError) -> DeadlockError:
         frames, me = sys._current_frames(), threading.current_thread()
-        for thread in sorted((self._newer() | self._members.keys()) - {me}, key=lambda t: t.name):
-            if frame := frames.get(thread.ident or 0):
+        names = {thread: thread.name for thread in sorted(self._newer(), key=lambda t: t.name)}
+        # A pool numbers its threads by the process, and which one takes a job is chance.
+        for thread, member in sorted(self._members.items(), key=lambda each: each[1].turn):
+            names.pop(thread, None)
+            job = member.strand and is_pooled(thread) and f"the thread of {member.strand.name!r}"
+            names[thread] = job or thread.name
+        for thread, name in names.items():
+            if thread is not me and (frame := frames.get(thread.ident or 0)):
                 stack = [f for f, _ in traceback.walk_stack(frame) if not is_library(f)]
                 if lines := traceback.StackSummary.extract((f, f.f_lineno) for f in stack[::-1]):
-                    error.args = (
-                        f"{error}\n{thread.name} is in:\n{''.join(lines.format()).rstrip()}",
-                    )
+                    error.args = (f"{error}\n{name} is in:\n{''.join(lines.format()).rstrip()}",)
         return error
