@@ -10,14 +10,12 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterat
 from pathlib import Path
 from typing import Any, Literal, Self, TypeVar, cast
 
-import msgspec
-
 from ..device.chip import load_chip
-from ..device.errors import ArgumentError, DeadlockError, NpuError, TraceError, expect, whole_number
+from ..device.errors import ArgumentError, DeadlockError, NpuError, expect, whole_number
 from .check import advice
 from .check.checker import Checker
 from .check.findings import ADVICE, CheckError, Finding, report, to_kinds
-from .context import Launcher, launcher, running
+from .context import launcher, running
 from .deadlock import deadlock
 from .device import Device
 from .dump.dumps import DumpLike
@@ -25,8 +23,8 @@ from .host import Host
 from .hosting.cancellation import Canceller
 from .hosting.foreign import ForeignLoop
 from .hosting.loop import VirtualLoop
+from .keeper import Keeper
 from .stats import Stats
-from .trace.model import Header, Report
 from .trace.recorder import Recorder
 from .trace.trace import Trace
 
@@ -80,11 +78,11 @@ class Simulation:
         with `engine_options`."""
         count = whole_number(devices, "devices", 1, _MOST_DEVICES)
         self.seed = whole_number(seed, "seed", 0, 2**63 - 1)
-        self._path = Path(trace) if isinstance(trace, str | os.PathLike) else None
+        path = Path(trace) if isinstance(trace, str | os.PathLike) else None
         for name, flag in {
             "values": values,
             "pipes": pipes,
-            "trace": bool(self._path) or trace,
+            "trace": bool(path) or trace,
         }.items():
             expect(flag, bool, name)
         [self._check] = to_kinds([check], ("raise", "collect", "off"), "check")
@@ -109,7 +107,7 @@ class Simulation:
         self._devices = [Device(host, index) for index in range(count)]
         self._open = False
         self._entries: list[contextlib.ExitStack] = []
-        self._final_trace: Trace | None = None
+        self._keeper = Keeper(host, count, self.seed, path)
 
     @property
     def now_ns(self) -> int:
@@ -118,28 +116,7 @@ class Simulation:
     @property
     def trace(self) -> Trace:
         """All that has finished so far."""
-        host = self._host
-        if not host.recorder.on:
-            raise TraceError("there is no trace: the simulation was made with trace=False")
-        if host.finished and host.recorder.spool and not self._final_trace:
-            self._final_trace = Trace.load(host.recorder.spool.path)
-        return self._final_trace or host.recorder.snapshot(
-            self._header(), host.sites.table, self._reports()
-        )
-
-    def _header(self) -> Header:
-        host = self._host
-        header = Header(msgspec.to_builtins(host.chip), len(self._devices), self.seed)
-        for worker in (each for each in host.workers if each.pending and host.finished):
-            what, site = worker.describe()
-            at = host.sites.table[site].brief
-            header.notes.append(
-                f"When the run ended, {worker.name!r} was stuck at {at}: it {what}."
-            )
-        return header
-
-    def _reports(self) -> list[Report]:
-        return [Report(f.kind, f.severity, f.sites, f.fix, str(f)) for f in self.findings]
+        return self._keeper.trace()
 
     @property
     def findings(self) -> list[Finding]:
@@ -233,7 +210,7 @@ class Simulation:
             raise NpuError("this simulation has finished; make a new Simulation to run again")
         if offer := launcher.get():
             offer.opened.append(self)
-        self._stream_trace(offer)
+        self._keeper.open(offer)
         self._open, interrupted = True, False
         host.open()
         try:
@@ -251,34 +228,19 @@ class Simulation:
             advice.data_buffer_leaks(host)
         finally:
             self._open, host.finished, host.refusal = False, True, "its simulation has finished"
-            self._keep_trace(interrupted)
-            host.heap.close()
-            with host.lock:
-                for worker in list(host.workers):
-                    worker.close()
-            host.threads.close()
-            host.closing.close()
+            try:
+                self._keeper.close(interrupted)
+            finally:  # even after Ctrl-C, or the process would keep the run
+                host.heap.close()
+                with host.lock:
+                    for worker in list(host.workers):
+                        worker.close()
+                host.threads.close()
+                host.closing.close()
         if failing := self._raises():
             raise self._with_victim(CheckError(failing))
         if (spool := host.recorder.spool) and spool.failure:
             raise spool.failure
-
-    def _stream_trace(self, offer: Launcher | None) -> None:
-        host = self._host
-        if path := self._path:
-            host.recorder.stream(lambda: path, self._header(), host.sites.table)
-            host.recorder.spill()  # so that a bad path stops the run before it starts
-        elif offer and offer.next_path and host.recorder.on:
-            host.recorder.stream(offer.next_path, self._header(), host.sites.table)
-
-    def _keep_trace(self, interrupted: bool) -> None:
-        recorder = self._host.recorder
-        if recorder.spool:
-            spool = recorder.spill(self._reports(), self._header().notes)
-            if not interrupted:
-                spool.finish()
-        elif recorder.on:
-            self._final_trace = self.trace
 
     def _settle(self) -> None:
         """Let the devices finish, and raise a failure that no wait has seen."""

@@ -70,8 +70,8 @@ class Sites:
             if is_library(frame):
                 self._numbers[key] = UNKNOWN
             else:
-                self._numbers[key] = len(self.table)
-                self.table.append(_describe(frame))
+                self.table.append(_describe(frame))  # first, as reading the file may be interrupted
+                self._numbers[key] = len(self.table) - 1
         return self._numbers[key]
 
 

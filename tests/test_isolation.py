@@ -129,9 +129,9 @@ def in_parallel(*calls):
         return [future.result() for future in [pool.submit(call) for call in calls]]
 
 
-def resources():
+def resources(older):
     """What the process holds, once the workers of closed executors have gone."""
-    for thread in threading.enumerate():
+    for thread in set(threading.enumerate()) - older:
         if thread.name.startswith("ThreadPoolExecutor"):
             thread.join(PATIENCE_S)
     files = len(os.listdir("/dev/fd"))  # first, or the collector would close what was left open
@@ -148,12 +148,13 @@ def test_a_thousand_simulations_leak_nothing():
                 with pytest.raises(error) if error else contextlib.nullcontext():
                     npu.run(program, ending, seed=seed)
 
+    older = set(threading.enumerate())
     run(light, 5)
     run(busy, 2)
-    threads, files, objects, blocks = resources()
+    threads, files, objects, blocks = resources(older)
     run(light, 122)
     run(busy, 3)
-    threads_now, files_now, objects_now, blocks_now = resources()
+    threads_now, files_now, objects_now, blocks_now = resources(older)
     assert threads_now <= threads
     assert files_now <= files
     assert objects_now - objects < 100  # under one for each run with any one ending
@@ -173,6 +174,24 @@ def test_a_failed_run_leaves_nothing_for_the_next(ending):
         assert outcome(busy, success) == fresh
         assert outcome(busy, on_the_loop, in_a_worker) == failed
     assert hooks() == before
+
+
+def test_an_interrupt_while_the_trace_is_gathered_still_ends_the_run(monkeypatch):
+    callbacks = list(gc.callbacks)
+    monkeypatch.setattr(npu.Simulation, "trace", property(interrupt))
+    with pytest.raises(KeyboardInterrupt):
+        npu.run(light, success)
+    assert gc.callbacks == callbacks
+
+
+def test_an_interrupt_while_a_line_is_looked_up_does_not_misplace_it(monkeypatch):
+    with npu.Simulation() as sim:
+        monkeypatch.setattr("linecache.getline", interrupt)
+        for _ in range(2):
+            with contextlib.suppress(KeyboardInterrupt):
+                npu.host_work(5)
+            monkeypatch.undo()
+    assert [sim.trace.sites[span.site].text for span in sim.trace.spans] == ["npu.host_work(5)"]
 
 
 @pytest.mark.parametrize(

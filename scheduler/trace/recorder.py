@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from ...device.cores import Stage
+from ...device.errors import TraceError
 from .file import SPANS_IN_BLOCK, Spool, read
 from .model import Block, Header, Lane, MemoryChange, Report, Site, Span
 from .trace import Trace
@@ -41,10 +42,14 @@ class Recorder:
         spool = self.spool = self.spool or Spool(self._paths(), self._header)
         sites = self._sites[self._spilt_sites :]
         block = Block(self._lanes, sites, self.spans, self.memory, findings or [], notes or [])
-        self._spilt_lanes += len(self._lanes)
-        self._spilt_sites += len(sites)
-        self._lanes, self.spans, self.memory, self.room = [], [], [], SPANS_IN_BLOCK
-        spool.add(block)
+        try:
+            self._spilt_lanes += len(self._lanes)
+            self._spilt_sites += len(sites)
+            self._lanes, self.spans, self.memory, self.room = [], [], [], SPANS_IN_BLOCK
+            spool.add(block)
+        except KeyboardInterrupt:  # a block after a missing one would spoil the whole file
+            spool.failure = TraceError(f"cannot write {spool.path}: it was interrupted")
+            raise
         return spool
 
     def keep_flat(self) -> None:

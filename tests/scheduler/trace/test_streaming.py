@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import itertools
 import random
 import signal
 import struct
@@ -12,7 +13,7 @@ import msgspec
 import pytest
 
 import npuloop as npu
-from npuloop.scheduler.trace import recorder
+from npuloop.scheduler.trace import file, recorder
 
 
 @pytest.fixture(autouse=True)
@@ -106,6 +107,23 @@ def test_a_run_that_is_cut_short_leaves_a_trace(cli, tmp_path, end, status):
     assert trace.cut_short
     assert len(trace.select(name="work")) > 4000
     assert "cut short" in cli("summary", "run.npt")[1]
+
+
+def test_an_interrupt_in_the_middle_of_a_block_spares_the_others(simulate, tmp_path, monkeypatch):
+    frame, count = file._frame, itertools.count()
+
+    def interrupted(content):
+        if next(count) == 3:
+            raise KeyboardInterrupt
+        return frame(content)
+
+    whole = simulate(busy).trace._body.spans
+    monkeypatch.setattr(file, "_frame", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        simulate(busy, trace=tmp_path / "run.npt")
+    trace = npu.Trace.load(tmp_path / "run.npt")
+    assert trace.cut_short
+    assert trace._body.spans == whole[: len(trace.spans)] != []
 
 
 def test_a_trace_that_is_cut_anywhere_opens_and_can_be_studied(simulate, tmp_path):
