@@ -1,8 +1,11 @@
 """Python's cycle collector, which all the simulations in a process share."""
 
+import contextlib
 import gc
+import sys
 import threading
 import time
+from collections.abc import Iterator
 from typing import Any
 
 # Bounded, since a finalizer in the other thread may need a lock that ours holds.
@@ -41,6 +44,20 @@ class _Collector:
             if me not in self._asking or self.runs_here() or not self._watchers:
                 return
             time.sleep(_RETRY_S)
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """For reading another thread's frames. Python 3.11 may collect in the middle of that, and
+        so let the thread run on, after which it reads freed memory."""
+        with self._lock:
+            pauses = sys.version_info < (3, 12) and gc.isenabled()
+            try:
+                if pauses:
+                    gc.disable()
+                yield
+            finally:
+                if pauses:
+                    gc.enable()
 
     def _on_collection(self, phase: str, info: dict[str, Any]) -> None:
         me = threading.get_ident()

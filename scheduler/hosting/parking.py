@@ -10,7 +10,10 @@ import threading
 from concurrent.futures import Executor
 from types import FrameType
 
+from ..collector import collector
 
+
+@collector.paused()
 def is_parked(thread: threading.Thread, timed: bool = True) -> bool:
     """Whether it waits for another thread: on a queue, an event, a future or a join.
 

@@ -16,6 +16,7 @@ from concurrent.futures import Executor
 from typing import TYPE_CHECKING
 
 from ...device.errors import DeadlockError, NpuError
+from ..collector import collector
 from ..deadlock import deadlock
 from ..sites import is_library
 from ..task import Task
@@ -273,6 +274,7 @@ class Threads:
         free = (self._newer() | self._neighbours() | self._members.keys()) - held
         return any(waited < _GRACE_S or not is_parked(thread, timed=False) for thread in free)
 
+    @collector.paused()
     def _stuck(self, error: DeadlockError) -> DeadlockError:
         frames, me = sys._current_frames(), threading.current_thread()
         names = {thread: thread.name for thread in sorted(self._newer(), key=lambda t: t.name)}
