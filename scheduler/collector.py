@@ -47,8 +47,8 @@ class _Collector:
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """For reading another thread's frames. Python 3.11 may collect in the middle of that, and
-        so let the thread run on, after which it reads freed memory."""
+        """For parsing, and for reading another thread's frames. Python 3.11 may collect in the
+        middle of either, and so run other code that corrupts them."""
         with self._lock:
             pauses = sys.version_info < (3, 12) and gc.isenabled()
             try:

@@ -15,6 +15,8 @@ class Keeper:
     def __init__(self, host: Host, devices: int, seed: int, path: Path | None) -> None:
         self._host, self._recorder, self._path = host, host.recorder, path
         self._devices, self._seed = devices, seed
+        self.is_own = bool(path) or not host.recorder.on
+        """Whether the program chose its place, so that `npuloop run -o` has no say."""
         self._final: Trace | None = None
 
     def open(self, offer: Launcher | None) -> None:
@@ -38,7 +40,7 @@ class Keeper:
         if not recorder.on:
             raise TraceError("there is no trace: the simulation was made with trace=False")
         if host.finished and recorder.spool and not self._final:
-            self._final = Trace.load(recorder.spool.path)
+            self._final = Trace(*recorder.spool.read())
         return self._final or recorder.snapshot(self._header(), host.sites.table, self._reports())
 
     def _header(self) -> Header:

@@ -78,7 +78,7 @@ class Simulation:
         with `engine_options`."""
         count = whole_number(devices, "devices", 1, _MOST_DEVICES)
         self.seed = whole_number(seed, "seed", 0, 2**63 - 1)
-        path = Path(trace) if isinstance(trace, str | os.PathLike) else None
+        path = Path(trace).absolute() if isinstance(trace, str | os.PathLike) else None
         for name, flag in {
             "values": values,
             "pipes": pipes,

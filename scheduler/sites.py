@@ -10,6 +10,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from .collector import collector
 from .trace.model import Site
 
 _LIBRARIES = frozenset(
@@ -87,6 +88,7 @@ def _describe(frame: FrameType) -> Site:
     return Site(code.co_filename, line, text.strip(), _assigned(text.encode()[: column or 0]))
 
 
+@collector.paused()
 def _assigned(before: bytes) -> str:
     """The variable that takes the value of a call, from the part of its line before it."""
     if not (statement := _ASSIGNMENT.fullmatch(before.decode(errors="replace"))):

@@ -68,7 +68,7 @@ def _run_script(
         try:
             with provided:
                 _run_as_main(path)
-        except (Exception, SystemExit, asyncio.CancelledError) as raised:
+        except (Exception, SystemExit, KeyboardInterrupt, asyncio.CancelledError) as raised:
             error = raised
     return Outcome(offer.opened, error)
 
@@ -83,6 +83,8 @@ def attempt(
     """One run of an exploration, with the program's own output set aside."""
     with contextlib.redirect_stdout(io.StringIO()):
         outcome = run_script(path, arguments, defaults | {"seed": seed, "cancel_at": cancel_at})
+    if isinstance(outcome.error, KeyboardInterrupt):
+        raise outcome.error
     return verdict(outcome.simulations, outcome.error)
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import multiprocessing
+import os
 import shlex
 import sys
 from concurrent.futures import ProcessPoolExecutor
@@ -11,6 +12,7 @@ from typing import Any
 
 from ..scheduler.check.findings import report
 from ..scheduler.explore import Failure, sweep, verdict
+from ..scheduler.simulation import Simulation
 from .runner import attempt, describe, run_script
 from .terminal import console
 from .timeline import Timeline
@@ -25,9 +27,12 @@ def once(
 ) -> bool:
     outcome = run_script(program, arguments, defaults, output)
     sys.stdout.flush()
-    error, _ = verdict(outcome.simulations, outcome.error)
     traced = [each for each in outcome.simulations if each._host.recorder.on]
     used = [each for each in traced if each._host.call_id] or traced[:1]
+    if isinstance(outcome.error, KeyboardInterrupt):
+        _name_files(used, None, outcome.error)
+        raise outcome.error
+    error, _ = verdict(outcome.simulations, outcome.error)
     if not error:
         for each in used:
             spool = each._host.recorder.spool
@@ -38,14 +43,20 @@ def once(
     advice = [f for each in outcome.simulations for f in each.findings if f not in each._failing()]
     for text in filter(None, (report(advice), error and describe(error))):
         print(text, file=sys.stderr)
-    for each in used:
+    _name_files(used, output, error)
+    if output and outcome.simulations and all(each._keeper.is_own for each in outcome.simulations):
+        print(f"{output} was not written: the program sets `trace` itself", file=sys.stderr)
+    return error is not None
+
+
+def _name_files(simulations: list[Simulation], output: Path | None, shown: object) -> None:
+    for each in simulations:
         if spool := each._host.recorder.spool:
-            if spool.failure and spool.failure is not error:
+            if spool.failure and spool.failure is not shown:
                 print(spool.failure, file=sys.stderr)
-            announce((output or spool.path).with_name(spool.path.name))
+            announce(Path(os.path.relpath(spool.path)))
         elif output:
             save(each.trace, output)
-    return error is not None
 
 
 def explore(

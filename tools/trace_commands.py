@@ -111,8 +111,12 @@ def diff(
     """Show what got slower or faster, and why."""
     if fail_above is not None and not -100 <= fail_above < float("inf"):
         raise ArgumentError(f"--fail-above: expected a percentage, found {fail_above}")
-    found = Trace.load(before).diff(Trace.load(after))
+    first, second = Trace.load(before), Trace.load(after)
+    found = first.diff(second)
     print_json(found) if json else console().print(reports.diff_report(found))
+    if fail_above is not None and (first.cut_short or second.cut_short):
+        print("A trace that was cut short cannot pass.", file=sys.stderr)
+        raise typer.Exit(1)
     if fail_above is not None and (found.percent is None or found.percent > fail_above):
         print(f"It is slower by more than {fail_above:g}%.", file=sys.stderr)
         raise typer.Exit(1)

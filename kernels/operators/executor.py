@@ -47,7 +47,7 @@ class Call(NamedTuple):
         with np.errstate(all="ignore"):
             arguments = swapped(Spec, problem.arguments, lambda _: next(arrays))
             results = problem.operator._values(problem, arguments)
-            results = results if isinstance(results, tuple) else (results,)
+            results = tuple(map(_detached, results)) if isinstance(results, tuple) else (results,)
             for out, result in zip(self.outputs, results, strict=True):
                 if problem.operator.built_in:
                     out.take(result)
@@ -57,6 +57,11 @@ class Call(NamedTuple):
                     raise ValueError(
                         f"expected it to return shape {out.layout.shape}, found {found}"
                     )
+
+
+def _detached(result: Any) -> Any:
+    """It may be a view of an input, which writing an earlier output could change."""
+    return result.copy() if isinstance(result, np.ndarray) and not result.flags.owndata else result
 
 
 def _read_only(view: View) -> Array:

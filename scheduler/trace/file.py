@@ -43,26 +43,46 @@ class Spool:
     """A trace that is written while its run goes on, beside any older one until it is whole."""
 
     def __init__(self, path: Path, header: Header) -> None:
-        self._target = path
+        self._target = path = path.resolve()
         self.path = path.with_name(f"{path.name}.part") if path.is_file() else path
         self.failure: TraceError | None = None
         """A write that fails ends the file there, and leaves the run to go on."""
         with self._noting_failure():
             self.path.write_bytes(_opening(header))
+            self._left_as = self._state()
         if self.failure:
             raise self.failure
-        self.path, self._target = self.path.absolute(), path.absolute()  # the program may move
 
     def add(self, block: Block | None) -> None:
-        if not self.failure:
-            with self._noting_failure(), self.path.open("ab") as file:
-                file.write(_frame(block))
+        with self._noting_failure():
+            if not self.failure:
+                self._expect_untouched()
+                with self.path.open("ab") as file:
+                    file.write(_frame(block))
+                self._left_as = self._state()
 
     def finish(self) -> None:
         self.add(None)
         if not self.failure:
             with self._noting_failure():
                 self.path = self.path.replace(self._target)
+
+    def read(self) -> tuple[Header, Block]:
+        if self.failure:
+            raise self.failure
+        try:
+            self._expect_untouched()
+        except OSError as error:
+            raise TraceError(f"cannot read {self.path}: {error.strerror}") from None
+        return read(self.path)
+
+    def _state(self) -> tuple[int, int, int]:
+        status = self.path.stat()
+        return status.st_ino, status.st_size, status.st_mtime_ns
+
+    def _expect_untouched(self) -> None:
+        if self._state() != self._left_as:
+            raise OSError(0, "something else has written it since this run did")
 
     @contextlib.contextmanager
     def _noting_failure(self) -> Iterator[None]:

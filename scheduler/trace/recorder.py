@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from ...device.cores import Stage
 from ...device.errors import TraceError
-from .file import SPANS_IN_BLOCK, Spool, read
+from .file import SPANS_IN_BLOCK, Spool
 from .model import Block, Header, Lane, MemoryChange, Report, Site, Span
 from .trace import Trace
 
@@ -90,7 +90,7 @@ class Recorder:
 
     def snapshot(self, header: Header, sites: list[Site], findings: list[Report]) -> Trace:
         if self.spool:
-            _, body = read(self.spill().path)
+            _, body = self.spill().read()
             return Trace(header, replace(body, findings=findings))
         memory = sorted(self.memory, key=attrgetter("ns"))
         return Trace(

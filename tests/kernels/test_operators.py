@@ -369,3 +369,14 @@ def test_a_result_lands_rightly_in_a_view_of_fresh_memory(dev, view):
     ops.add(dev.tensor(values), 1, out=out)
     dev.synchronize()
     np.testing.assert_array_equal(out.numpy(), values + 1)
+
+
+def test_results_that_are_inputs_can_swap_places(dev):
+    @operator(lambda problem: (problem["x"], problem["y"]))
+    def swap(x, y):
+        return y, x
+
+    x, y = dev.tensor(np.float32([1])), dev.tensor(np.float32([2]))
+    swap(x, y, out=(x, y))
+    dev.synchronize()
+    assert (x.numpy().item(), y.numpy().item()) == (2, 1)

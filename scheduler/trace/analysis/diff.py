@@ -110,6 +110,9 @@ def _why(before: list[Span], after: list[Span]) -> str:
 
 
 def _notes(before: Trace, after: Trace) -> Iterator[str]:
+    for which, trace in (("first", before), ("second", after)):
+        if trace.cut_short:
+            yield f"The {which} trace was cut short, so its later work is missing."
     if before.times != after.times:
         yield f"The first trace's times are {before.times}, and the second's are {after.times}."
     if (names := [trace.chip.get("name") for trace in (before, after)])[0] != names[1]:

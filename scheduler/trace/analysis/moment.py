@@ -32,10 +32,11 @@ class Moment(Struct, frozen=True):
     """By device."""
     tensors: dict[str, int]
     """The bytes in use under each name, the most first."""
+    notes: list[str]
 
 
 def moment(causes: Causes, ns: int) -> Moment:
-    trace, now = causes.trace, Moment(ns, [], [], [], {}, {})
+    trace, now = causes.trace, Moment(ns, [], [], [], {}, {}, causes.trace.notes)
     for span in trace.spans:
         if not _begins(span) <= ns < span.end_ns or span.kind in ("range", "pipe"):
             continue

@@ -68,6 +68,27 @@ def test_an_older_file_stays_until_the_new_one_is_whole(tmp_path, monkeypatch):
     assert npu.Trace.load(path).duration_ns == 5000
 
 
+def test_a_file_that_something_else_wrote_is_neither_added_to_nor_read(tmp_path):
+    def save_midway():
+        with npu.Simulation(trace=path) as sim:
+            npu.host_work(5)
+            sim.trace.save(path)
+
+    path = tmp_path / "run.npt"
+    with pytest.raises(npu.TraceError, match="something else has written it"):
+        save_midway()
+    assert npu.Trace.load(path).duration_ns == 5000
+    first, second = (npu.Simulation(trace=path) for _ in range(2))
+    first.run(asyncio.sleep, 1), second.run(asyncio.sleep, 2)
+    with pytest.raises(npu.TraceError, match="something else has written it"):
+        first.trace.summary()
+
+
+def test_run_says_when_the_program_overrules_its_output(cli, tmp_path):
+    (tmp_path / "program.py").write_text("import npuloop\nwith npuloop.Simulation(trace=False): 0")
+    assert "run.npt was not written" in cli("run", "program.py", "-o", "run.npt")[2]
+
+
 def test_a_bad_path_stops_the_run_before_it_starts(tmp_path):
     with pytest.raises(npu.TraceError, match=r"cannot write .*absent"):
         npu.Simulation(trace=tmp_path / "absent" / "run.npt").run(pytest.fail)
@@ -106,7 +127,11 @@ def test_a_run_that_is_cut_short_leaves_a_trace(cli, tmp_path, end, status):
     trace = npu.Trace.load(tmp_path / "run.npt")
     assert trace.cut_short
     assert len(trace.select(name="work")) > 4000
+    assert ("replay run.npt" in run.stderr) == (status > 0)
     assert "cut short" in cli("summary", "run.npt")[1]
+    assert "cut short" in cli("replay", "run.npt", "--at", "1ms", "--json")[1]
+    gate, report, _ = cli("diff", "run.npt", "run.npt", "--fail-above", 5)
+    assert (gate, "cut short" in report) == (1, True)
 
 
 def test_an_interrupt_in_the_middle_of_a_block_spares_the_others(simulate, tmp_path, monkeypatch):
@@ -117,10 +142,14 @@ def test_an_interrupt_in_the_middle_of_a_block_spares_the_others(simulate, tmp_p
             raise KeyboardInterrupt
         return frame(content)
 
-    whole = simulate(busy).trace._body.spans
+    def program(dev):
+        for _ in range(50):
+            dev.stream().task("work", 1)
+
+    whole = simulate(program).trace._body.spans
     monkeypatch.setattr(file, "_frame", interrupted)
     with pytest.raises(KeyboardInterrupt):
-        simulate(busy, trace=tmp_path / "run.npt")
+        simulate(program, trace=tmp_path / "run.npt")
     trace = npu.Trace.load(tmp_path / "run.npt")
     assert trace.cut_short
     assert trace._body.spans == whole[: len(trace.spans)] != []
