@@ -7,7 +7,7 @@ import numpy as np
 from msgspec import Struct
 
 from .dtypes import Array, DataType, Format, packed_bytes, poison
-from .footprint import Footprint, pattern
+from .footprint import Footprint, merge, pattern
 from .layout import Layout, Shape
 from .storage import Storage
 
@@ -17,8 +17,8 @@ class Buffer:
 
     __slots__ = (
         "__weakref__", "address", "block", "device", "dropped_at", "dtype", "format", "freed",
-        "held", "history", "in_graph", "made_by", "may_leak", "name", "nbytes", "reserved", "site",
-        "storage", "stored_bytes", "tenant", "used_ns", "users", "whole",
+        "held", "history", "in_graph", "made_by", "may_leak", "name", "nbytes", "owner", "reserved",
+        "site", "storage", "stored_bytes", "tenant", "used_ns", "users", "whole",
     )  # fmt: skip
 
     def __init__(self, name: str, device: int | None, shape: Shape, dtype: DataType) -> None:
@@ -47,7 +47,8 @@ class Buffer:
         self.tenant: Buffer | None = None
         """If it is such a block, what lives there now."""
         self.history: Any = None
-        """The checker's notes."""
+        self.owner: Any = None
+        """Both are the checker's notes."""
 
     def bytes(self, start: int, count: int) -> "View":
         return View(self, DataType.UINT8, Layout.dense((count,), start))
@@ -115,9 +116,9 @@ class Indexed(View, frozen=True, gc=False):
     @staticmethod
     def parts(view: View, axis: int, indices: Array) -> list[View]:
         size = view.layout.shape[axis]
-        named = np.unique(indices[(indices >= -size) & (indices < size)] % max(size, 1))
-        runs = np.split(named, np.flatnonzero(np.diff(named) > 1) + 1) if named.size else []
-        keys = ((slice(None),) * axis + (slice(run[0], run[-1] + 1),) for run in runs)
+        named = indices[(indices >= -size) & (indices < size)].astype(np.int64) % max(size, 1)
+        starts, stops = merge([(named, named + 1)]) if named.size > 1 else (named, named + 1)
+        keys = ((slice(None),) * axis + (run,) for run in map(slice, starts, stops))
         return [View(view.buffer, view.dtype, view.layout.index(key)) for key in keys]
 
 

@@ -8,7 +8,8 @@ from msgspec.structs import replace
 from ...device.footprint import Footprint, common
 from ...device.memory import Atomic, Buffer, View
 from ...scheduler.check.coverage import Coverage
-from ...scheduler.check.history import Access, History, Index
+from ...scheduler.check.history import History
+from ...scheduler.check.index import Access, Index
 from ...scheduler.check.order import Actor
 from ...scheduler.check.wording import region
 from .pipes import Instruction, Pipe

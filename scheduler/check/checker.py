@@ -14,7 +14,8 @@ from ...device.footprint import Footprint, Runs
 from ...device.memory import Atomic, Buffer, Indexed, View
 from ..task import Task
 from .findings import Findings, Kinds, allowed
-from .history import Access, History, history_of
+from .history import History, Owner, history_of
+from .index import Access
 from .order import HOST, Actor, Known, merged
 from .snapshots import Snapshots
 from .waits import Waits
@@ -71,23 +72,37 @@ class Checker:
         for earlier in follows:
             actor.follow(earlier.known, earlier.actor.slot, earlier.id)
         actor.latest, task.known = task.id, actor.known
-        for view in task.reads:
-            if type(view) is View:
-                self._check(view.buffer, _access(task, view, False), task.known)
-            else:
-                self._check_parts(task, view, False)
-            if view.buffer in self._snapshots.open:
-                self._snapshots.ran(view.buffer, task.id)
-        for view in task.writes:
-            if type(view) is View:
-                self._check(view.buffer, _access(task, view, True), task.known)
-            else:
-                self._check_parts(task, view, True)
+        if task.reads:
+            self._touched(task, task.reads, False)
+        if task.writes:
+            self._touched(task, task.writes, True)
         if task.cost.ns:
             self.waits.last_work[actor.slot] = task
         if task.kind == "callback":  # it runs on the host, and may tell any task there
             self._callbacks -= 1
             self._learn([task])
+
+    def _touched(self, task: Task, views: tuple[View, ...], writes: bool) -> None:
+        actor = task.actor
+        for view in views:
+            buffer, plain = view.buffer, type(view) is View
+            owner = buffer.owner
+            if writes and view.layout is buffer.whole and not (owner or buffer.history):
+                owner = buffer.owner = None if buffer.device is None else Owner(actor)
+            if owner and owner.actor is actor and plain:
+                use = view.layout, view.dtype, writes, task.site, task.allowed
+                owner.uses[use] = task.id, task.name, task.end_ns
+                if len(owner.uses) > owner.prune_at:
+                    owner.prune(self._known_to_all())
+            elif plain:
+                self._check(buffer, access := _access(task, view, writes), task.known)
+                if buffer.history.last_actor is actor:
+                    _claim(buffer, access, task.known)
+                buffer.history.last_actor = actor
+            else:
+                self._check_parts(task, view, writes)
+            if buffer.device is None and not writes and buffer in self._snapshots.open:
+                self._snapshots.ran(buffer, task.id)
 
     def _check_parts(self, task: Task, view: View, writes: bool) -> None:
         for part in view.slices(self._host.values) if type(view) is Indexed else (view,):
@@ -163,7 +178,9 @@ class Checker:
             self.waits.conclude(actor)
 
     def _check(self, buffer: Buffer, access: Access, known: Known, keep: bool = True) -> None:
-        history, footprint = buffer.history or history_of(buffer), access.footprint
+        history, footprint = buffer.history, access.footprint
+        if buffer.owner or not history:
+            history = history_of(buffer)
         if not footprint.run:
             return
         if history.freed_by and not (buffer.block and access.id < history.freed_by.id):
@@ -188,7 +205,7 @@ class Checker:
                 self.findings.withdraw(rival.unwritten)  # the read was merely early
         if keep:
             index.add(access)
-            if index.size > history.prune_at:
+            if history.reads.size + history.writes.size > history.prune_at:
                 history.prune(self._known_to_all())
 
     def _known_to_all(self) -> Known:
@@ -206,6 +223,14 @@ def _access(task: Task, view: View, writes: bool) -> Access:
         view.footprint(), writes, task.actor, task.id, task.name, task.site, task.end_ns,
         task.allowed,
     )  # fmt: skip
+
+
+def _claim(buffer: Buffer, access: Access, known: Known) -> None:
+    """The host shares pinned memory, and the tenants of a pool's block share their accesses."""
+    history: History = buffer.history
+    private = buffer.device is not None and not (buffer.block or history.freed_by)
+    if private and history.written.whole and history.all_before(access, known):
+        buffer.owner = Owner(access.actor)
 
 
 def _unwritten(buffer: Buffer, missing: Runs) -> bool:

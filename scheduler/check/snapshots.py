@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from ...device.footprint import Footprint
 from ...device.memory import Buffer, View
-from .history import Access
+from .index import Access
 from .order import Known
 from .wording import Reporter
 

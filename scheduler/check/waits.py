@@ -15,7 +15,8 @@ from ...device.units import show_time
 from ..task import Task
 from ..trace.model import Site
 from .findings import Findings, Kinds
-from .history import Access, history_of
+from .history import history_of
+from .index import Access
 from .order import Actor, Known
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ from ...device.footprint import Runs, common
 from ...device.memory import Buffer
 from ..trace.model import Site
 from .findings import Finding, Findings, Party
-from .history import Access
+from .index import Access
 from .order import Actor
 
 _ATOMICS = ("atomic add", "atomic max", "atomic min")

@@ -1,0 +1,184 @@
+"""Accesses to one allocation, and finding those that another overlaps."""
+
+from collections import deque
+from collections.abc import Iterable
+from itertools import islice
+from typing import TypeVar
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ...device.footprint import Footprint
+from .findings import Finding, Kinds
+from .order import HOST, Actor, Known
+
+_Cell = TypeVar("_Cell")
+_RECENT = 64
+
+
+class Access(Struct, gc=False):
+    footprint: Footprint
+    writes: bool
+    actor: Actor
+    id: int
+    name: str
+    site: int
+    ns: int
+    allowed: Kinds
+    unwritten: Finding | None = None
+    """The report that this read came before any write, which a race may yet explain."""
+
+
+_Grid = dict[int, tuple[Access, ...]]
+
+
+class Index:
+    """Accesses, found by the bytes that they touch, at a cost that does not grow with their number.
+
+    Each is filed in a grid whose cells are just larger than it is. A strided one is filed again by
+    where it falls within its period, so that the columns of a matrix land in different cells.
+    """
+
+    __slots__ = (
+        "_added", "_grids", "_latest", "_recent", "_searches", "_tile", "_tile_bits", "_tiles",
+        "size",
+    )  # fmt: skip
+
+    def __init__(self) -> None:
+        self._grids: dict[tuple[int, int, int], _Grid] = {}
+        self._latest: Known = {}
+        self.size = 0
+        # While all are aligned tiles of one size, as whole tensors and rows are, one cell answers.
+        self._tile = self._tile_bits = 0
+        self._tiles: _Grid = {}
+        self._searches: dict[object, tuple[Footprint, int]] = {}
+        self._added = 0
+
+    def add(self, access: Access) -> None:
+        footprint, actor = access.footprint, access.actor
+        start, run = footprint.start, footprint.run
+        if run == self._tile and not (start % run or footprint.period):
+            grid, number = self._tiles, start >> self._tile_bits
+        else:
+            grid, number = self._file(footprint)
+        self._latest[actor.slot] = access.id
+        if self._searches:
+            self._recent.append(access)
+            self._added += 1
+        if (cell := grid.get(number)) is None:
+            grid[number] = (access,)
+            self.size += 1
+            return
+        # An access stands in for an earlier one that it covers, from the same actor and line:
+        # whatever races with that races with this.
+        for earlier in cell:
+            if (
+                earlier.site == access.site
+                and earlier.actor.slot == actor.slot
+                and earlier.allowed == access.allowed
+            ):
+                other = earlier.footprint
+                if other.start == start and other.run <= run and other.repeats == footprint.repeats:
+                    rest = [each for each in cell if each is not earlier] if cell[1:] else ()
+                    grid[number] = (*rest, access)
+                    return
+        grid[number] = (*cell, access)
+        self.size += 1
+
+    def _file(self, footprint: Footprint) -> tuple[_Grid, int]:
+        start, period, run = footprint.start, footprint.period, footprint.run
+        extent_bits, run_bits = (footprint.stop - start - 1).bit_length(), (run - 1).bit_length()
+        grid = self._grids.setdefault((period, extent_bits, run_bits), {})
+        self._tile = 0 if self.size or period or start % run else run
+        self._tiles, self._tile_bits = grid, extent_bits
+        number = start >> extent_bits
+        return grid, number * period + (start % period >> run_bits) if period else number
+
+    def overlapping(self, footprint: Footprint) -> list[Access]:
+        start, stop, found = footprint.start, footprint.stop, []
+        for (period, extent_bits, run_bits), grid in self._grids.items():
+            numbers = range(
+                start - (1 << extent_bits) + 1 >> extent_bits, (stop - 1 >> extent_bits) + 1
+            )
+            if period:
+                cells = _folded(grid, numbers, footprint, period, run_bits)
+            else:
+                cells = map(grid.get, numbers) if len(numbers) < len(grid) else grid.values()
+            for cell in cells:
+                found += [access for access in cell or () if footprint.overlaps(access.footprint)]
+        return found
+
+    def unordered(self, access: Access, known: Known) -> list[Access]:
+        """The overlapping accesses that are not known to come before `access`."""
+        footprint = access.footprint
+        start = footprint.start
+        if footprint.run == self._tile and not (start % self._tile or footprint.period):
+            found = []
+            for other in self._tiles.get(start >> self._tile_bits, ()):
+                rival = other.actor is not access.actor and other.footprint.start == start
+                if rival and not _before(other.actor.slot, other.id, access, known):
+                    found.append(other)
+            return found
+        if self.all_before(access, known):
+            return []
+        unseen = self._unseen(access)
+        return [each for each in unseen if not _before(each.actor.slot, each.id, access, known)]
+
+    def all_before(self, access: Access, known: Known) -> bool:
+        for slot, id in self._latest.items():  # noqa: SIM110 (a generator would be slower)
+            if not _before(slot, id, access, known):
+                return False
+        return True
+
+    def _unseen(self, access: Access) -> list[Access]:
+        """What overlaps `access`, less what the same actor and line have been judged against.
+
+        Otherwise a loop that reads all that has been written so far would take quadratic time.
+        """
+        footprint, key = access.footprint, (access.actor.slot, access.site, access.allowed)
+        if self.size <= _RECENT:
+            return self.overlapping(footprint)
+        seen, added = self._searches.get(key, (None, 0))
+        if not self._searches:
+            self._recent: deque[Access] = deque(maxlen=_RECENT)
+        self._searches[key] = footprint, self._added
+        if seen is None or (new := self._added - added) > _RECENT:
+            return self.overlapping(footprint)
+        found = [a for a in islice(reversed(self._recent), new) if footprint.overlaps(a.footprint)]
+        if seen.start != footprint.start or seen.repeats != footprint.repeats:
+            return self.overlapping(footprint)
+        if (more := footprint.run - seen.run) <= 0:
+            return found
+        return found + self.overlapping(replace(footprint, start=seen.start + seen.run, run=more))
+
+    def prune(self, known: Known) -> None:
+        if not self._latest.keys() & known.keys():
+            return
+        accesses = [a for grid in self._grids.values() for c in grid.values() for a in c]
+        Index.__init__(self)
+        for access in sorted(accesses, key=lambda access: access.id):
+            if access.id > known.get(access.actor.slot, 0):
+                self.add(access)
+
+
+def _before(slot: int, id: int, access: Access, known: Known) -> bool:
+    if slot == access.actor.slot or (slot == HOST and id < access.id):
+        return True
+    return id <= known.get(slot, 0)
+
+
+def _folded(
+    grid: dict[int, _Cell], numbers: range, footprint: Footprint, period: int, run_bits: int
+) -> Iterable[_Cell | None]:
+    """The cells among `numbers` that could hold something at `footprint`'s place in the period."""
+    reach = footprint.run + sum(
+        stride * (count - 1) for stride, count in footprint.repeats if stride % period
+    )
+    first = (footprint.start - (1 << run_bits) + 1) % period
+    last = first + min(reach + (1 << run_bits) - 2, period - 1)
+    places = [range(first >> run_bits, (min(last, period - 1) >> run_bits) + 1)]
+    places += [range((last - period >> run_bits) + 1)] * (last >= period)
+    if len(numbers) * sum(map(len, places)) >= len(grid):
+        return grid.values()
+    each = {place for stretch in places for place in stretch}
+    return [grid.get(number * period + place) for number in numbers for place in sorted(each)]
