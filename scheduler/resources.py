@@ -30,6 +30,15 @@ class Units:
         self.released_by = 0
         """The id of the task that last gave units back."""
 
+    def take(self, count: int) -> list[int] | None:
+        """At once, if no other task can ask for them in this instant."""
+        free = self._free
+        if self._waiting or count > len(free) or self._clock.next_ns == self._clock.now:
+            return None
+        taken = free[:count]
+        del free[:count]
+        return taken
+
     def acquire(self, task: Task, priority: int, count: int) -> Steps[list[int]]:
         granted: list[int] = []
 
@@ -47,7 +56,8 @@ class Units:
         return granted
 
     def release(self, task: Task, units: list[int]) -> None:
-        self._free = sorted(self._free + units)
+        self._free += units
+        self._free.sort()
         self.released_by = task.id
         if self._waiting:
             self._clock.last(self._deal)
@@ -57,7 +67,7 @@ class Units:
             _, _, count, granted, resume = heappop(self._waiting)
             granted += self._free[:count]
             del self._free[:count]
-            resume()
+            self._clock.soon(resume)  # not now, or its next task could ask before others have
 
 
 class _Flow(Struct, eq=False):
@@ -80,16 +90,21 @@ class Bandwidth:
     def use(self, cost: Cost) -> Steps[None]:
         flow = _Flow(min(cost.memory_bytes / cost.ns, self._capacity), cost.ns)
 
-        def join(resume: Action) -> None:
-            flow.resume = resume
-            self._flows.append(flow)
-            self._share()
-
         try:
-            yield join
+            yield functools.partial(self._join, flow)
         finally:
             self._flows.remove(flow)
-            self._share()
+            if self._flows:
+                self._share()
+
+    def _join(self, flow: _Flow, resume: Action) -> None:
+        flow.resume = resume
+        self._flows.append(flow)
+        if len(self._flows) > 1:
+            return self._share()
+        self._shared_ns = now = self._clock.now
+        flow.speed, flow.due_ns = 1, now + int(flow.left_ns)
+        return self._clock.at(flow.due_ns, functools.partial(self._finish, flow))
 
     def _share(self) -> None:
         now, capacity = self._clock.now, self._capacity

@@ -211,7 +211,9 @@ class Worker:
             cost = task.cost
             if cost.resource:
                 units, asked = hardware.units(cost), clock.now
-                cores = yield from units.acquire(task, self.priority, cost.units)
+                cores = units.take(cost.units) or (
+                    yield from units.acquire(task, self.priority, cost.units)
+                )
                 if (start := clock.now) > asked:
                     cause = "cores" if cost.resource in CORES else "copy engine"
                     after = (units.released_by,)

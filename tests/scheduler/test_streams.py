@@ -116,6 +116,19 @@ def test_priority_orders_ready_tasks_but_interrupts_none(simulate):
     assert (kernels[-1].cause, kernels[-1].after) == ("cores", (kernels[-2].id,))
 
 
+def test_a_task_behind_an_instant_one_does_not_overtake(simulate):
+    def program(dev):
+        first, second = dev.stream(), dev.stream()
+        dev.stream().task("running", 10, cores=4)
+        first.task("instant", 0, cores=4)
+        second.wait(first)
+        second.task("earlier", 10, cores=4)
+        first.task("later", 10, cores=4)
+
+    kernels = simulate(program).trace.select(kind="kernel")
+    assert [span.name for span in kernels] == ["running", "instant", "earlier", "later"]
+
+
 def test_cube_and_vector_kernels_and_a_copy_all_overlap(simulate):
     def program(dev):
         a, h = dev.tensor(np.ones((256, 256), np.float32)), npu.pinned(np.ones(9000, np.int8))
