@@ -33,15 +33,19 @@ class Allocator:
         self._chip, self._next, self._capacity = chip, base, capacity
         self._sizes = functools.lru_cache(maxsize=1024)(functools.partial(_sizes, chip))
         self.live: dict[int, Buffer] = {}
-        self.used = self.peak = 0
+        self.used = 0
 
     def place(self, buffer: Buffer, policy: MallocPolicy) -> None:
-        buffer.reserved = self._reservation(buffer, policy)
-        buffer.address = self._next
-        self._next += round_up(buffer.reserved + 1, self._chip.address_alignment)
+        plain = buffer.device is None or not buffer.nbytes
+        for size in [buffer.nbytes] if plain else self._sizes(buffer.nbytes, policy):
+            if self.used + size <= self._capacity:
+                break
+        else:
+            raise self._full(buffer, size)
+        buffer.address, buffer.reserved = self._next, size
+        self._next += round_up(size + 1, self._chip.address_alignment)
         self.live[buffer.address] = buffer
-        self.used += buffer.reserved
-        self.peak = max(self.peak, self.used)
+        self.used += size
 
     def release(self, buffer: Buffer) -> None:
         del self.live[buffer.address]
@@ -57,15 +61,12 @@ class Allocator:
         buffer = self.live[starts[after - 1]]
         return buffer if address < buffer.address + buffer.nbytes else None
 
-    def _reservation(self, buffer: Buffer, policy: MallocPolicy) -> int:
-        free, plain = self._capacity - self.used, buffer.device is None or not buffer.nbytes
-        for size in (sizes := [buffer.nbytes] if plain else self._sizes(buffer.nbytes, policy)):
-            if size <= free:
-                return size
+    def _full(self, buffer: Buffer, size: int) -> OutOfMemoryError:
         where = "the host" if buffer.device is None else f"device {buffer.device}"
-        raise OutOfMemoryError(
+        free = self._capacity - self.used
+        return OutOfMemoryError(
             f"out of memory on {where}: {buffer.name!r} needs "
-            f"{show_bytes(sizes[-1])} ({sizes[-1]} bytes), but {show_bytes(free)} "
+            f"{show_bytes(size)} ({size} bytes), but {show_bytes(free)} "
             f"of {show_bytes(self._capacity)} is free",
             Code.OUT_OF_MEMORY,
         )

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ..device.dtypes import fixed_width
 from ..device.errors import ArgumentError, Code, expect, whole_number
-from ..device.layout import ShapeLike
+from ..device.layout import ShapeLike, to_shape
 from ..device.units import to_ns
 from .context import current
 from .device import Device
@@ -50,9 +51,9 @@ def annotate(name: str) -> Iterator[None]:
 
 def pinned_empty(shape: ShapeLike, dtype: Any, name: str | None = None) -> Tensor:
     """Page-locked host memory, which streams copy without blocking the host."""
-    host = current()._host
+    host, sizes, kind = current()._host, to_shape(shape), fixed_width(dtype)
     return allocate(
-        host, None, shape, dtype, name, lambda _: host.call("pinned", host.chip.malloc_call_ns)
+        host, None, sizes, kind, name, lambda _: host.call("pinned", host.chip.malloc_call_ns)
     )
 
 

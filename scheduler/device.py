@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ..device.allocator import MallocPolicy
-from ..device.dtypes import Array, Format
+from ..device.dtypes import Array, Format, fixed_width
 from ..device.errors import Code, NpuError, expect, one_of, whole_number
-from ..device.layout import ShapeLike
+from ..device.layout import ShapeLike, to_shape
 from .check.findings import to_kinds
 from .event import Event
 from .graph.capture import refuse_unsafe
@@ -62,8 +62,8 @@ class Device(Waitable):
         return allocate(
             host,
             self,
-            shape,
-            dtype,
+            to_shape(shape),
+            fixed_width(dtype),
             name,
             lambda cached: host.call("dev.empty", 0 if cached else host.chip.malloc_call_ns),
             one_of(Format, format, "dev.empty format"),

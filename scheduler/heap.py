@@ -178,6 +178,7 @@ class Heap:
     def _account(self, buffer: Buffer, change: int, ns: int) -> None:
         if buffer.device is not None:
             self.used += change
-            self.peak = max(self.peak, self.used)
+            if self.used > self.peak:
+                self.peak = self.used
             if self._recorder.on:
                 self._recorder.memory.append(MemoryChange(ns, buffer.device, change, buffer.name))

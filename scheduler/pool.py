@@ -27,7 +27,7 @@ def reserve(host: "Host", buffer: Buffer, policy: MallocPolicy, patient: bool) -
     """Memory straight from the device, or pinned."""
     counters = host.tally.memory(buffer.device)
     counters.apply_total += 1
-    if buffer.device is not None:
+    if host.faults._rules and buffer.device is not None:
         host.faults._allow_allocation(buffer.name)
     lease = host.heap.allocate(buffer, policy, patient)
     counters.apply_succ += 1

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..device.allocator import MallocPolicy
-from ..device.dtypes import BLOCKED_FORMATS, Array, DataType, Format, fixed_width
+from ..device.dtypes import BLOCKED_FORMATS, Array, DataType, Format
 from ..device.errors import ArgumentError, Code, NpuError, expect
-from ..device.layout import Layout, Shape, ShapeLike, to_shape
+from ..device.layout import Layout, Shape
 from ..device.memory import Buffer, View
 from ..device.storage import Storage
 from .check.findings import allowed
@@ -202,34 +202,36 @@ _ND = Format.ND
 def allocate(
     host: Host,
     device: "Device | None",
-    shape: ShapeLike,
-    dtype: Any,
+    shape: Shape,
+    dtype: DataType,
     name: str | None,
-    call: Callable[[bool], None],
+    call: Callable[[bool], None] | None = None,
     format: Format = _ND,
     policy: MallocPolicy = MallocPolicy.HUGE_FIRST,
-    patient: bool = False,
     pool: Pool | None = None,
 ) -> Tensor:
-    """`call` spends the host's time, and is told whether a pool had a block ready."""
-    index, sizes, data_type = device.index if device else None, to_shape(shape), fixed_width(dtype)
+    """`call` spends the host's time, and is told whether a pool had a block ready.
+
+    With none, it is part of a launch, which waits for memory that queued work will give back.
+    """
     if name is not None:
         expect(name, str, "name")
-    buffer = Buffer("", index, sizes, data_type)
+    buffer = Buffer("", device.index if device else None, shape, dtype)
     with host.lock:
         block = pool.find(buffer.stored_bytes) if pool else None
-        call(block is not None)
+        if call:
+            call(block is not None)
         buffer.name = name or host.sites.table[host.site].variable or "tensor"
         buffer.site, buffer.made_by, buffer.format = host.site, host.call_id, format
         buffer.may_leak = "leak" in allowed.get()
         if pool:
             lease = pool.settle(buffer, block or pool.grow(buffer))
         else:
-            lease = reserve(host, buffer, policy, patient)
+            lease = reserve(host, buffer, policy, call is None)
         for capture in host.captures:
             capture.leases.append(lease)
     held = Sublease(lease) if host.captures else lease
-    return Tensor(host, device, View(buffer, data_type, buffer.whole), held, format)
+    return Tensor(host, device, View(buffer, dtype, buffer.whole), held, format)
 
 
 def view_on(device: "Device", tensor: Tensor, call: str, pinned: bool = True) -> View:

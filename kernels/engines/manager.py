@@ -65,19 +65,17 @@ class Engines:
             closing.push(undo.pop_all())
 
     def solve(
-        self, operator: "Operator[Any]", arguments: dict[str, Any], outputs: tuple[Spec, ...],
-        tiling: Tiling | None,
+        self, operator: "Operator[Any]", values: Sequence[Any], names: tuple[str, ...] = (),
+        outputs: tuple[Spec, ...] = (), tiling: Tiling | None = None,
     ) -> Solution:  # fmt: skip
-        """`outputs` describes those that the caller has given, if any."""
+        """`values` are the arguments, made `plain`, of which the last go by `names`.
+
+        `outputs` describes those that the caller has given, if any.
+        """
+        # The cache would take -0.0 for 0.0.
+        signs = 0 in values and tuple([copysign(1, v) for v in values if type(v) is float])
         try:
-            hash(values := tuple(arguments.values()))
-        except TypeError as error:
-            raise operator._error(
-                f"expected tensors, numbers, strings or lists ({error})"
-            ) from None
-        signs = tuple([copysign(1, each) for each in values if type(each) is float])  # of zeros
-        try:
-            return self._solve(operator, outputs, tiling, tuple(arguments), signs, *values)
+            return self._solve(operator, outputs, tiling, names, signs, *values)
         except ValueError as error:
             if getattr(error, "code", None) == Code.NOT_SUPPORTED:
                 raise
@@ -87,9 +85,9 @@ class Engines:
         self, operator: "Operator[Any]", outputs: tuple[Spec, ...], tiling: Tiling | None,
         names: tuple[str, ...], signs: object, *values: Any,
     ) -> Solution:  # fmt: skip
-        problem = operator._problem(
-            self._chip, dict(zip(names, values, strict=True)), outputs, tiling
-        )
+        count = len(values) - len(names)
+        arguments = operator._bind(values[:count], dict(zip(names, values[count:], strict=True)))
+        problem = operator._problem(self._chip, arguments, outputs, tiling)
         reasons = []
         for engine, store in self._stores:
             reason = "is excluded" if engine.name in self._excluded else store.refusal(problem)

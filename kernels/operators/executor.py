@@ -2,31 +2,35 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import combinations
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
+from msgspec import Struct
 
-from ...device.dtypes import Array
+from ...device.dtypes import Array, DataType
 from ...device.errors import ArgumentError, Code, expect
+from ...device.layout import Shape
 from ...device.memory import Indexed, View
 from ...scheduler.device import Device
 from ...scheduler.host import exclusive
 from ...scheduler.stream import Stream
 from ...scheduler.task import Task
 from ...scheduler.tensor import Tensor, allocate, view_on
-from ..engines.manager import Solution, engines_of
+from ..engines.manager import engines_of
 from ..placement import choose_device, choose_stream
 from ..recipes import to_text
-from .problem import Problem, Spec, Tiling, of_type, swapped
+from .problem import Problem, Spec, Tiling, plain, swapped
 
 if TYPE_CHECKING:
     from .operator import Operator
 
 _Out = Tensor | Sequence[Tensor] | None
 _ARRAYS: tuple[Any, ...] = Tensor, np.ndarray  # the second only to be refused
+_VIEW = attrgetter("_view")
 
 
-class Call(NamedTuple):
+class Call(Struct, frozen=True):
     """An operator on addresses, as its task keeps it."""
 
     problem: Problem
@@ -74,58 +78,59 @@ class Executor:
     """An operator with its tensors bound. Unless it is made repeatable, one launch uses it up."""
 
     def __init__(
-        self, operator: "Operator[Any]", arguments: dict[str, Any], out: _Out, device: Device,
-        tiling: Tiling | None,
+        self, operator: "Operator[Any]", args: tuple[Any, ...], named: dict[str, Any], out: _Out,
+        device: Device, tiling: Tiling | None,
     ) -> None:  # fmt: skip
         self._operator, self._device, self._host = operator, device, device._host
-        self._name = f"ops.{operator.name}"
-        self._inputs: list[Tensor] = []
-        self._outputs = _listed(out)
-        specs = {name: self._described(value) for name, value in arguments.items()}
-        if operator.reads == "nothing" and out is None:
-            self._outputs = self._inputs[:1]
-        for tensor in self._outputs:
-            view_on(device, tensor, self._name, pinned=False)
-        if tiling is not None:
-            expect(tiling, Tiling, f"{self._name} tiling")
-        if self._outputs[1:] and any(_overlap(*two) for two in combinations(self._outputs, 2)):
-            raise operator._error("expected each output to have its own memory")
-        outputs = tuple(map(_spec, self._outputs))
-        self._solution: Solution = engines_of(self._host).solve(operator, specs, outputs, tiling)
-        self.workspace_size = self._solution.workspace_bytes
         self._repeatable, self._spent = False, ""
+        self._inputs: list[Tensor] = []
+        self._outputs: list[Tensor] = []
+        if named:
+            named = operator._in_order(named)
+            args += tuple(named.values())
+        values = list(map(self._described, args))
+        given: tuple[Spec, ...] = ()
+        if out is not None or operator.reads == "nothing":
+            given = self._take_outputs(self._inputs[:1] if out is None else _listed(out))
+        if tiling is not None:
+            expect(tiling, Tiling, f"{operator._call} tiling")
+        self._solution = engines_of(self._host).solve(operator, values, (*named,), given, tiling)
+        self.workspace_size = self._solution.workspace_bytes
 
     @classmethod
     def _at_once(
-        cls, operator: "Operator[Any]", arguments: dict[str, Any], out: _Out,
+        cls, operator: "Operator[Any]", args: tuple[Any, ...], named: dict[str, Any], out: _Out,
         stream: Stream | None, tiling: Tiling | None,
     ) -> Any:  # fmt: skip
         """Both phases in one host call, with a workspace of its own."""
-        stream = choose_stream(stream, _tensors(arguments, out), f"ops.{operator.name}")
+        if type(stream) is not Stream or stream._destroyed:
+            stream = choose_stream(stream, _flat((args, *named.values(), out)), operator._call)
         host = stream._host
         with host.lock:
-            executor = cls(operator, arguments, out, stream.device, tiling)
-            executor._prepare(executor._name, host.chip.operator_call_ns)
+            executor = cls(operator, args, named, out, stream.device, tiling)
+            host.call(operator._call, host.chip.operator_call_ns, 2)
+            executor._make_outputs()
             size = executor.workspace_size
-            workspace = executor._allocate((size,), np.uint8, "workspace") if size else None
+            workspace = executor._allocate((size,), DataType.UINT8, "workspace") if size else None
             return executor._queue(workspace, stream)
 
     @classmethod
     def _planned(
-        cls, operator: "Operator[Any]", arguments: dict[str, Any], out: _Out, tiling: Tiling | None
-    ) -> Self:
-        device = choose_device(_tensors(arguments, out))
-        chip = device._host.chip
-        with device._host.lock:
-            executor = cls(operator, arguments, out, device, tiling)
-            planning_ns = max(chip.operator_call_ns - chip.launch_call_ns, 0)
-            executor._prepare(f"{executor._name}.plan", planning_ns)
+        cls, operator: "Operator[Any]", args: tuple[Any, ...], named: dict[str, Any], out: _Out,
+        tiling: Tiling | None,
+    ) -> Self:  # fmt: skip
+        device = choose_device(_flat((args, *named.values(), out)))
+        host, chip = device._host, device._host.chip
+        with host.lock:
+            executor = cls(operator, args, named, out, device, tiling)
+            host.call(f"{operator._call}.plan", max(chip.operator_call_ns - chip.launch_call_ns, 0))
+            executor._make_outputs()
         return executor
 
     @exclusive
     def launch(self, workspace: Tensor | None = None, stream: Stream | None = None) -> Any:
         """Queue the kernel and give its output. The task writes to `workspace` while it runs."""
-        call = f"{self._name} launch"
+        call = f"{self._operator._call} launch"
         self._check(call)
         stream = choose_stream(stream, self._outputs, call)
         view_on(stream.device, self._outputs[0], call)
@@ -143,7 +148,10 @@ class Executor:
         ):
             raise self._operator._error(f"expected a workspace of its own, found {workspace!r}")
         self._host.call(call, self._host.chip.launch_call_ns)
-        return self._queue(workspace, stream)
+        outputs = self._queue(workspace, stream)
+        if not self._repeatable:
+            self._spend("a launch has used it up; to launch it again, call set_repeatable() first")
+        return outputs
 
     def set_repeatable(self) -> None:
         """Let it be launched many times. It then keeps its tensors until `destroy`."""
@@ -155,27 +163,42 @@ class Executor:
         self._spend("it has been destroyed")
 
     def _described(self, argument: Any) -> Any:
-        """With a `Spec` for each tensor, which it notes as an input."""
+        """Made plain, with a `Spec` for each tensor, which it notes as an input."""
         if isinstance(argument, _ARRAYS):
-            view_on(self._device, argument, self._name, False)
+            if type(argument) is not Tensor or argument.device is not self._device:
+                view_on(self._device, argument, self._operator._call, pinned=False)
             self._inputs.append(argument)
-            return _spec(argument)
-        return tuple(map(self._described, argument)) if type(argument) is tuple else argument
+            view = argument._view
+            return Spec(view.layout.shape, view.dtype, view.layout.strides, argument.format)
+        if type(argument := plain(argument)) is tuple:
+            return tuple(map(self._described, argument))
+        try:
+            hash(argument)
+        except TypeError as error:
+            why = f"expected tensors, numbers, strings or lists ({error})"
+            raise self._operator._error(why) from None
+        return argument
 
-    def _prepare(self, call: str, ns: int) -> None:
-        self._host.call(call, ns)
-        if not self._outputs:
-            outputs = self._solution.problem.outputs
-            self._outputs = [self._allocate(spec.shape, spec.dtype, None) for spec in outputs]
+    def _take_outputs(self, outputs: list[Tensor]) -> tuple[Spec, ...]:
+        self._outputs, specs = outputs, []
+        for tensor in outputs:
+            view = view_on(self._device, tensor, self._operator._call, False)
+            specs.append(Spec(view.layout.shape, view.dtype, view.layout.strides, tensor.format))
+        if len(outputs) > 1 and any(_overlap(*two) for two in combinations(outputs, 2)):
+            raise self._operator._error("expected each output to have its own memory")
+        return tuple(specs)
 
-    def _allocate(self, shape: tuple[int, ...], dtype: Any, name: str | None) -> Tensor:
+    def _make_outputs(self) -> None:
+        for spec in () if self._outputs else self._solution.problem.outputs:
+            self._outputs.append(self._allocate(spec.shape, spec.dtype))
+
+    def _allocate(self, shape: Shape, dtype: DataType, name: str | None = None) -> Tensor:
         # No malloc is charged: frameworks draw these from a cache, within the launch.
-        return allocate(self._host, self._device, shape, dtype, name, lambda _: None, patient=True)
+        return allocate(self._host, self._device, shape, dtype, name)
 
     def _queue(self, workspace: Tensor | None, stream: Stream) -> Any:
         problem, cost, stages, size = self._solution
-        reads = tuple([tensor._view for tensor in self._inputs])
-        writes = tuple([tensor._view for tensor in self._outputs])
+        reads, writes = tuple(map(_VIEW, self._inputs)), tuple(map(_VIEW, self._outputs))
         call = Call(problem, reads, writes)
         if self._operator.reads == "nothing":
             reads = ()
@@ -187,22 +210,9 @@ class Executor:
             view = workspace._view
             writes += (view.buffer.bytes(view.layout.offset * view.dtype.stored_bytes, size),)
         run = call.compute if self._host.values else None
-        name, outputs = self._operator.name, self._outputs
-        stream._worker.submit(
-            Task(
-                name,
-                "kernel",
-                cost,
-                reads,
-                writes,
-                run,
-                stages=stages,
-                call_of=call,
-                detail=problem.detail,
-            )
-        )
-        if not self._repeatable:
-            self._spend("a launch has used it up; to launch it again, call set_repeatable() first")
+        task = Task(self._operator.name, "kernel", cost, reads, writes, run, None, stages)
+        task.call_of, task.detail, outputs = call, problem.detail, self._outputs
+        stream._worker.submit(task)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def _spend(self, why: str) -> None:
@@ -213,18 +223,14 @@ class Executor:
             raise ArgumentError(f"{call}: the executor is gone: {self._spent}", Code.INVALID_HANDLE)
 
 
-def _tensors(arguments: dict[str, Any], out: _Out) -> Iterator[Tensor]:
-    yield from of_type(Tensor, arguments) + _listed(out)
+def _flat(values: Sequence[Any]) -> Iterator[Any]:
+    for value in values:
+        yield from _flat(value) if isinstance(value, (tuple, list)) else (value,)
 
 
 def _listed(out: Any) -> list[Tensor]:
-    return list(out) if isinstance(out, (tuple, list)) else [] if out is None else [out]
+    return list(out) if isinstance(out, (tuple, list)) else [out]
 
 
 def _overlap(one: Tensor, other: Tensor) -> bool:
     return one._view.overlaps(other._view)
-
-
-def _spec(tensor: Tensor) -> Spec:
-    view = tensor._view
-    return Spec(view.layout.shape, view.dtype, view.layout.strides, tensor.format)

@@ -7,7 +7,7 @@ import numpy as np
 
 from ...device.errors import expect
 from ...scheduler.tensor import Tensor
-from .operator import Operator, plain
+from .operator import Operator
 from .problem import Problem, Spec
 
 
@@ -27,7 +27,7 @@ class _Named(Operator[Tensor]):
 
     def _bind(self, args: Sequence[Any], named: dict[str, Any]) -> dict[str, Any]:
         """It takes any attributes, for an engine to read."""
-        return super()._bind(args, {}) | {name: plain(value) for name, value in named.items()}
+        return super()._bind(args, {}) | named
 
     def _values(self, problem: Problem, arguments: dict[str, Any]) -> Any:
         return tuple(np.broadcast_to(0, spec.shape) for spec in problem.outputs)

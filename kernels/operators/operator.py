@@ -50,13 +50,13 @@ class Operator(Generic[_Result]):
         self.moves, self.reads = moves, reads
         self.built_in = function.__module__.startswith(__package__)
         self.__signature__ = inspect.signature(function)
-        self._bindings: dict[tuple[object, ...], dict[str, Any]] = {}
+        self._call = f"ops.{self.name}"
 
     def __call__(
         self, *args: Any, out: Tensor | Sequence[Tensor] | None = None,
         stream: Stream | None = None, tiling: Tiling | None = None, **named: Any,
     ) -> _Result:  # fmt: skip
-        result: _Result = Executor._at_once(self, self._bind(args, named), out, stream, tiling)
+        result: _Result = Executor._at_once(self, args, named, out, stream, tiling)
         return result
 
     def plan(
@@ -64,34 +64,23 @@ class Operator(Generic[_Result]):
         tiling: Tiling | None = None, **named: Any,
     ) -> Plan:  # fmt: skip
         """The first phase of a launch: it checks the arguments and queues nothing."""
-        executor = Executor._planned(self, self._bind(args, named), out, tiling)
+        executor = Executor._planned(self, args, named, out, tiling)
         return Plan(executor.workspace_size, executor)
 
     def _bind(self, args: Sequence[Any], named: dict[str, Any]) -> dict[str, Any]:
-        """Every argument by name, with tuples for lists and Python's numbers for numpy's."""
-        # Binding takes longer than the rest of a launch, so each form of call is bound once.
-        if (binding := self._bindings.get(form := (len(args), *named))) is None:
-            binding = self._bindings[form] = self._binding(len(args), list(named))
-        given, arguments = (*args, *named.values()), {}
-        for name, source in binding.items():
-            value = given[source] if type(source) is slice or type(source) is int else source[0]
-            arguments[name] = value if type(value) is Tensor else plain(value)
-        return arguments
-
-    def _binding(self, count: int, names: list[str]) -> dict[str, Any]:
-        """For each parameter: where it is among the given values, or its default in a list."""
+        """Every argument by name, in the order of the parameters."""
         try:
-            bound = self.__signature__.bind(
-                *range(count), **{name: at for at, name in enumerate(names, count)}
-            ).arguments
+            bound = self.__signature__.bind(*args, **named)
         except TypeError as error:
             expected = ", ".join(self.__signature__.parameters)
-            raise self._error(f"{error}; it takes {expected}, out and stream") from None
-        sources = {}
-        for at, (name, each) in enumerate(self.__signature__.parameters.items()):
-            rest = {"VAR_POSITIONAL": slice(at, count), "VAR_KEYWORD": [{}]}
-            sources[name] = rest.get(each.kind.name) or bound.get(name, [each.default])
-        return sources
+            raise ValueError(f"{error}; it takes {expected}, out and stream") from None
+        bound.apply_defaults()
+        return bound.arguments
+
+    def _in_order(self, named: dict[str, Any]) -> dict[str, Any]:
+        """As its parameters are, so that a task's inputs line up with its problem's."""
+        parameters = self.__signature__.parameters
+        return {name: named[name] for name in parameters if name in named} | named
 
     def _problem(
         self, chip: Chip, arguments: dict[str, Any], given: tuple[Spec, ...], tiling: Tiling | None
@@ -120,7 +109,7 @@ class Operator(Generic[_Result]):
         return self.function(*bound.args, **bound.kwargs)
 
     def _error(self, why: object) -> ArgumentError:
-        return ArgumentError(f"ops.{self.name}: {why}", Code.OPERATOR_PARAM_INVALID)
+        return ArgumentError(f"{self._call}: {why}", Code.OPERATOR_PARAM_INVALID)
 
     @functools.cached_property
     def _annotations(self) -> dict[str, Any]:
@@ -150,16 +139,11 @@ def mover(rule: Rule, plan: Planner, reads: Reads = "all") -> _Declare[Tensor]:
     return functools.partial(Operator, rule=rule, plan=plan, moves=True, reads=reads)
 
 
-def plain(value: Any) -> Any:
-    if type(value) is list or type(value) is tuple:
-        return tuple(map(plain, value))
-    return value.item() if isinstance(value, np.generic) else value
-
-
 def _widen(array: Array) -> Array:
     return array.astype(np.float32) if DataType(array.dtype) in HALVES else array
 
 
+_MANY = Sequence[Array]
 _TENSORS: dict[Any, tuple[str, tuple[type, ...]]] = {
     Array: ("a Tensor", (Spec,)),
     Array | None: ("a Tensor or None", (Spec, type(None))),
@@ -168,11 +152,11 @@ _TENSORS: dict[Any, tuple[str, tuple[type, ...]]] = {
 
 
 def _checked(name: str, value: Any, annotation: Any) -> Any:
-    if annotation == Sequence[Array] and type(value) is tuple and value:
+    if annotation == _MANY and type(value) is tuple and value:
         return tuple(_checked(name, each, Array) for each in value)
     if annotation is DataType:
         return fixed_width(value)
-    if annotation in _TENSORS or annotation == Sequence[Array]:
+    if annotation in _TENSORS or annotation == _MANY:
         expected, kinds = _TENSORS.get(annotation, ("a list of Tensors", ()))
         if not isinstance(value, kinds):
             raise ValueError(f"expected {name} to be {expected}, found {value!r}")

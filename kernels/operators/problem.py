@@ -103,23 +103,30 @@ class Problem:
         return f"{self.operator.name} of {', '.join(map(str, self.inputs)) or 'no tensor'}"
 
 
+def plain(value: Any) -> Any:
+    """With tuples for lists, and Python's numbers for numpy's."""
+    if type(value) is list or type(value) is tuple:
+        return tuple(map(plain, value))
+    return value.item() if isinstance(value, np.generic) else value
+
+
 def of_type(kind: type, arguments: dict[str, Any]) -> list[Any]:
-    """The arguments of one type, and the items of that type in arguments that are tuples."""
-    flat = (each for value in arguments.values() for each in _items(value))
-    return [each for each in flat if isinstance(each, kind)]
+    found: list[Any] = []
+    swapped(kind, arguments, found.append)
+    return found
 
 
 def swapped(kind: type, arguments: dict[str, Any], swap: Callable[[Any], Any]) -> dict[str, Any]:
+    """With `swap` applied to each value of one type, also within tuples and `**named`."""
+
     def one(value: Any) -> Any:
         if type(value) is tuple:
             return tuple(map(one, value))
+        if type(value) is dict:
+            return swapped(kind, value, swap)
         return swap(value) if isinstance(value, kind) else value
 
     return {name: one(value) for name, value in arguments.items()}
-
-
-def _items(value: Any) -> tuple[Any, ...]:
-    return value if type(value) is tuple else (value,)
 
 
 def broadcast(*shapes: Shape) -> Shape:

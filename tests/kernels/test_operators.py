@@ -380,3 +380,14 @@ def test_results_that_are_inputs_can_swap_places(dev):
     swap(x, y, out=(x, y))
     dev.synchronize()
     assert (x.numpy().item(), y.numpy().item()) == (2, 1)
+
+
+def test_tensors_may_be_named_in_any_order(dev):
+    @operator(lambda problem: problem["x"])
+    def weigh(x, y, **more):
+        return x + 10 * y + 100 * more["z"]
+
+    x, y, z = (dev.tensor(np.float32([n])) for n in (1, 2, 3))
+    results = weigh(x, y, z=z), weigh(z=z, y=y, x=x), weigh(x, z=z, y=y)
+    dev.synchronize()
+    assert [each.numpy().item() for each in results] == [321] * 3

@@ -10,6 +10,7 @@ import numpy as np
 from ...device.chip import Chip, load_chip
 from ...device.errors import ArgumentError
 from ...kernels.engines.manager import Engines, Solution
+from ...kernels.operators.problem import plain
 from .fit import Sample
 from .table import Row
 
@@ -45,8 +46,9 @@ class Pricing:
                 raise ArgumentError(f"{row.where}: {error}; or give --chip") from None
             self._engines[chip] = Engines(self.chips[chip], (), {}, self._closing)
         try:
-            operator, arguments, unused = row.call()
-            solution = self._engines[chip].solve(operator, arguments, (), None)
+            operator, inputs, named, unused = row.call()
+            values = plain((*inputs, *named.values()))
+            solution = self._engines[chip].solve(operator, values, tuple(named))
         except ArgumentError as error:
             self.remarks[f"not priced: {error}"].append(row.where)
             return Priced(row, chip, None)

@@ -39,8 +39,8 @@ class Row:
     unreadable: str = ""
     """Why a profile's row is no call."""
 
-    def call(self) -> tuple[Operator[Any], dict[str, Any], list[str]]:
-        """The operator, its arguments, and the attributes that it has no use for."""
+    def call(self) -> tuple[Operator[Any], list[Any], dict[str, Any], list[str]]:
+        """The operator, its inputs, its named arguments, and the attributes that it ignores."""
         if self.unreadable:
             raise ArgumentError(self.unreadable)
         for spec in self.inputs:
@@ -68,7 +68,7 @@ class Row:
             del named["base"]
         unused = [key for key in named if key not in parameters]
         named = {key: value for key, value in named.items() if key in parameters}
-        return operator, operator._bind([inputs] if name == "concat" else inputs, named), unused
+        return operator, [inputs] if name == "concat" else inputs, named, unused
 
 
 @dataclass

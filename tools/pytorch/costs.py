@@ -15,7 +15,7 @@ from ...device.units import ceil_div
 from ...kernels.engines.manager import Solution, engines_of
 from ...kernels.operators.matmul import cube_depth
 from ...kernels.operators.operator import Operator
-from ...kernels.operators.problem import Problem, Spec
+from ...kernels.operators.problem import Problem, Spec, plain
 from ...kernels.operators.vector_plan import streamed
 from ...scheduler.host import Host
 
@@ -78,7 +78,7 @@ def price(
             operator, *args = getattr(ops, _SAME[name]), *operands
         else:
             operator, *args = _MATCHES[name](arguments, outputs[0])
-        solution = engines.solve(operator, operator._bind(args, {}), (), None)
+        solution = engines.solve(operator, plain(args))
         if solution.problem.outputs[0].size == outputs[0].size:
             return solution
     tensors = {"inputs": tuple(inputs)}

@@ -9,7 +9,7 @@ import torch
 
 from ...device.dtypes import Array, DataType
 from ...device.errors import ArgumentError, Code, NpuError
-from ...device.layout import Layout
+from ...device.layout import Layout, to_shape
 from ...device.memory import View
 from ...device.units import round_up
 from ...scheduler.api import get_device
@@ -72,7 +72,8 @@ def new_storage(device: int, shape: Sequence[int], dtype: torch.dtype, call: str
         if not (cached and call):
             host.call("malloc" if call else "empty", 0 if cached else host.chip.malloc_call_ns)
 
-    tensor = allocate(host, get_device(device), shape, data_type(dtype), None, spend, pool=pool)
+    sizes, kind = to_shape(shape), data_type(dtype)
+    tensor = allocate(host, get_device(device), sizes, kind, None, spend, pool=pool)
     storage = private.device_storage(device, tensor.address, tensor.nbytes)
     storage.npuloop_memory = Memory(owner, tensor)
     return storage

@@ -26,9 +26,10 @@ def elements(tensor, view):
 def random_program(seed):
     """Steps of (code, actor, what it does to order, elements read, elements written)."""
     chance = random.Random(seed)
-    cautious, steps = chance.random(), []
+    cautious, fickle, steps = chance.random(), chance.choice([0.3, 1]), []
     for _ in range(chance.choice([3, 4, 6, 10, 16])):
-        s, other = (f"s{n}" for n in chance.sample(range(STREAMS), 2))
+        if not steps or chance.random() < fickle:  # a stream that keeps at it comes to own memory
+            s, other = (f"s{n}" for n in chance.sample(range(STREAMS), 2))
         event = f"e{chance.randrange(EVENTS)}"
         view, second, us = *chance.choices(VIEWS, k=2), chance.choice([1, 30, 900])
         x, y, h, x2 = (*(elements(name, view) for name in "xyh"), elements("x", second))

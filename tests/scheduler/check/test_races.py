@@ -282,3 +282,21 @@ def test_memory_is_flat_in_a_steady_loop_without_a_trace(simulate):
     finally:
         tracemalloc.stop()
     assert used[1] - used[0] < 60_000  # one small object a step would be more
+
+
+@pytest.mark.parametrize("waits", [False, True])
+def test_a_stream_that_had_a_result_to_itself_still_races_with_the_next(simulate, lines, waits):
+    def program(dev):
+        first, second = dev.stream(), dev.stream()
+        rows = ops.exp(dev.tensor(np.ones((300, 8), np.float32)), stream=first)
+        first.synchronize()
+        for row in range(300):
+            first.task("own", 1, reads=[rows[row]])
+        npu.host_work(1000)
+        if waits:
+            second.wait(first)
+        second.fill(rows[3], 0)
+
+    found = [lines(finding) for finding in simulate(program).findings]
+    race = ['first.task("own", 1, reads=[rows[row]])', "second.fill(rows[3], 0)"]
+    assert found == [race] * (not waits)
