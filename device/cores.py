@@ -138,15 +138,18 @@ def schedule(chip: Chip, tracks: list[Track]) -> int:
         core, steps = tracks[number]
         while positions[number] < len(steps):
             step = steps[positions[number]]
-            issuer = step.issued_by
-            needs = step.after if issuer is None else (*step.after, issuer)
-            if untimed := next((other for other in needs if other.end < 0), None):
+            issuer, start, untimed = step.issued_by, max(now, step.start), None
+            for other in step.after:
+                if other.end > start:
+                    start = other.end
+                elif other.end < 0:
+                    untimed = other
+                    break
+            if untimed := untimed or (issuer if issuer and issuer.end < 0 else None):
                 untimed.waiting = [*(untimed.waiting or ()), number]
                 step.start = max(step.start, now)
                 break
-            start = max(now, step.start, (issuer.end if issuer else 0) + step.issue_ns)
-            for other in step.after:
-                start = max(start, other.end)
+            start = max(start, (issuer.end if issuer else 0) + step.issue_ns)
             if step.traffic and due and due[0][0] < start:  # someone else reaches the memory first
                 heappush(due, (start, number))
                 break

@@ -85,9 +85,9 @@ class View(Struct, frozen=True, gc=False):
         )
         if storage.has_fresh_pages:
             storage.touch(self.footprint(), overwrite)
-        strides = [stride * dtype.itemsize for stride in layout.strides]
-        offset = layout.offset * dtype.itemsize
-        return np.ndarray(layout.shape, dtype, storage.bytes, offset, strides)
+        item, steps = dtype.itemsize, layout.strides
+        strides = None if steps == (1,) else [step * item for step in steps]
+        return np.ndarray(layout.shape, dtype, storage.bytes, layout.offset * item, strides)
 
     def take(self, result: Any) -> None:
         """Write an array that no one else will use. A fresh allocation adopts it, with no copy."""

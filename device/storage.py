@@ -64,10 +64,12 @@ class Storage:
             self._fresh = None
         elif not footprint.repeats:
             first, last = footprint.start // _PAGE, (footprint.stop - 1) // _PAGE
-            fresh = self._fresh[first : last + 1]
             if overwrite:  # which needs poison only in the pages that it shares
-                fresh[1:-1] = False
-            pages = first + fresh.nonzero()[0]
+                self._fresh[ceil_div(footprint.start, _PAGE) : footprint.stop // _PAGE] = False
+            fresh = self._fresh[first : last + 1]
+            if not len(pages := fresh.nonzero()[0]):
+                return
+            pages += first
             fresh[:] = False
         else:
             starts, run = footprint.runs(bridge=_PAGE)

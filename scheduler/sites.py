@@ -45,7 +45,8 @@ class Sites:
         """The nearest frame of user code, at least `depth` calls above this one."""
         frame: FrameType | None = sys._getframe(depth)
         while frame is not None:
-            if number := self._numbers.get((id(frame.f_code), frame.f_lasti)) or self._of(frame):
+            number = self._numbers.get((id(frame.f_code), frame.f_lasti))
+            if number or (number is None and (number := self._of(frame))):
                 return number
             frame = frame.f_back
         return UNKNOWN

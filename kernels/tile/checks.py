@@ -53,12 +53,13 @@ class Checks:
         if (notes := self._notes.get(buffer)) is None:
             notes = self._notes[buffer] = _Notes(buffer.stored_bytes)
             self._local[actor.name] += [buffer] * is_local
-        rivals = notes.writes.unordered(access, actor.known)
-        if access.writes and notes.reads.size:
-            rivals += notes.reads.unordered(access, actor.known)
-        for operation, (index, _) in notes.atomics.items():
+        known, writes, written = actor.known, access.writes, notes.written
+        rivals = notes.writes.unordered(access, known) if notes.writes.size else []
+        if writes and notes.reads.size:
+            rivals += notes.reads.unordered(access, known)
+        for operation in notes.atomics:
             if operation != atomic:
-                rivals += index.unordered(access, actor.known)
+                rivals += notes.atomics[operation][0].unordered(access, known)
         access.actor = actor
         for rival in rivals:
             if rival.id != access.id:
@@ -66,29 +67,29 @@ class Checks:
         if atomic:
             notes.atomics[atomic][0].add(access)
             notes.atomics[atomic][1].add(footprint)
-            return
-        reads = not access.writes
-        if reads and not is_local and notes.written.is_empty:
-            notes.read.add(footprint)  # from before the kernel, which the streams' checker judges
-        elif reads and (missing := notes.written.missing(footprint)):
-            if not is_local:
+        elif writes:
+            if not written.whole:
+                written.add(footprint)
+            if not is_local and not rivals and (actor.kind == "s" or notes.lines.size):
+                self._check_line(buffer, notes, access)
+            notes.writes.add(access)
+        else:
+            if not written.whole and not (is_local and rivals):
+                self._check_read(buffer, notes, access)
+            notes.reads.add(access)
+
+    def _check_read(self, buffer: Buffer, notes: _Notes, read: Access) -> None:
+        """Device memory that the kernel has not written is for the streams' checker to judge."""
+        if buffer.address and notes.written.is_empty:
+            notes.read.add(read.footprint)
+        elif missing := notes.written.missing(read.footprint):
+            if buffer.address:
                 for start, stop in zip(missing[0].tolist(), missing[1].tolist(), strict=True):
                     notes.read.add(Footprint(start, stop, stop - start))
-            elif not rivals:
-                self._run.fault(
-                    "uninitialized", f"{actor.name} reads {region(buffer, missing)}, never written",
-                    [("read", access.site)], "load or fill those elements, or use a shorter view",
-                )  # fmt: skip
-        if access.writes and not notes.written.whole:
-            notes.written.add(footprint)
-        if (
-            access.writes
-            and not is_local
-            and not rivals
-            and (actor.kind == "s" or notes.lines.size)
-        ):
-            self._check_line(buffer, notes, access)
-        (notes.writes if access.writes else notes.reads).add(access)
+            else:
+                what = f"{read.actor.name} reads {region(buffer, missing)}, never written"
+                fix = "load or fill those elements, or use a shorter view"
+                self._run.fault("uninitialized", what, [("read", read.site)], fix)
 
     def _check_line(self, buffer: Buffer, notes: _Notes, store: Access) -> None:
         """A scalar store writes back its whole line, over whatever another core has put there."""

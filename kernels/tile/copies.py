@@ -42,23 +42,32 @@ def path(chip: Chip, source: str, target: str) -> tuple[str, float]:
     return pipe, getattr(chip, constant) * (chip.clock_mhz / 1000 if pipe == "mte1" else 1)
 
 
-def copy(
-    chip: Chip, dst: View, src: View, ends: tuple[str, str], ub_address: int, l2: bool
-) -> tuple[str, Instruction]:
-    """Raises `MisalignedError` if no DMA instruction can make the layout in UB."""
-    store = ends[1] == "gm"
-    gm, local = (dst, src) if store else (src, dst)
-    item, layout = dst.dtype.stored_bytes, gm.layout
-    start = layout.offset * item
-    pipe, ns, moved, requests = _price(
-        chip, ends, layout.shape, layout.strides, local.layout.strides, item,
-        start % chip.line_bytes, ub_address % chip.dma_block_bytes and ub_address, l2,
-    )  # fmt: skip
-    traffic = Traffic((gm.buffer, layout), moved, requests, store, l2) if "gm" in ends else None
-    return pipe, Instruction("copy", ns, (src,), (dst,), None, traffic)
+class Copier:
+    """Remembers what each shape of copy costs on one chip."""
+
+    def __init__(self, chip: Chip) -> None:
+        self._line, self._block = chip.line_bytes, chip.dma_block_bytes
+        self._price = functools.lru_cache(maxsize=4096)(functools.partial(_price, chip))
+
+    def copy(
+        self, dst: View, src: View, ends: tuple[str, str], ub_address: int, l2: bool
+    ) -> tuple[str, Instruction]:
+        """Raises `MisalignedError` if no DMA instruction can make the layout in UB."""
+        store = ends[1] == "gm"
+        gm, local = (dst, src) if store else (src, dst)
+        item, layout = dst.dtype.stored_bytes, gm.layout
+        pipe, ns, moved, requests = self._price(
+            ends, layout.shape, layout.strides, local.layout.strides, item,
+            layout.offset * item % self._line, ub_address % self._block and ub_address, l2,
+        )  # fmt: skip
+        traffic = Traffic((gm.buffer, layout), moved, requests, store, l2) if "gm" in ends else None
+        return pipe, Instruction("copy", ns, (src,), (dst,), None, traffic)
 
 
-@functools.lru_cache(maxsize=4096)
+copier_of = functools.lru_cache(maxsize=8)(Copier)
+"""Looked up once for a launch, since comparing two chips costs more than a copy does."""
+
+
 def _price(
     chip: Chip, ends: tuple[str, str], shape: Shape, gm_strides: Shape, ub_strides: Shape,
     item: int, start: int, ub_address: int, l2: bool,

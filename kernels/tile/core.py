@@ -42,6 +42,8 @@ class Core:
         self._memories = Memories(run, unit)
         self._area = Area(run)
         self._cycle_ns = 1000 / run.chip.clock_mhz
+        self._sound: dict[object, Instruction] = {}
+        """Vector instructions with no scalar and no fault. A loop repeats them on its buffers."""
 
     def tiles(self, size: int, tile: int) -> Iterator[slice]:
         """This block's share of `size` elements, tile by tile. The last may be short."""
@@ -57,7 +59,7 @@ class Core:
         return Queue(self._run, self._pipes, self._memories, position, shape, dtype, count)
 
     def set_flag(self, source: str, target: str, id: int) -> None:
-        self._pipes.set_flag(self._pipes.check_flag(source, target, id))
+        self._pipes.set_flag(self._pipes.check_flag(source, target, id), self._run.site())
 
     def wait_flag(self, source: str, target: str, id: int) -> None:
         self._pipes.wait_flag(self._pipes.check_flag(source, target, id))
@@ -149,9 +151,8 @@ class Core:
             (av, bv, cv)[: 2 + accumulate],
             not accumulate or blocks >= chip.mmad_ordered_blocks,
         )
-        self._pipes.issue(
-            "m", Instruction("mmad", cycles * self._cycle_ns, reads, (cv,), run, in_order=ordered)
-        )
+        work = Instruction("mmad", cycles * self._cycle_ns, reads, (cv,), run, in_order=ordered)
+        self._pipes.issue("m", work, self._run.site())
 
     def cast(self, dst: Local, src: Local, mode: str = "none") -> None:
         """`mode` is "none", "rint", "floor", "ceil", "round", "trunc" or "odd"."""
@@ -159,10 +160,7 @@ class Core:
         if mode not in (modes := cast_modes(self._chip, out_of, into)):
             offer = f"takes the modes {sorted(modes)}, not {mode!r}" if modes else "takes two steps"
             raise ArgumentError(f"cast: {out_of} to {into} {offer}", Code.UNSUPPORTED_DATA_TYPE)
-        convert = functools.partial(cast, target=into.stored, mode=mode)
-        self._vector(
-            "cast", VectorInstruction(1, convert, frozenset(DataType), result="cast"), dst, src
-        )
+        self._vector("cast", _cast(into, mode), dst, src)
 
     def get(self, source: Operand, index: Any = 0) -> Any:
         """One element, read by the scalar unit."""
@@ -216,9 +214,17 @@ class Core:
         return functools.partial(self._vector, name, VECTOR[name])
 
     def _vector(self, name: str, instruction: VectorInstruction, dst: Any, *sources: Any) -> None:
-        self._pipes.issue("v", vector.prepare(self._chip, name, instruction, dst, sources))
-        for kind, what, fix in vector.faults(self._chip, name, instruction, dst, sources):
+        key = name, instruction, *[isinstance(a, Local) and a._view for a in (dst, *sources)]
+        if work := self._sound.get(key):
+            return self._pipes.issue("v", work, self._run.site())
+        work = vector.prepare(self._chip, name, instruction, dst, sources)
+        self._pipes.issue("v", work, self._run.site())
+        faults = list(vector.faults(self._chip, name, instruction, dst, sources))
+        for kind, what, fix in faults:
             self._fault(kind, what, fix)
+        if all(key) and not faults:
+            self._sound[key] = work
+        return None
 
     def _transfer(
         self, dst: View, src: View, ends: tuple[str, str], address: int, l2: bool,
@@ -237,7 +243,7 @@ class Core:
                 f"there is no atomic store of {dst.dtype}", Code.UNSUPPORTED_DATA_TYPE
             )
         try:
-            pipe, instruction = copies.copy(self._chip, dst, src, ends, address, l2)
+            pipe, instruction = self._run.copier.copy(dst, src, ends, address, l2)
         except MisalignedError as error:
             what, _, fix = str(error).partition(". ")
             self._run.stop(
@@ -257,7 +263,7 @@ class Core:
             self._run.written.add(dst)
             self._run.read.add(src)
         instruction.run, instruction.atomic = run, atomic
-        return self._pipes.issue(pipe, instruction)
+        return self._pipes.issue(pipe, instruction, self._run.site())
 
     def _operand(self, operand: Operand) -> tuple[View, str]:
         if isinstance(operand, Local):
@@ -296,7 +302,14 @@ class Core:
 _MOVE = VectorInstruction(1, np.asarray, frozenset(DataType))
 
 
+@functools.cache
+def _cast(target: DataType, mode: str) -> VectorInstruction:
+    convert = functools.partial(cast, target=target.stored, mode=mode)
+    return VectorInstruction(1, convert, frozenset(DataType), result="cast")
+
+
 def _address(*operands: Operand) -> int:
-    return next(
-        (each.address for each in operands if isinstance(each, Local) and each.memory == "ub"), 0
-    )
+    for each in operands:
+        if isinstance(each, Local) and each.memory == "ub":
+            return each.address
+    return 0

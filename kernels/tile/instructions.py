@@ -15,7 +15,7 @@ _FLOATS = frozenset({_F16, _F32})
 _NUMBERS = _FLOATS | {_I16, _I32}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class VectorInstruction:
     operands: int
     function: Callable[..., Any]

@@ -4,6 +4,8 @@ import math
 from collections import deque
 from typing import TYPE_CHECKING, Any
 
+from msgspec import Struct
+
 from ...device.chip import Chip
 from ...device.dtypes import DataType
 from ...device.errors import ArgumentError, Code
@@ -60,6 +62,9 @@ class Local:
         return self._with(self._view.layout.reshape(*shape))
 
     def __getitem__(self, key: Any) -> "Local":
+        is_prefix = type(key) is slice and key.start is key.step is None and type(key.stop) is int
+        if is_prefix and self._view.layout.shape[:1] == (key.stop,):  # every tile but the last
+            return self
         return self._with(self._view.layout.index(key))
 
     def _with(self, layout: Layout) -> "Local":
@@ -116,6 +121,13 @@ def _space(chip: Chip, memory: str, shape: Shape, item: int) -> int:
     return math.prod(shape[:-2]) * matrix * item
 
 
+class _Slot(Struct):
+    local: Local
+    ready: Flag
+    freed: Flag
+    was_used: bool = False
+
+
 class Queue:
     """Buffers that pass from one pipe to another and back. It copies nothing: it sets flags."""
 
@@ -127,46 +139,44 @@ class Queue:
             raise ArgumentError(
                 f"queue: expected one of {', '.join(_POSITIONS)}, found {position!r}"
             )
-        memory, self._filler, self._user = _POSITIONS[position]
-        self._run, self._pipes = run, pipes
-        self._free = deque(memories.allocate(memory, shape, dtype, buffers))
-        self._queued: deque[Local] = deque()
-        self._held: dict[Buffer, Local] = {}
-        self._used: set[Buffer] = set()
+        memory, filler, user = _POSITIONS[position]
+        self._run, self._pipes, self._site = run, pipes, run.site()
+        locals = memories.allocate(memory, shape, dtype, buffers)
+        self._free = deque(
+            _Slot(each, (filler, user, each._view.buffer), (user, filler, each._view.buffer))
+            for each in locals
+        )
+        self._queued: deque[_Slot] = deque()
+        self._held: dict[Buffer, _Slot] = {}
 
     def alloc(self) -> Local:
         """The next free buffer, which the filling pipe may use once its last user is done."""
         if not self._free:
             self._misuse("alloc finds no free buffer, and would spin", "free one, or add buffers")
-        local = self._hold(self._free.popleft())
-        if local._view.buffer in self._used:
-            self._pipes.wait_flag(self._flag(local, ready=False))
-        return local
+        slot = self._free.popleft()
+        if slot.was_used:
+            self._pipes.wait_flag(slot.freed)
+        self._held[slot.local._view.buffer] = slot
+        return slot.local
 
     def enque(self, local: Local) -> None:
-        self._queued.append(local := self._release(local, "enque"))
-        self._pipes.set_flag(self._flag(local, ready=True))
+        self._queued.append(slot := self._release(local, "enque"))
+        self._pipes.set_flag(slot.ready, self._site)
 
     def deque(self) -> Local:
         if not self._queued:
             self._misuse("deque finds the queue empty", "enque a buffer first")
-        self._pipes.wait_flag(self._flag(self._queued[0], ready=True))
-        return self._hold(self._queued.popleft())
+        slot = self._queued.popleft()
+        self._pipes.wait_flag(slot.ready)
+        self._held[slot.local._view.buffer] = slot
+        return slot.local
 
     def free(self, local: Local) -> None:
-        self._free.append(local := self._release(local, "free"))
-        self._used.add(local._view.buffer)
-        self._pipes.set_flag(self._flag(local, ready=False))
+        self._free.append(slot := self._release(local, "free"))
+        slot.was_used = True
+        self._pipes.set_flag(slot.freed, self._site)
 
-    def _flag(self, local: Local, ready: bool) -> Flag:
-        ends = (self._filler, self._user) if ready else (self._user, self._filler)
-        return (*ends, local._view.buffer)
-
-    def _hold(self, local: Local) -> Local:
-        self._held[local._view.buffer] = local
-        return local
-
-    def _release(self, local: Local, call: str) -> Local:
+    def _release(self, local: Local, call: str) -> _Slot:
         if not isinstance(local, Local) or local._view.buffer not in self._held:
             why = f"{call} is given {local!r}, which this queue has not handed out"
             self._misuse(why, "pass what its alloc or deque returned, once")

@@ -1,8 +1,9 @@
 """A core's pipes and flags. The kernel's code issues; a pipe runs once nothing holds it."""
 
+import functools
 from collections import Counter, deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
@@ -55,6 +56,7 @@ class Pipe:
     def __init__(self, name: str, slot: int, label: str) -> None:
         self.name, self.actor = name, Actor(slot, name, label, None)
         self.steps: list[Step] = []
+        self.last: tuple[Step, ...] = ()
         self.needs: tuple[Step, ...] = ()
         """What the next step must wait for."""
         self.backlog: deque[Callable[[], bool]] = deque()
@@ -66,7 +68,7 @@ class Pipe:
 
     def mark(self, site: int = 0) -> Mark:
         actor = self.actor
-        return Mark(actor.known | {actor.slot: actor.latest}, (*self.steps[-1:], *self.needs), site)
+        return Mark({**actor.known, actor.slot: actor.latest}, self.last + self.needs, site)
 
     def hear(self, issued: Known) -> None:
         """Come after what the scalar unit knew when it issued."""
@@ -75,7 +77,14 @@ class Pipe:
 
     def follow(self, mark: Mark) -> None:
         self.actor.known = merged(self.actor.known, mark.known)
-        self.needs = tuple(dict.fromkeys(self.needs + mark.steps))
+        self.needs = tuple(dict.fromkeys(self.needs + mark.steps)) if self.needs else mark.steps
+
+    def perform(self, step: Step) -> None:
+        step.after, self.needs, self.last = self.needs, (), (step,)
+        self.steps.append(step)
+
+    def hold(self, action: Callable[..., bool], *args: Any) -> None:
+        self.backlog.append(functools.partial(action, *args))
 
 
 class Pipes:
@@ -95,44 +104,35 @@ class Pipes:
             raise ArgumentError(f"a {self.unit} core has the pipes {pipes}, not {name!r}")
         return self.all[name]
 
-    def issue(self, name: str, instruction: Instruction) -> None:
-        pipe, site, scalar = self.pipe(name), self._run.site(), self._scalar
+    def issue(self, name: str, instruction: Instruction, site: int) -> None:
+        pipe, scalar = self.all[name], self._scalar
         self._issue_ns += self._each_ns
-        buffers, id = (
-            [view.buffer for view in instruction.reads + instruction.writes],
-            next(self._run.ids),
+        issuer, id = scalar.last[0] if scalar.last else None, next(self._run.ids)
+        step = Step(
+            instruction.name, site, instruction.ns, (), issuer, self._issue_ns, instruction.traffic
         )
-        if held := bool(pipe.backlog):
-            pipe.held_buffers.update(buffers)
-        issuer, issue_ns, issued = (
-            next(reversed(scalar.steps), None),
-            self._issue_ns,
-            scalar.actor.known,
-        )
+        if pipe.backlog:
+            pipe.held_buffers.update(_buffers(instruction))
+            pipe.hold(self._execute_held, pipe, instruction, step, id, scalar.actor.known)
+        else:
+            self._execute(pipe, instruction, step, id, scalar.actor.known)
 
-        def execute() -> bool:
-            pipe.hear(issued)
-            pipe.buffers.update(buffers)
-            if held:
-                pipe.held_buffers.subtract(buffers)
-            step = Step(
-                instruction.name,
-                site,
-                instruction.ns,
-                pipe.needs,
-                issuer,
-                issue_ns,
-                instruction.traffic,
-            )
-            if self._run.checks:
-                self._run.checks.access(pipe, instruction, id, site)
-            if instruction.run and self._run.values:
-                instruction.run()
-            pipe.steps.append(step)
-            pipe.needs = ()
-            return True
+    def _execute(
+        self, pipe: Pipe, instruction: Instruction, step: Step, id: int, issued: Known
+    ) -> None:
+        pipe.hear(issued)
+        for view in instruction.reads + instruction.writes:
+            pipe.buffers.add(view.buffer)
+        if checks := self._run.checks:
+            checks.access(pipe, instruction, id, step.site)
+        if instruction.run and self._run.values:
+            instruction.run()
+        pipe.perform(step)
 
-        self._send(pipe, execute)
+    def _execute_held(self, pipe: Pipe, instruction: Instruction, *issue: Any) -> bool:
+        pipe.held_buffers.subtract(_buffers(instruction))
+        self._execute(pipe, instruction, *issue)
+        return True
 
     def scalar(self, instruction: Instruction) -> None:
         """As the vendor's compiler does, order it with whatever else touches its tensor."""
@@ -142,7 +142,7 @@ class Pipes:
             for pipe in self.all.values():
                 if pipe is not scalar and view.buffer in pipe.buffers:
                     scalar.follow(pipe.mark())
-        self.issue("s", instruction)
+        self.issue("s", instruction, self._run.site())
         scalar.actor.known = scalar.mark().known
         self._issue_ns = 0
 
@@ -151,36 +151,43 @@ class Pipes:
             raise ArgumentError(f"a {self.unit} core has no flag from {source!r} to {target!r}")
         return source, target, whole_number(id, "flag id", 0, self._run.chip.flag_ids - 1)
 
-    def set_flag(self, flag: Flag) -> None:
-        pipe, site, issued = self.all[flag[0]], self._run.site(), self._scalar.actor.known
+    def set_flag(self, flag: Flag, site: int) -> None:
+        pipe, issued = self.all[flag[0]], self._scalar.actor.known
+        if pipe.backlog:
+            pipe.hold(self._raise, pipe, flag, site, issued)
+        else:
+            self._raise(pipe, flag, site, issued)
 
-        def raise_it() -> bool:
-            if earlier := self._flags.get(flag):
-                self._run.fault(
-                    "flag", f"{self.label}: flag {flag} is set twice with no wait between",
-                    [("set", earlier.site), ("set", site)], "wait for it once for each set",
-                )  # fmt: skip
-            pipe.hear(issued)
-            self._flags[flag] = pipe.mark(site)
-            self._resume(self.all[flag[1]])
-            return True
-
-        self._send(pipe, raise_it)
+    def _raise(self, pipe: Pipe, flag: Flag, site: int, issued: Known) -> bool:
+        if earlier := self._flags.get(flag):
+            self._run.fault(
+                "flag", f"{self.label}: flag {flag} is set twice with no wait between",
+                [("set", earlier.site), ("set", site)], "wait for it once for each set",
+            )  # fmt: skip
+        pipe.hear(issued)
+        self._flags[flag] = pipe.mark(site)
+        if (target := self.all[flag[1]]).held_by:
+            target.held_by = None
+            while target.backlog and target.backlog[0]():
+                target.backlog.popleft()
+        return True
 
     def wait_flag(self, flag: Flag) -> None:
-        pipe, site = self.all[flag[1]], self._run.site()
-
-        def clear_it() -> bool:
-            if (mark := self._flags.pop(flag, None)) is None:
-                pipe.held_by = flag, site
-                return False
+        pipe = self.all[flag[1]]
+        if not pipe.backlog and (mark := self._flags.pop(flag, None)):
             pipe.follow(mark)
-            return True
-
-        self._send(pipe, clear_it)
+        else:
+            self._send(pipe, self._clear, pipe, flag, self._run.site())
         if pipe is self._scalar:
             self.require_progress([pipe])
             self._stall()
+
+    def _clear(self, pipe: Pipe, flag: Flag, site: int) -> bool:
+        if (mark := self._flags.pop(flag, None)) is None:
+            pipe.held_by = flag, site
+            return False
+        pipe.follow(mark)
+        return True
 
     def barrier(self, name: str) -> None:
         if name == "all":
@@ -239,17 +246,13 @@ class Pipes:
 
     def _stall(self) -> None:
         scalar = self._scalar
-        issuer = next(reversed(scalar.steps), None)
-        scalar.steps.append(Step("wait", 0, 0, scalar.needs, issuer, self._issue_ns))
-        scalar.needs, self._issue_ns = (), 0
+        scalar.perform(Step("wait", 0, 0, (), next(iter(scalar.last), None), self._issue_ns))
+        self._issue_ns = 0
 
-    def _send(self, pipe: Pipe, action: Callable[[], bool]) -> None:
-        if pipe.backlog or not action():
-            pipe.backlog.append(action)
+    def _send(self, pipe: Pipe, action: Callable[..., bool], *args: Any) -> None:
+        if pipe.backlog or not action(*args):
+            pipe.hold(action, *args)
 
-    def _resume(self, pipe: Pipe) -> None:
-        if not pipe.held_by:
-            return
-        pipe.held_by = None
-        while pipe.backlog and pipe.backlog[0]():
-            pipe.backlog.popleft()
+
+def _buffers(instruction: Instruction) -> list[Buffer]:
+    return [view.buffer for view in instruction.reads + instruction.writes]

@@ -16,6 +16,7 @@ from ...scheduler.device import Device
 from ...scheduler.dump.config import KERNEL_DATA
 from ...scheduler.task import Task
 from .checks import Checks
+from .copies import copier_of
 from .core import Core
 from .pipes import Mark
 
@@ -43,7 +44,8 @@ class Run:
         )
         self.ids = itertools.count(1)
         """Rising in the order that instructions are issued."""
-        self.site = functools.partial(host.sites.caller, 3)
+        self.site = functools.partial(host.sites.caller, 2)
+        self.copier = copier_of(self.chip)
         self.checks = Checks(self) if host.checker and not dry else None
         dump = task.watch.dump if task.watch else None
         self.kernel_data = () if dry else dump.kernel_data if dump else KERNEL_DATA

@@ -1,6 +1,5 @@
 """Turns a call of a vector instruction into work for the vector pipe, and checks its operands."""
 
-import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -19,8 +18,6 @@ from ...scheduler.transfers import to_element
 from .instructions import VectorInstruction
 from .local import Local
 from .pipes import Instruction
-
-_cycles = functools.lru_cache(maxsize=4096)(vector_cycles)
 
 
 def prepare(
@@ -45,7 +42,7 @@ def prepare(
     row = min(view.layout.row for view in typed) or 1
     repeats = math.prod(shape) // row * ceil_div(row * item, chip.vector_bytes)
     addresses = tuple([each.address for each in tensors])
-    cycles = _cycles(chip, repeats, instruction.cycles(chip, item), dst.address, addresses)
+    cycles = vector_cycles(chip, repeats, instruction.cycles(chip, item), dst.address, addresses)
     operands = [
         each._view if isinstance(each, Local) else to_element(each, dtype.stored, name)
         for each in sources
