@@ -136,29 +136,30 @@ def schedule(chip: Chip, tracks: list[Track]) -> int:
     while due:
         now, number = heappop(due)
         core, steps = tracks[number]
-        while positions[number] < len(steps):
-            step = steps[positions[number]]
-            issuer, start, untimed = step.issued_by, max(now, step.start), None
+        at, last_end = positions[number], complete[number]
+        while at < len(steps):
+            step = steps[at]
+            issuer, untimed = step.issued_by, None
+            start = step.issue_ns + (issuer.end if issuer else 0)
             for other in step.after:
-                if other.end > start:
-                    start = other.end
-                elif other.end < 0:
+                if other.end < 0:
                     untimed = other
                     break
+                start = other.end if other.end > start else start  # max() costs five times more
+            step.start = now if now > step.start else step.start
             if untimed := untimed or (issuer if issuer and issuer.end < 0 else None):
                 untimed.waiting = [*(untimed.waiting or ()), number]
-                step.start = max(step.start, now)
                 break
-            start = max(start, (issuer.end if issuer else 0) + step.issue_ns)
+            start = step.start if step.start > start else start
             if step.traffic and due and due[0][0] < start:  # someone else reaches the memory first
                 heappush(due, (start, number))
                 break
             now = end = start + step.ns
             if step.traffic:
                 now, end = memory.serve(core, step.traffic, start, step.ns)
-            step.start = start
-            step.end = complete[number] = max(complete[number], end)
-            positions[number] += 1
+            step.start, at = start, at + 1
+            step.end = last_end = end if end > last_end else last_end
             for waiter in step.waiting or ():
                 heappush(due, (start, waiter))
+        positions[number], complete[number] = at, last_end
     return memory.bytes

@@ -56,11 +56,11 @@ class Layout(Struct, frozen=True, gc=False):
         return self.row >= self.size
 
     def index(self, key: Any) -> "Layout":
-        if type(key) is slice and key.step is None and self.shape:  # as kernels slice
-            picked, strides = _pick(key, self.shape[0]), self.strides
-            if isinstance(picked, range) and picked:
-                offset = self.offset + strides[0] * picked.start
-                return Layout((len(picked), *self.shape[1:]), strides, offset)
+        if type(key) is slice and key.step is None and (sizes := self.shape):  # as kernels slice
+            start, steps = 0 if key.start is None else key.start, self.strides
+            stop = sizes[0] if key.stop is None else key.stop
+            if type(start) is type(stop) is int and 0 <= start < stop <= sizes[0]:
+                return Layout((stop - start, *sizes[1:]), steps, self.offset + steps[0] * start)
         shape: Shape = ()
         strides, offset, axis = shape, self.offset, 0
         for part in self._spell_out(key):

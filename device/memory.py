@@ -18,7 +18,7 @@ class Buffer:
     __slots__ = (
         "__weakref__", "address", "block", "device", "dropped_at", "dtype", "format", "freed",
         "held", "history", "in_graph", "made_by", "may_leak", "name", "nbytes", "owner", "reserved",
-        "site", "storage", "stored_bytes", "tenant", "used_ns", "users", "whole",
+        "site", "storage", "stored_bytes", "tenant", "used_ns", "users", "values", "whole",
     )  # fmt: skip
 
     def __init__(self, name: str, device: int | None, shape: Shape, dtype: DataType) -> None:
@@ -29,6 +29,8 @@ class Buffer:
         self.stored_bytes = size * dtype.stored_bytes
         self.address = self.reserved = 0  # until an allocator places it
         self.storage: Storage | None = None
+        self.values: Array | None = None
+        """All its elements. Only a core's buffers keep them, since no user can reach those."""
         self.freed = False
         self.users = 0
         """Queued tasks that read or write it."""
@@ -77,7 +79,10 @@ class View(Struct, frozen=True, gc=False):
 
     def array(self, overwrite: bool = False) -> Array:
         """The live elements. `overwrite` promises to write them all, which saves poisoning them."""
-        buffer, layout, dtype = self.buffer, self.layout, self.dtype.stored
+        buffer, layout = self.buffer, self.layout
+        if buffer.values is not None and layout is buffer.whole:
+            return buffer.values
+        dtype = self.dtype.stored
         if 0 in layout.shape:
             return np.empty(layout.shape, dtype)
         storage = buffer.storage = buffer.storage or Storage(

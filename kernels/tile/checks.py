@@ -8,9 +8,9 @@ from msgspec.structs import replace
 from ...device.footprint import Footprint, common
 from ...device.memory import Atomic, Buffer, View
 from ...scheduler.check.coverage import Coverage
-from ...scheduler.check.history import History
+from ...scheduler.check.history import History, Uses
 from ...scheduler.check.index import Access, Index
-from ...scheduler.check.order import Actor
+from ...scheduler.check.order import Actor, Known
 from ...scheduler.check.wording import region
 from .pipes import Instruction, Pipe
 
@@ -28,6 +28,7 @@ class _Notes(History):
         self.lines, self.read = Index(), Coverage(size)
         self.atomics = defaultdict[str, tuple[Index, Coverage]](lambda: (Index(), Coverage(size)))
         """By operation: only stores of one kind give the same result in any order."""
+        self.unfiled: dict[Actor, Uses] = {}
 
 
 class Checks:
@@ -38,22 +39,53 @@ class Checks:
 
     def access(self, pipe: Pipe, instruction: Instruction, id: int, site: int) -> None:
         actor = pipe.actor
-        judged_as = actor if instruction.in_order else _IN_FLIGHT
-        for views, writes in ((instruction.reads, False), (instruction.writes, True)):
-            for view in views:
-                if (footprint := view.footprint()).run:
-                    access = Access(
-                        footprint, writes, judged_as, id, instruction.name, site, 0, _NONE
-                    )
-                    self._check(view.buffer, access, actor, instruction.atomic if writes else None)
+        own = actor.slot if instruction.in_order else _IN_FLIGHT.slot
+        for view in instruction.reads:
+            if not self._only_note(view, False, actor, own, id, site):
+                self._check(view, False, actor, instruction, id, site)
+        for view in instruction.writes:
+            if view.buffer.address or not self._only_note(view, True, actor, own, id, site):
+                self._check(view, True, actor, instruction, id, site)
         actor.latest = id
 
-    def _check(self, buffer: Buffer, access: Access, actor: Actor, atomic: str | None) -> None:
-        footprint, is_local = access.footprint, not buffer.address
+    def _only_note(
+        self, view: View, writes: bool, actor: Actor, own: int, id: int, site: int
+    ) -> bool:
+        """If it follows all that it could race with, and needs no search for what is unwritten."""
+        if (notes := self._notes.get(view.buffer)) is None:
+            return False
+        index, known = notes.writes, actor.known
+        if not view.buffer.address:
+            if not (notes.written.whole and _follows(index.latest, known, own)):
+                return False
+            if writes and not _follows(notes.reads.latest, known, own):
+                return False
+        elif index.latest or notes.atomics or not (footprint := view.footprint()).run:
+            return False
+        else:
+            notes.read.add(footprint)
+        (index if writes else notes.reads).latest[actor.slot] = id
+        uses = notes.unfiled.get(actor) or notes.unfiled.setdefault(actor, Uses(actor))
+        uses.noted[view.layout, view.dtype, writes, site, _NONE] = id, "", 0
+        return True
+
+    def _check(
+        self, view: View, writes: bool, actor: Actor, instruction: Instruction, id: int, site: int
+    ) -> None:
+        buffer, footprint, is_local = view.buffer, view.footprint(), not view.buffer.address
+        if not footprint.run:
+            return
         if (notes := self._notes.get(buffer)) is None:
             notes = self._notes[buffer] = _Notes(buffer.stored_bytes)
             self._local[actor.name] += [buffer] * is_local
-        known, writes, written = actor.known, access.writes, notes.written
+        if notes.unfiled:
+            for uses in notes.unfiled.values():
+                uses.file(buffer, notes)
+            notes.unfiled.clear()
+        judged_as = actor if instruction.in_order else _IN_FLIGHT
+        access = Access(footprint, writes, judged_as, id, "", site, 0, _NONE)
+        atomic = instruction.atomic if writes else None
+        known, written = actor.known, notes.written
         rivals = notes.writes.unordered(access, known) if notes.writes.size else []
         if writes and notes.reads.size:
             rivals += notes.reads.unordered(access, known)
@@ -151,6 +183,13 @@ class Checks:
                     writes += atomics
                     reads += (view for view in atomics if notes.written.missing(view.footprint()))
         return tuple(reads), tuple(writes)
+
+
+def _follows(latest: Known, known: Known, own: int) -> bool:
+    for slot in latest:  # noqa: SIM110 (a generator would be slower)
+        if latest[slot] > known.get(slot, 0) and slot != own:
+            return False
+    return True
 
 
 def _views(buffer: Buffer, coverage: Coverage) -> list[View]:

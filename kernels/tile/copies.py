@@ -1,4 +1,4 @@
-"""Copies on a core: which pipe takes each path, and what it costs."""
+"""Copies on a core: which pipe takes each path, what it costs, and what it writes."""
 
 import functools
 
@@ -7,6 +7,7 @@ import numpy as np
 from ...device import dma
 from ...device.chip import Chip
 from ...device.cores import Traffic, gm_traffic
+from ...device.dtypes import DataType
 from ...device.errors import ArgumentError, Code
 from ...device.layout import Shape
 from ...device.memory import View
@@ -28,7 +29,12 @@ _OLDER_PATHS = {
     ("gm", "l0b"): ("mte2", "cube_load_gb_s"),
     ("l1", "gm"): ("mte3", "cube_store_gb_s"),
 }
-ATOMICS = {"add": np.add, "max": np.maximum, "min": np.minimum}
+ACCUMULATORS = {
+    **dict.fromkeys((DataType.FLOAT16, DataType.BF16, DataType.FLOAT), DataType.FLOAT),
+    DataType.INT8: DataType.INT32,
+}
+_ATOMICS = {"add": np.add, "max": np.maximum, "min": np.minimum}
+_ATOMIC_TYPES = {*ACCUMULATORS, DataType.INT16, DataType.INT32}
 
 
 def path(chip: Chip, source: str, target: str) -> tuple[str, float]:
@@ -50,10 +56,13 @@ class Copier:
         self._price = functools.lru_cache(maxsize=4096)(functools.partial(_price, chip))
 
     def copy(
-        self, dst: View, src: View, ends: tuple[str, str], ub_address: int, l2: bool
-    ) -> tuple[str, Instruction]:
+        self, dst: View, src: View, ends: tuple[str, str], ub_address: int, l2: bool,
+        atomic: str | None, relu: bool,
+    ) -> tuple[str, Instruction]:  # fmt: skip
         """Raises `MisalignedError` if no DMA instruction can make the layout in UB."""
         store = ends[1] == "gm"
+        if atomic is not None or dst.dtype is not src.dtype:
+            _check_types(dst.dtype, src.dtype, store, atomic)
         gm, local = (dst, src) if store else (src, dst)
         item, layout = dst.dtype.stored_bytes, gm.layout
         pipe, ns, moved, requests = self._price(
@@ -61,11 +70,28 @@ class Copier:
             layout.offset * item % self._line, ub_address % self._block and ub_address, l2,
         )  # fmt: skip
         traffic = Traffic((gm.buffer, layout), moved, requests, store, l2) if "gm" in ends else None
-        return pipe, Instruction("copy", ns, (src,), (dst,), None, traffic)
+        run = functools.partial(_move, dst, src, atomic, relu)
+        return pipe, Instruction("copy", ns, (src,), (dst,), run, traffic, atomic)
 
 
 copier_of = functools.lru_cache(maxsize=8)(Copier)
 """Looked up once for a launch, since comparing two chips costs more than a copy does."""
+
+
+def _check_types(dst: DataType, src: DataType, store: bool, atomic: str | None) -> None:
+    if atomic is not None and (atomic not in _ATOMICS or not store):
+        raise ArgumentError(f"atomic: expected add, max or min, on a store; found {atomic!r}")
+    if dst is not src and not (src is ACCUMULATORS.get(dst) is DataType.FLOAT):
+        raise ArgumentError(f"fixpipe cannot convert {src} to {dst}", Code.UNSUPPORTED_DATA_TYPE)
+    if atomic and dst not in _ATOMIC_TYPES:
+        raise ArgumentError(f"there is no atomic store of {dst}", Code.UNSUPPORTED_DATA_TYPE)
+
+
+def _move(dst: View, src: View, atomic: str | None, relu: bool) -> None:
+    values = np.maximum(src.array(), 0) if relu else src.array()
+    if atomic:
+        values = _ATOMICS[atomic](dst.array(), values.astype(dst.dtype.stored))
+    dst.array(overwrite=True)[...] = values
 
 
 def _price(

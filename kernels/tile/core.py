@@ -9,13 +9,14 @@ import numpy as np
 
 from ...device.dma import MisalignedError
 from ...device.dtypes import DataType
-from ...device.errors import ArgumentError, Code, NpuError, expect, whole_number
+from ...device.errors import ArgumentError, Code, NpuError, whole_number
 from ...device.layout import Layout, ShapeLike
 from ...device.memory import View
 from ...device.units import ceil_div, round_up
 from ...scheduler.tensor import Tensor, view_on
 from ...scheduler.transfers import to_element
-from . import copies, vector
+from . import vector
+from .copies import ACCUMULATORS
 from .debug import Area, formatted
 from .instructions import VECTOR, VectorInstruction, cast, cast_modes
 from .local import Local, Memories, Queue
@@ -25,11 +26,6 @@ if TYPE_CHECKING:
     from .run import Run
 
 Operand = Tensor | Local
-_ACCUMULATORS = {
-    **dict.fromkeys((DataType.FLOAT16, DataType.BF16, DataType.FLOAT), DataType.FLOAT),
-    DataType.INT8: DataType.INT32,
-}
-_ATOMIC_TYPES = {*_ACCUMULATORS, DataType.INT16, DataType.INT32}
 
 
 class Core:
@@ -37,7 +33,7 @@ class Core:
 
     def __init__(self, run: "Run", unit: str, index: int, count: int, number: int) -> None:
         self.unit, self.index, self.count = unit, index, count
-        self._run, self._chip = run, run.chip
+        self._run, self._chip, self._caller = run, run.chip, run._host.sites.caller
         self._pipes = Pipes(run, unit, number, f"{unit} block {index}")
         self._memories = Memories(run, unit)
         self._area = Area(run)
@@ -135,7 +131,7 @@ class Core:
         fits = all(len(shape) == 2 for shape in shapes) and a.shape[1] == b.shape[0]
         if memories != ("l0c", "l0a", "l0b") or not fits or c.shape != (a.shape[0], b.shape[1]):
             raise ArgumentError(f"mmad: expected l0c[m, n], l0a[m, k], l0b[k, n]; found {c, a, b}")
-        if av.dtype is not bv.dtype or _ACCUMULATORS.get(av.dtype) is not cv.dtype:
+        if av.dtype is not bv.dtype or ACCUMULATORS.get(av.dtype) is not cv.dtype:
             why = f"mmad: the cube has no {av.dtype} x {bv.dtype} into {cv.dtype}"
             raise ArgumentError(why, Code.UNSUPPORTED_DATA_TYPE)
         chip, item, (m, n), k = self._chip, av.dtype.stored_bytes, c.shape, a.shape[1]
@@ -203,7 +199,7 @@ class Core:
     def check(self, condition: object, format: str = "", *values: Any) -> None:
         """Fail the task unless `condition` holds."""
         if not condition:
-            at = self._run.sites[self._run._host.sites.caller(1)].brief
+            at = self._run.sites[self._run.site()].brief
             text = f"check failed at {at}: {formatted(format, values)}".removesuffix(": ")
             self._area.say("assert", text)
             raise AssertionError(f"{self._pipes.label}: {text}")
@@ -211,7 +207,8 @@ class Core:
     def __getattr__(self, name: str) -> Callable[..., None]:
         if name not in VECTOR:
             raise AttributeError(f"a core has no {name!r}; its vector instructions: {list(VECTOR)}")
-        return functools.partial(self._vector, name, VECTOR[name])
+        setattr(self, name, method := functools.partial(self._vector, name, VECTOR[name]))
+        return method
 
     def _vector(self, name: str, instruction: VectorInstruction, dst: Any, *sources: Any) -> None:
         key = name, instruction, *[isinstance(a, Local) and a._view for a in (dst, *sources)]
@@ -230,46 +227,22 @@ class Core:
         self, dst: View, src: View, ends: tuple[str, str], address: int, l2: bool,
         atomic: str | None, relu: bool = False,
     ) -> None:  # fmt: skip
-        if atomic is not None and (atomic not in copies.ATOMICS or ends[1] != "gm"):
-            raise ArgumentError(f"atomic: expected add, max or min, on a store; found {atomic!r}")
-        if dst.dtype is not src.dtype and not (
-            src.dtype is _ACCUMULATORS.get(dst.dtype) is DataType.FLOAT
-        ):
-            raise ArgumentError(
-                f"fixpipe cannot convert {src.dtype} to {dst.dtype}", Code.UNSUPPORTED_DATA_TYPE
-            )
-        if atomic and dst.dtype not in _ATOMIC_TYPES:
-            raise ArgumentError(
-                f"there is no atomic store of {dst.dtype}", Code.UNSUPPORTED_DATA_TYPE
-            )
+        run = self._run
         try:
-            pipe, instruction = self._run.copier.copy(dst, src, ends, address, l2)
+            pipe, instruction = run.copier.copy(dst, src, ends, address, l2, atomic, relu)
         except MisalignedError as error:
             what, _, fix = str(error).partition(". ")
-            self._run.stop(
-                "misaligned",
-                what,
-                [("copy", self._run.site())],
-                fix or "slice at multiples of 32 bytes",
-            )
-
-        def run() -> None:
-            values = np.maximum(src.array(), 0) if relu else src.array()
-            if atomic:
-                values = copies.ATOMICS[atomic](dst.array(), values.astype(dst.dtype.stored))
-            dst.array(overwrite=True)[...] = values
-
-        if self._run.is_watched:
-            self._run.written.add(dst)
-            self._run.read.add(src)
-        instruction.run, instruction.atomic = run, atomic
-        return self._pipes.issue(pipe, instruction, self._run.site())
+            fix = fix or "slice at multiples of 32 bytes"
+            run.stop("misaligned", what, [("copy", run.site())], fix)
+        if run.is_watched:
+            run.written.add(dst)
+            run.read.add(src)
+        self._pipes.issue(pipe, instruction, self._caller(3))
 
     def _operand(self, operand: Operand) -> tuple[View, str]:
         if isinstance(operand, Local):
             return operand._view, operand.memory
-        expect(operand, Tensor, "a kernel's operand")
-        return view_on(self._run.device, operand, "a kernel's operand", pinned=False), "gm"
+        return view_on(self._run.device, operand, "a kernel's operand", False), "gm"
 
     def _element(self, operand: Operand, index: Any) -> View:
         view, memory = self._operand(operand)
@@ -308,8 +281,7 @@ def _cast(target: DataType, mode: str) -> VectorInstruction:
     return VectorInstruction(1, convert, frozenset(DataType), result="cast")
 
 
-def _address(*operands: Operand) -> int:
-    for each in operands:
-        if isinstance(each, Local) and each.memory == "ub":
-            return each.address
-    return 0
+def _address(dst: Operand, src: Operand) -> int:
+    if isinstance(dst, Local) and dst.memory == "ub":
+        return dst.address
+    return src.address if isinstance(src, Local) and src.memory == "ub" else 0

@@ -33,10 +33,11 @@ _POSITIONS = {
 class Local:
     """A tensor in a core's own memory, with numpy's basic indexing."""
 
-    __slots__ = ("_base", "_view", "memory")
+    __slots__ = ("_base", "_view", "address", "memory")
 
     def __init__(self, memory: str, base: int, view: View) -> None:
         self.memory, self._base, self._view = memory, base, view
+        self.address = base + view.layout.offset * view.dtype.stored_bytes
 
     @property
     def shape(self) -> Shape:
@@ -49,10 +50,6 @@ class Local:
     @property
     def dtype(self) -> Any:
         return self._view.dtype.numpy
-
-    @property
-    def address(self) -> int:
-        return self._base + self._view.layout.offset * self._view.dtype.stored_bytes
 
     @property
     def T(self) -> "Local":
@@ -78,7 +75,6 @@ class Memories:
     def __init__(self, run: "Run", unit: str) -> None:
         self._run, self._unit = run, unit
         self.locals: list[Local] = []
-        """Kept only for a dump."""
         self._used = dict.fromkeys(_MEMORIES[unit], 0)
 
     def allocate(self, memory: str, shape: ShapeLike, dtype: Any, count: int) -> list[Local]:
@@ -104,8 +100,15 @@ class Memories:
         made = [
             Local(memory, used + n * each, View(b, kind, b.whole)) for n, b in enumerate(buffers)
         ]
-        self.locals += made * run.is_watched
+        for local in made * run.values:
+            local._view.buffer.values = local._view.array()
+        self.locals += made
         return made
+
+    def release(self) -> None:
+        """Give back the host's RAM, or a launch would hold that of all its blocks."""
+        for buffer in (each._view.buffer for each in self.locals if not self._run.is_watched):
+            buffer.storage = buffer.values = None
 
 
 def _space(chip: Chip, memory: str, shape: Shape, item: int) -> int:

@@ -35,8 +35,11 @@ Flag = tuple[str, str, object]
 class Mark(Struct, frozen=True):
     """A point that others can come after: in order, and in time."""
 
-    known: Known
     steps: tuple[Step, ...]
+    known: Known = {}
+    slot: int = 0
+    latest: int = 0
+    """What its pipe knew of the others, and that pipe's own latest instruction."""
     site: int = 0
 
 
@@ -68,7 +71,7 @@ class Pipe:
 
     def mark(self, site: int = 0) -> Mark:
         actor = self.actor
-        return Mark({**actor.known, actor.slot: actor.latest}, self.last + self.needs, site)
+        return Mark(self.last + self.needs, actor.known, actor.slot, actor.latest, site)
 
     def hear(self, issued: Known) -> None:
         """Come after what the scalar unit knew when it issued."""
@@ -76,7 +79,9 @@ class Pipe:
             actor.from_host, actor.known = issued, merged(actor.known, issued)
 
     def follow(self, mark: Mark) -> None:
-        self.actor.known = merged(self.actor.known, mark.known)
+        self.actor.known = known = merged(self.actor.known, mark.known)
+        if known.get(mark.slot, 0) < mark.latest:
+            known[mark.slot] = mark.latest
         self.needs = tuple(dict.fromkeys(self.needs + mark.steps)) if self.needs else mark.steps
 
     def perform(self, step: Step) -> None:
@@ -143,7 +148,7 @@ class Pipes:
                 if pipe is not scalar and view.buffer in pipe.buffers:
                     scalar.follow(pipe.mark())
         self.issue("s", instruction, self._run.site())
-        scalar.actor.known = scalar.mark().known
+        scalar.actor.known = scalar.actor.known | {scalar.actor.slot: scalar.actor.latest}
         self._issue_ns = 0
 
     def check_flag(self, source: str, target: str, id: int) -> Flag:

@@ -36,8 +36,9 @@ def profile(tracks: list[tuple[tuple[str, int], str, list[Step]]], lead_ns: int)
     for core, pipe, steps in tracks:
         free = total = 0.0
         for step in steps:
-            total += max(step.end - max(step.start, free), 0)
-            free = max(free, step.end)
+            if step.end > free:
+                total += step.end - (step.start if step.start > free else free)
+                free = step.end
         ends[core] = max(ends.get(core, 0), free)
         if total:
             busy[pipe] += round(total)

@@ -80,7 +80,7 @@ class Run:
                 ):
                     core = ready.popleft()
                     marks = ends.pop(self.place(core), [])
-                    core._pipes.resume_after([Mark({}, mark.steps) for mark in marks])
+                    core._pipes.resume_after([Mark(mark.steps) for mark in marks])
                     active[core] = self._body(function, core, args, options)
                 for core, body in list(active.items()):
                     try:
@@ -88,6 +88,7 @@ class Run:
                         body.send(None)
                     except StopIteration:
                         ends[self.place(core)] = core._pipes.finish()
+                        core._memories.release()
                         del active[core]
                         self._progress += 1
                         if self.checks:

@@ -14,7 +14,7 @@ from ...device.footprint import Footprint, Runs
 from ...device.memory import Atomic, Buffer, Indexed, View
 from ..task import Task
 from .findings import Findings, Kinds, allowed
-from .history import History, Owner, history_of
+from .history import History, Uses, history_of
 from .index import Access
 from .order import HOST, Actor, Known, merged
 from .snapshots import Snapshots
@@ -88,11 +88,11 @@ class Checker:
             buffer, plain = view.buffer, type(view) is View
             owner = buffer.owner
             if writes and view.layout is buffer.whole and not (owner or buffer.history):
-                owner = buffer.owner = None if buffer.device is None else Owner(actor)
+                owner = buffer.owner = None if buffer.device is None else Uses(actor)
             if owner and owner.actor is actor and plain:
                 use = view.layout, view.dtype, writes, task.site, task.allowed
-                owner.uses[use] = task.id, task.name, task.end_ns
-                if len(owner.uses) > owner.prune_at:
+                owner.noted[use] = task.id, task.name, task.end_ns
+                if len(owner.noted) > owner.prune_at:
                     owner.prune(self._known_to_all())
             elif plain:
                 self._check(buffer, access := _access(task, view, writes), task.known)
@@ -230,7 +230,7 @@ def _claim(buffer: Buffer, access: Access, known: Known) -> None:
     history: History = buffer.history
     private = buffer.device is not None and not (buffer.block or history.freed_by)
     if private and history.written.whole and history.all_before(access, known):
-        buffer.owner = Owner(access.actor)
+        buffer.owner = Uses(access.actor)
 
 
 def _unwritten(buffer: Buffer, missing: Runs) -> bool:

@@ -43,25 +43,24 @@ class History:
         self.prune_at = max(2 * (self.reads.size + self.writes.size), _FIRST_PRUNING)
 
 
-class Owner(Struct, gc=False):
-    """A stream that comes after every access to an allocation, all of which has been written.
+class Uses(Struct, gc=False):
+    """One actor's accesses that cannot be wrong, as they follow all that they could race with.
 
-    Nothing that it does there can be wrong, so its accesses are only noted for whoever comes next.
+    They are only noted, and not filed in a history until some other access needs a search.
     """
 
     actor: Actor
-    uses: dict[tuple[Layout, DataType, bool, int, Kinds], tuple[int, str, int]] = {}
-    """By view, direction, site and allowance: the id, name and end of the latest task."""
+    noted: dict[tuple[Layout, DataType, bool, int, Kinds], tuple[int, str, int]] = {}
+    """By view, direction, site and allowance: the id, name and end of the latest."""
     prune_at: int = _FIRST_PRUNING
 
     def prune(self, known_to_all: Known) -> None:
         heard = known_to_all.get(self.actor.slot, 0)
-        self.uses = {use: task for use, task in self.uses.items() if task[0] > heard}
-        self.prune_at = max(2 * len(self.uses), _FIRST_PRUNING)
+        self.noted = {use: task for use, task in self.noted.items() if task[0] > heard}
+        self.prune_at = max(2 * len(self.noted), _FIRST_PRUNING)
 
-    def hand_over(self, buffer: Buffer, history: History) -> None:
-        history.written.whole = True
-        in_order = sorted(self.uses.items(), key=lambda use: use[1])
+    def file(self, buffer: Buffer, history: History) -> None:
+        in_order = sorted(self.noted.items(), key=lambda use: use[1])
         for (layout, dtype, writes, site, allowed), (id, name, ns) in in_order:
             if (footprint := View(buffer, dtype, layout).footprint()).run:
                 index = history.writes if writes else history.reads
@@ -69,9 +68,11 @@ class Owner(Struct, gc=False):
 
 
 def history_of(buffer: Buffer) -> History:
-    """Up to date, so that the buffer no longer has an owner."""
+    """Up to date, so that the buffer no longer has an owner: a stream that comes after every
+    access to it, once all of it has been written."""
     history: History = buffer.history or History(buffer.stored_bytes)
     if buffer.owner:
-        buffer.owner.hand_over(buffer, history)
+        history.written.whole = True
+        buffer.owner.file(buffer, history)
     buffer.history, buffer.owner = history, None
     return history

@@ -40,13 +40,14 @@ class Index:
     """
 
     __slots__ = (
-        "_added", "_grids", "_latest", "_recent", "_searches", "_tile", "_tile_bits", "_tiles",
-        "size",
+        "_added", "_grids", "_recent", "_searches", "_tile", "_tile_bits", "_tiles",
+        "latest", "size",
     )  # fmt: skip
 
     def __init__(self) -> None:
         self._grids: dict[tuple[int, int, int], _Grid] = {}
-        self._latest: Known = {}
+        self.latest: Known = {}
+        """Each actor's last access."""
         self.size = 0
         # While all are aligned tiles of one size, as whole tensors and rows are, one cell answers.
         self._tile = self._tile_bits = 0
@@ -61,7 +62,7 @@ class Index:
             grid, number = self._tiles, start >> self._tile_bits
         else:
             grid, number = self._file(footprint)
-        self._latest[actor.slot] = access.id
+        self.latest[actor.slot] = access.id
         if self._searches:
             self._recent.append(access)
             self._added += 1
@@ -125,7 +126,7 @@ class Index:
         return [each for each in unseen if not _before(each.actor.slot, each.id, access, known)]
 
     def all_before(self, access: Access, known: Known) -> bool:
-        for slot, id in self._latest.items():  # noqa: SIM110 (a generator would be slower)
+        for slot, id in self.latest.items():  # noqa: SIM110 (a generator would be slower)
             if not _before(slot, id, access, known):
                 return False
         return True
@@ -152,7 +153,7 @@ class Index:
         return found + self.overlapping(replace(footprint, start=seen.start + seen.run, run=more))
 
     def prune(self, known: Known) -> None:
-        if not self._latest.keys() & known.keys():
+        if not self.latest.keys() & known.keys():
             return
         accesses = [a for grid in self._grids.values() for c in grid.values() for a in c]
         Index.__init__(self)

@@ -50,7 +50,7 @@ class Actor:
 
 
 def merged(first: Known, second: Known) -> Known:
-    both = dict(first)
+    both = first.copy()
     for slot, id in second.items():
         if both.get(slot, 0) < id:
             both[slot] = id

@@ -1,10 +1,13 @@
 """Faults beside their fixes. Those from public reports name them."""
 
+import random
+
 import numpy as np
 import pytest
 
 import npuloop as npu
 from npuloop.kernels import kernel, library
+from npuloop.kernels.tile.checks import Checks
 
 pair = pytest.mark.parametrize("fixed", [False, True], ids=["fault", "fix"])
 
@@ -265,3 +268,48 @@ def test_the_fix_follows_the_order_of_issue_not_of_running():
         core.set_flag("mte2", "v", 0)
 
     expect(reports(body), False, 'set_flag("v", "mte3", id)')
+
+
+def random_kernel(core, x, seed):
+    """Mostly ordered, so that long runs of accesses need no search before one does."""
+    choose = random.Random(seed).choice
+    a, b = core.local("ub", 256, "f4"), core.local("ub", 256, "f4")
+    for _ in range(40):
+        local, row = choose([a, b]), x[choose([core.index] * 9 + [3]) % 4]
+        part = choose([slice(256), slice(256), slice(128), slice(128, 256), slice(0)])
+        match choose(["load", "load", "store", "add", "fill", "get"]):
+            case "load":
+                core.copy(local[part], row[part])
+            case "store":
+                core.copy(row[part], local[part], atomic=choose([None, None, "add"]))
+            case "add":
+                core.add(local[part], a[part], b[part])
+            case "fill":
+                core.fill(local[part], 1)
+            case "get":
+                core.get(local, 200)
+        if choose(range(8)):
+            core.barrier()
+        elif choose(range(2)):
+            core.barrier(choose(["mte2", "mte3", "v"]))
+
+
+def test_accesses_that_are_only_noted_give_the_same_reports_as_a_search(monkeypatch):
+    def all_reports():
+        bodies = (lambda core, x, seed=seed: random_kernel(core, x, seed) for seed in range(120))
+        return [sorted(reports(body, blocks=2)) for body in bodies]
+
+    quick = all_reports()
+    monkeypatch.setattr(Checks, "_only_note", lambda *_: False)
+    assert quick == all_reports()
+    assert sum(any("pipe-race" in report for report in found) for found in quick) > 40
+
+
+def test_a_fault_in_a_repeated_instruction_is_found_on_each_line():
+    def body(core, x):
+        a = core.local("ub", 64, "f4")
+        core.fill(a, 0)
+        core.exp(a[1:9], a[1:9])
+        core.exp(a[1:9], a[1:9])
+
+    assert sum("misaligned" in report for report in reports(body)) == 2

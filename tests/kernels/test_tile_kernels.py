@@ -1,3 +1,5 @@
+import tracemalloc
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -224,3 +226,17 @@ def test_a_raw_copy_within_ub_meets_the_same_banks_as_a_plain_one(gap):
         move[1](True), move[1](False)
     raw, plain = sim.trace.select(kind="kernel")
     assert raw.duration_ns == plain.duration_ns
+
+
+def test_a_block_that_has_ended_gives_back_its_memory():
+    @kernel
+    def fill(core):
+        core.fill(core.local("ub", 40_000, "f4"), 1)
+
+    with npu.Simulation():
+        tracemalloc.start()
+        fill[500](stream=npu.get_device().stream())
+        npu.get_device().synchronize()
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+    assert peak < 500 * 160_000 / 4

@@ -94,11 +94,10 @@ def _on_device(launch: Callable[..., object], *arrays: Array) -> Timed:
 
 
 def _tile_add(rounds: int) -> Iterator[Figure]:
-    def launch(x: Any, y: Any) -> None:
-        library.add[48](x, y, get_device().empty(x.shape, "float32"), TILE)
-
-    x, y = np.ones((2, _TILES * TILE), np.float32)
-    plain, tiled = medians(rounds, timed(lambda: np.add(x, y)), _on_device(launch, x, y))
+    """Both write into memory that is already in use, so that page faults hide nothing."""
+    x, y, z = np.ones((3, _TILES * TILE), np.float32)
+    launch = functools.partial(library.add[48], tile=TILE)
+    plain, tiled = medians(rounds, timed(lambda: np.add(x, y, out=z)), _on_device(launch, x, y, z))
     yield Figure(f"A tile kernel adds {_TILES:,} tiles / np.add", plain, tiled, 28)
 
 
