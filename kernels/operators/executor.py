@@ -50,6 +50,8 @@ class Call(Struct, frozen=True):
         problem, arrays = self.problem, map(_read_only, self.inputs)
         with np.errstate(all="ignore"):
             arguments = swapped(Spec, problem.arguments, lambda _: next(arrays))
+            if problem.operator._in_place(problem, arguments, self.outputs[0]):
+                return
             results = problem.operator._values(problem, arguments)
             results = tuple(map(_detached, results)) if isinstance(results, tuple) else (results,)
             for out, result in zip(self.outputs, results, strict=True):

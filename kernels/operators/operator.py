@@ -13,6 +13,7 @@ from ...device.chip import Chip
 from ...device.dtypes import Array, DataType, fixed_width
 from ...device.errors import ArgumentError, Code, expect
 from ...device.layout import to_shape
+from ...device.memory import View
 from ...device.stages import StagePlan
 from ...scheduler.stream import Stream
 from ...scheduler.tensor import Tensor
@@ -107,6 +108,10 @@ class Operator(Generic[_Result]):
             arguments = swapped(np.ndarray, arguments, _widen)
         bound = inspect.BoundArguments(self.__signature__, arguments)
         return self.function(*bound.args, **bound.kwargs)
+
+    def _in_place(self, problem: Problem, arguments: dict[str, Any], out: View) -> bool:
+        """Write straight into memory that is in use, if one numpy call can. It saves a copy."""
+        return False
 
     def _error(self, why: object) -> ArgumentError:
         return ArgumentError(f"{self._call}: {why}", Code.OPERATOR_PARAM_INVALID)

@@ -6,6 +6,7 @@ from typing import Any, Literal
 import numpy as np
 
 from ...device.dtypes import Array, DataType
+from ...device.memory import View
 from ...device.stages import StagePlan
 from ...scheduler.tensor import Tensor
 from ..tile.instructions import VECTOR
@@ -27,6 +28,7 @@ from .vector_plan import is_int64, streamed
 Result = Literal["promoted", "float", "bool"]
 """A "float" takes integers as float32, and a "bool" compares."""
 _UNKNOWN_PASSES = 20
+_WORTH_TRACING = 2**17
 
 
 class Elementwise(Operator[Tensor]):
@@ -41,6 +43,20 @@ class Elementwise(Operator[Tensor]):
         converted = swapped(np.ndarray, arguments, lambda array: array.astype(work, copy=False))
         masks = {name: value for name, value in arguments.items() if name == "condition"}
         return self._apply(problem, converted | masks)
+
+    def _in_place(self, problem: Problem, arguments: dict[str, Any], out: View) -> bool:
+        if not (self.built_in and out.buffer.storage and out.layout.size >= _WORTH_TRACING):
+            return False
+        dtypes = {widened(self._operand_type(problem)), *(spec.dtype for spec in problem.inputs)}
+        arrays = {Value("load"): array for array in of_type(np.ndarray, arguments)}
+        result = self.trace(problem, list(arrays)) if dtypes == {out.dtype} else None
+        if result is None or not result.operands or any(v.operands for v in result.inputs):
+            return False
+        if not isinstance(ufunc := VECTOR[result.instruction].function, np.ufunc):
+            return False
+        operands = [arrays[each] if isinstance(each, Value) else each for each in result.operands]
+        ufunc(*operands, out=out.array(overwrite=True))
+        return True
 
     def trace(self, problem: Problem, operands: list[Value]) -> Value | None:
         """Its result as instructions on `operands`, if the vector unit has them."""

@@ -391,3 +391,25 @@ def test_tensors_may_be_named_in_any_order(dev):
     results = weigh(x, y, z=z), weigh(z=z, y=y, x=x), weigh(x, z=z, y=y)
     dev.synchronize()
     assert [each.numpy().item() for each in results] == [321] * 3
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "int32", "bool"])
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x, **out: ops.add(x, x[::-1], **out),
+        lambda x, **out: ops.add(x, x[0], alpha=2, **out),
+        lambda x, **out: ops.maximum(1, x.T, **out),
+        lambda x, **out: ops.div(x, x[:, :1], **out),
+        lambda x, **out: ops.less(x, x.T, **out),
+        lambda x, **out: ops.where(ops.equal(x, 0), x, x.T, **out),
+        lambda x, **out: ops.copy(x.T, **out),
+    ],
+)
+def test_a_large_result_is_the_same_over_its_own_inputs(dev, call, dtype):
+    x = dev.tensor(np.random.default_rng(0).integers(-2, 5, (400, 400)).astype(dtype))
+    fresh = call(x)
+    out = x if fresh.dtype == x.dtype else dev.tensor(np.zeros(x.shape, fresh.dtype))
+    call(x, out=out)
+    dev.synchronize()
+    np.testing.assert_array_equal(out.numpy(), fresh.numpy())

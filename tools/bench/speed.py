@@ -110,6 +110,7 @@ def _operators(rounds: int) -> Iterator[Figure]:
     tall = np.random.default_rng(0).standard_normal((2, 8 * _SIDE, _SIDE), np.float32)
     cases: dict[str, tuple[Callable[..., Any], Callable[..., Any], Array]] = {
         "add": (np.add, ops.add, tall),
+        "add with out": (lambda x, y: np.add(x, y, out=x), lambda x, y: ops.add(x, y, out=x), tall),
         "exp": (lambda x, _: np.exp(x), lambda x, _: ops.exp(x), tall),
         "softmax": (_softmax, lambda x, _: ops.softmax(x), tall),
         "reduce_sum": (lambda x, _: x.sum(-1), lambda x, _: ops.reduce_sum(x, -1), tall),
