@@ -22,6 +22,8 @@ class Launcher:
     next_path: Callable[[], Path] | None = None
     """Where the next trace is to be written."""
     opened: list["Simulation"] = field(default_factory=list)
+    overruled: set[str] = field(default_factory=set)
+    """The defaults for which the program gave a value of its own."""
 
 
 running: ContextVar["Simulation | None"] = ContextVar("npuloop.running", default=None)

@@ -4,6 +4,7 @@ import contextlib
 import gzip
 import io
 import os
+import stat
 import uuid
 import zlib
 from collections.abc import Iterator
@@ -83,12 +84,19 @@ def json_text(data: bytes) -> str:
     return data.decode("utf-8-sig")
 
 
+def keep_mode(older: Path, draft: Path) -> None:
+    """So that replacing a private file does not publish it."""
+    if older.is_file():
+        draft.chmod(older.stat().st_mode | stat.S_IWUSR)
+
+
 @contextlib.contextmanager
 def replacing(path: Path, failure: type[NpuError]) -> Iterator[BinaryIO]:
     """An older file stays until the new one is whole."""
     draft = path.parent / f".{uuid.uuid4().hex}.part"
     try:
         with draft.open("wb") as file:
+            keep_mode(path, draft)
             yield file
         os.replace(draft, path)
     except (OSError, UnicodeError) as error:

@@ -40,8 +40,9 @@ def _with_launcher_defaults(init: _Init) -> _Init:
     @functools.wraps(init)
     def with_defaults(*args: Any, **options: Any) -> None:
         if offer := launcher.get():
-            unnamed = names[: len(args)]
-            options = {k: v for k, v in offer.defaults.items() if k not in unnamed} | options
+            given = dict(zip(names, args, strict=False)) | options
+            offer.overruled |= {k for k, v in offer.defaults.items() if given.get(k, v) != v}
+            options |= {k: v for k, v in offer.defaults.items() if k not in given}
         init(*args, **options)
 
     return cast(_Init, with_defaults)

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from ..device.errors import DeadlockError, NpuError
+from ..device.errors import ArgumentError, DeadlockError, NpuError
 from ..scheduler.check.findings import CheckError
 from ..scheduler.context import Launcher, current, launcher
 from ..scheduler.explore import verdict
@@ -30,6 +30,7 @@ from .pytorch.offer import offered
 class Outcome:
     simulations: list[Simulation]
     error: BaseException | None
+    overruled: set[str]
 
 
 def run_script(
@@ -70,7 +71,7 @@ def _run_script(
                 _run_as_main(path)
         except (Exception, SystemExit, KeyboardInterrupt, asyncio.CancelledError) as raised:
             error = raised
-    return Outcome(offer.opened, error)
+    return Outcome(offer.opened, error, offer.overruled)
 
 
 def _new_loop() -> VirtualLoop:
@@ -85,6 +86,8 @@ def attempt(
         outcome = run_script(path, arguments, defaults | {"seed": seed, "cancel_at": cancel_at})
     if isinstance(outcome.error, KeyboardInterrupt):
         raise outcome.error
+    if fixed := outcome.overruled & {"seed", "cancel_at"}:
+        raise ArgumentError(f"cannot explore {path}: it sets `{min(fixed)}` itself")
     return verdict(outcome.simulations, outcome.error)
 
 

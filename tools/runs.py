@@ -43,6 +43,8 @@ def once(
     advice = [f for each in outcome.simulations for f in each.findings if f not in each._failing()]
     for text in filter(None, (report(advice), error and describe(error))):
         print(text, file=sys.stderr)
+    for name in sorted(outcome.overruled):
+        print(f"The program sets `{name}` itself, which overrules the flag", file=sys.stderr)
     _name_files(used, output, error)
     if output and outcome.simulations and all(each._keeper.is_own for each in outcome.simulations):
         print(f"{output} was not written: the program sets `trace` itself", file=sys.stderr)

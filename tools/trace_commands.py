@@ -12,7 +12,7 @@ from typer import Argument, Option
 
 from ..device.errors import ArgumentError
 from ..device.units import show_time
-from ..scheduler.trace.trace import Trace
+from ..scheduler.trace.trace import Trace, usual_format
 from . import reports
 from .player import Player
 from .terminal import console, print_json
@@ -25,7 +25,6 @@ TracePath = Annotated[Path, Argument(metavar="TRACE", help=_ANY_TRACE)]
 Output = Annotated[Path | None, Option("-o", "--output", help="Where to save the trace.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 _NS_IN = {"ns": 1, "us": 10**3, "µs": 10**3, "": 10**3, "ms": 10**6, "s": 10**9}
-_FORMATS = {".html": "html", ".htm": "html", ".json": "perfetto"}
 
 
 def _time(name: str, help: str) -> Any:
@@ -132,7 +131,7 @@ def export(
     json: Json = False,
 ) -> None:
     """Write a page to explore, or files for Perfetto or the vendor's tools."""
-    chosen: Any = (format or _FORMATS.get(output.suffix.lower(), "html")).lower()
+    chosen: Any = (format or usual_format(output)).lower()
     trace = Trace.load(path)
     _refuse_to_overwrite(path, output)
     trace.export(output, chosen)

@@ -158,8 +158,4 @@ def _conflicts(task: Task) -> Iterator[Access]:
 
 
 def _meet(these: tuple[View, ...], those: tuple[View, ...]) -> bool:
-    return any(
-        this.buffer is that.buffer and this.footprint().overlaps(that.footprint())
-        for this in these
-        for that in those
-    )
+    return any(this.overlaps(that) for this in these for that in those)

@@ -15,7 +15,7 @@ from typing import BinaryIO
 import msgspec
 
 from ...device.errors import TraceError
-from ..files import replacing
+from ..files import keep_mode, replacing
 from .model import Block, Header
 
 VERSION = 1
@@ -49,6 +49,7 @@ class Spool:
         """A write that fails ends the file there, and leaves the run to go on."""
         with self._noting_failure():
             self.path.write_bytes(_opening(header))
+            keep_mode(path, self.path)
             self._left_as = self._state()
         if self.failure:
             raise self.failure

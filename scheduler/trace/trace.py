@@ -136,16 +136,17 @@ class Trace:
         return diff(self, after)
 
     def export(
-        self, path: str | os.PathLike[str], format: Literal["html", "perfetto", "ascend"] = "html"
-    ) -> None:
-        """`path` is a file, or for "ascend" a folder."""
+        self, path: str | os.PathLike[str],
+        format: Literal["html", "perfetto", "ascend"] | None = None,
+    ) -> None:  # fmt: skip
+        """`path` is a file, or for "ascend" a folder. By default it is a page, unless .json."""
         from .exports import ascend, html, perfetto
 
         writers = {"html": html.write, "perfetto": perfetto.write, "ascend": ascend.write}
-        if format not in writers:
+        if (chosen := format or usual_format(path)) not in writers:
             raise ArgumentError(f"export: expected {', '.join(writers)}, found {format!r}")
         self._require_spans("export")
-        writers[format](self, Path(path))
+        writers[chosen](self, Path(path))
 
     def _repr_html_(self) -> str | None:
         from .exports import html
@@ -202,3 +203,7 @@ class Trace:
 def _extent(spans: list[Span]) -> tuple[int, int]:
     starts, ends = map(attrgetter("start_ns"), spans), map(attrgetter("end_ns"), spans)
     return min(starts, default=0), max(ends, default=0)
+
+
+def usual_format(path: str | os.PathLike[str]) -> str:
+    return "perfetto" if Path(path).suffix.lower() == ".json" else "html"

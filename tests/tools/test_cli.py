@@ -53,10 +53,26 @@ print(__name__, sys.argv[1:])
 for arguments in ["910B1"], []:
     with npu.Simulation(*arguments):
         {WORK}"""
-    _, out, _ = cli("run", script(text), "--chip", "910B3", "-o", "t.npt", "--", "-x", "1")
+    _, out, err = cli("run", script(text), "--chip", "910B3", "-o", "t.npt", "--", "-x", "1")
+    assert "sets `chip` itself" in err
     assert out == "__main__ ['-x', '1']\n"
     names = [npu.Trace.load(path).chip["name"] for path in ("t.npt", "t-2.npt")]
     assert names == ["Ascend910B1", "Ascend910B3"]
+
+
+def test_a_program_that_fixes_its_seed_cannot_pass_an_exploration(cli):
+    program = script(f"with npu.Simulation(seed=0):\n    {WORK}")
+    status, out, err = cli("run", program, "--explore", "3")
+    assert (status, out) == (2, "")
+    assert "sets `seed` itself" in err
+
+
+def test_a_private_trace_stays_private_when_it_is_replaced(cli):
+    cli("run", script(WORK), "-o", "t.npt")
+    Path("t.npt").chmod(0o600)
+    cli("run", script(WORK), "-o", "t.npt")
+    npu.Trace.load("t.npt").save("t.npt")
+    assert Path("t.npt").stat().st_mode & 0o777 == 0o600
 
 
 def test_a_failed_program_exits_with_1_and_keeps_its_trace(cli):

@@ -33,7 +33,7 @@ def trace():
 
 
 def test_perfetto_gets_slices_that_nest_and_flows_that_go_forwards(trace, tmp_path):
-    trace.export(tmp_path / "p.json", "perfetto")
+    trace.export(tmp_path / "p.json")
     events = json.loads((tmp_path / "p.json").read_text(), parse_float=Decimal)["traceEvents"]
     threads, flows = defaultdict(list), defaultdict(dict)
     for event in events:
