@@ -10,7 +10,7 @@ from ...device.memory import Atomic, Buffer, View
 from ...scheduler.check.coverage import Coverage
 from ...scheduler.check.history import History, Uses
 from ...scheduler.check.index import Access, Index
-from ...scheduler.check.order import Actor, Known
+from ...scheduler.check.order import Actor
 from ...scheduler.check.wording import region
 from .pipes import Instruction, Pipe
 
@@ -29,6 +29,8 @@ class _Notes(History):
         self.atomics = defaultdict[str, tuple[Index, Coverage]](lambda: (Index(), Coverage(size)))
         """By operation: only stores of one kind give the same result in any order."""
         self.unfiled: dict[Actor, Uses] = {}
+        self.conflicting = (self.writes.latest,), (self.writes.latest, self.reads.latest)
+        """The latest accesses that a read must follow, and that a write must."""
 
 
 class Checks:
@@ -52,19 +54,21 @@ class Checks:
         self, view: View, writes: bool, actor: Actor, own: int, id: int, site: int
     ) -> bool:
         """If it follows all that it could race with, and needs no search for what is unwritten."""
-        if (notes := self._notes.get(view.buffer)) is None:
+        buffer, known = view.buffer, actor.known
+        if (notes := self._notes.get(buffer)) is None:
             return False
-        index, known = notes.writes, actor.known
-        if not view.buffer.address:
-            if not (notes.written.whole and _follows(index.latest, known, own)):
+        if not buffer.address:
+            if not notes.written.whole:
                 return False
-            if writes and not _follows(notes.reads.latest, known, own):
-                return False
-        elif index.latest or notes.atomics or not (footprint := view.footprint()).run:
+            for latest in notes.conflicting[writes]:
+                for slot in latest:
+                    if latest[slot] > known.get(slot, 0) and slot != own:
+                        return False
+        elif notes.writes.latest or notes.atomics or not (footprint := view.footprint()).run:
             return False
         else:
             notes.read.add(footprint)
-        (index if writes else notes.reads).latest[actor.slot] = id
+        (notes.writes if writes else notes.reads).latest[actor.slot] = id
         uses = notes.unfiled.get(actor) or notes.unfiled.setdefault(actor, Uses(actor))
         uses.noted[view.layout, view.dtype, writes, site, _NONE] = id, "", 0
         return True
@@ -183,13 +187,6 @@ class Checks:
                     writes += atomics
                     reads += (view for view in atomics if notes.written.missing(view.footprint()))
         return tuple(reads), tuple(writes)
-
-
-def _follows(latest: Known, known: Known, own: int) -> bool:
-    for slot in latest:  # noqa: SIM110 (a generator would be slower)
-        if latest[slot] > known.get(slot, 0) and slot != own:
-            return False
-    return True
 
 
 def _views(buffer: Buffer, coverage: Coverage) -> list[View]:

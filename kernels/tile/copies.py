@@ -69,7 +69,7 @@ class Copier:
             ends, layout.shape, layout.strides, local.layout.strides, item,
             layout.offset * item % self._line, ub_address % self._block and ub_address, l2,
         )  # fmt: skip
-        traffic = Traffic((gm.buffer, layout), moved, requests, store, l2) if "gm" in ends else None
+        traffic = Traffic(gm, moved, requests, store, l2) if "gm" in ends else None
         run = functools.partial(_move, dst, src, atomic, relu)
         return pipe, Instruction("copy", ns, (src,), (dst,), run, traffic, atomic)
 

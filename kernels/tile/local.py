@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from msgspec import Struct
 
@@ -59,10 +59,11 @@ class Local:
         return self._with(self._view.layout.reshape(*shape))
 
     def __getitem__(self, key: Any) -> "Local":
+        layout = self._view.layout
         is_prefix = type(key) is slice and key.start is key.step is None and type(key.stop) is int
-        if is_prefix and self._view.layout.shape[:1] == (key.stop,):  # every tile but the last
+        if is_prefix and layout.shape and key.stop == layout.shape[0]:  # every tile but the last
             return self
-        return self._with(self._view.layout.index(key))
+        return self._with(layout.index(key))
 
     def _with(self, layout: Layout) -> "Local":
         return Local(self.memory, self._base, View(self._view.buffer, self._view.dtype, layout))
@@ -180,10 +181,10 @@ class Queue:
         self._pipes.set_flag(slot.freed, self._site)
 
     def _release(self, local: Local, call: str) -> _Slot:
-        if not isinstance(local, Local) or local._view.buffer not in self._held:
+        if not (isinstance(local, Local) and (slot := self._held.pop(local._view.buffer, None))):
             why = f"{call} is given {local!r}, which this queue has not handed out"
             self._misuse(why, "pass what its alloc or deque returned, once")
-        return self._held.pop(local._view.buffer)
+        return slot
 
-    def _misuse(self, what: str, fix: str) -> None:
+    def _misuse(self, what: str, fix: str) -> NoReturn:
         self._run.stop("flag", f"{self._pipes.label}: {what}", [("queue", self._run.site())], fix)

@@ -32,7 +32,7 @@ _PAIRS: dict[str, set[tuple[str, ...]]] = {
 Flag = tuple[str, str, object]
 
 
-class Mark(Struct, frozen=True):
+class Mark(Struct, frozen=True, gc=False):
     """A point that others can come after: in order, and in time."""
 
     steps: tuple[Step, ...]
