@@ -41,7 +41,9 @@ def _with_launcher_defaults(init: _Init) -> _Init:
     def with_defaults(*args: Any, **options: Any) -> None:
         if offer := launcher.get():
             given = dict(zip(names, args, strict=False)) | options
-            offer.overruled |= {k for k, v in offer.defaults.items() if given.get(k, v) != v}
+            for name in given.keys() & offer.defaults.keys():
+                if str(given[name]).lower() != str(offer.defaults[name]).lower():
+                    offer.overruled.add(name)
             options |= {k: v for k, v in offer.defaults.items() if k not in given}
         init(*args, **options)
 

@@ -18,7 +18,7 @@ from ...device.stages import StagePlan
 from ...scheduler.stream import Stream
 from ...scheduler.tensor import Tensor
 from .executor import Executor
-from .problem import HALVES, Problem, Spec, Tiling, swapped
+from .problem import HALVES, Problem, Spec, Tiling, of_type, plain, swapped
 
 Operand = Array | float
 """A tensor or a number."""
@@ -76,7 +76,9 @@ class Operator(Generic[_Result]):
             expected = ", ".join(self.__signature__.parameters)
             raise ValueError(f"{error}; it takes {expected}, out and stream") from None
         bound.apply_defaults()
-        return bound.arguments
+        if of_type(Tensor, bound.arguments) or of_type(np.ndarray, bound.arguments):
+            raise ValueError("expected its tensors to be passed, found one as a default")
+        return {name: plain(value) for name, value in bound.arguments.items()}
 
     def _in_order(self, named: dict[str, Any]) -> dict[str, Any]:
         """As its parameters are, so that a task's inputs line up with its problem's."""

@@ -28,7 +28,8 @@ from .vector_plan import is_int64, streamed
 Result = Literal["promoted", "float", "bool"]
 """A "float" takes integers as float32, and a "bool" compares."""
 _UNKNOWN_PASSES = 20
-_WORTH_TRACING = 2**17
+_FEWEST_IN_PLACE = 2**17
+"""Elements. For fewer, finding the one numpy call costs more than the copy that it saves."""
 
 
 class Elementwise(Operator[Tensor]):
@@ -45,7 +46,7 @@ class Elementwise(Operator[Tensor]):
         return self._apply(problem, converted | masks)
 
     def _in_place(self, problem: Problem, arguments: dict[str, Any], out: View) -> bool:
-        if not (self.built_in and out.buffer.storage and out.layout.size >= _WORTH_TRACING):
+        if not (self.built_in and out.buffer.storage and out.layout.size >= _FEWEST_IN_PLACE):
             return False
         dtypes = {widened(self._operand_type(problem)), *(spec.dtype for spec in problem.inputs)}
         arrays = {Value("load"): array for array in of_type(np.ndarray, arguments)}
@@ -55,7 +56,7 @@ class Elementwise(Operator[Tensor]):
         if not isinstance(ufunc := VECTOR[result.instruction].function, np.ufunc):
             return False
         operands = [arrays[each] if isinstance(each, Value) else each for each in result.operands]
-        ufunc(*operands, out=out.array(overwrite=True))
+        ufunc(*operands, out=out.array(overwrite=True), casting="unsafe")
         return True
 
     def trace(self, problem: Problem, operands: list[Value]) -> Value | None:
@@ -74,7 +75,7 @@ class Elementwise(Operator[Tensor]):
         return super()._values(problem, arguments)
 
     def _operand_type(self, problem: Problem) -> DataType:
-        operands = [value for name, value in problem.arguments.items() if name != "condition"]
+        operands = of_type(object, problem.arguments | {"condition": None})
         specs = [each for each in operands if isinstance(each, Spec)]
         dtype = promoted(*specs) if specs else DataType.BOOL
         if is_inexact(dtype):

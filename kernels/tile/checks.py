@@ -30,7 +30,8 @@ class _Notes(History):
         """By operation: only stores of one kind give the same result in any order."""
         self.unfiled: dict[Actor, Uses] = {}
         self.conflicting = (self.writes.latest,), (self.writes.latest, self.reads.latest)
-        """The latest accesses that a read must follow, and that a write must."""
+        """The latest accesses that a read must follow, and that a write must. They stay the
+        indexes' own, because a kernel's notes are never pruned."""
 
 
 class Checks:
@@ -53,7 +54,7 @@ class Checks:
     def _only_note(
         self, view: View, writes: bool, actor: Actor, own: int, id: int, site: int
     ) -> bool:
-        """If it follows all that it could race with, and needs no search for what is unwritten."""
+        """Note an access that can neither race nor read what is unwritten. Says whether it did."""
         buffer, known = view.buffer, actor.known
         if (notes := self._notes.get(buffer)) is None:
             return False

@@ -237,7 +237,8 @@ class Core:
         if run.is_watched:
             run.written.add(dst)
             run.read.add(src)
-        self._pipes.issue(pipe, instruction, self._caller(3))
+        site = self._caller(3)  # past this frame and the public method's, which are always ours
+        self._pipes.issue(pipe, instruction, site)
 
     def _operand(self, operand: Operand) -> tuple[View, str]:
         if isinstance(operand, Local):

@@ -101,15 +101,17 @@ class Memories:
         made = [
             Local(memory, used + n * each, View(b, kind, b.whole)) for n, b in enumerate(buffers)
         ]
-        for local in made * run.values:
-            local._view.buffer.values = local._view.array()
+        if run.values:
+            for local in made:
+                local._view.buffer.values = local._view.array()
         self.locals += made
         return made
 
     def release(self) -> None:
         """Give back the host's RAM, or a launch would hold that of all its blocks."""
-        for buffer in (each._view.buffer for each in self.locals if not self._run.is_watched):
-            buffer.storage = buffer.values = None
+        if not self._run.is_watched:  # a fault's dump shows these memories
+            for local in self.locals:
+                local._view.buffer.storage = local._view.buffer.values = None
 
 
 def _space(chip: Chip, memory: str, shape: Shape, item: int) -> int:

@@ -45,6 +45,7 @@ class Run:
         self.ids = itertools.count(1)
         """Rising in the order that instructions are issued."""
         self.site = functools.partial(host.sites.caller, 2)
+        """The kernel's line, for any function of ours to ask."""
         self.copier = copier_of(self.chip)
         self.checks = Checks(self) if host.checker and not dry else None
         dump = task.watch.dump if task.watch else None

@@ -226,7 +226,10 @@ def _access(task: Task, view: View, writes: bool) -> Access:
 
 
 def _claim(buffer: Buffer, access: Access, known: Known) -> None:
-    """The host shares pinned memory, and the tenants of a pool's block share their accesses."""
+    """Make a stream the owner of a buffer that is all written, if it follows every access there.
+
+    The host shares pinned memory, and the tenants of a pool's block share their accesses.
+    """
     history: History = buffer.history
     private = buffer.device is not None and not (buffer.block or history.freed_by)
     if private and history.written.whole and history.all_before(access, known):

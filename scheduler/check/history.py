@@ -68,11 +68,10 @@ class Uses(Struct, gc=False):
 
 
 def history_of(buffer: Buffer) -> History:
-    """Up to date, so that the buffer no longer has an owner: a stream that comes after every
-    access to it, once all of it has been written."""
+    """File what the buffer's owner has noted, end its ownership, and give the history."""
     history: History = buffer.history or History(buffer.stored_bytes)
     if buffer.owner:
-        history.written.whole = True
+        history.written.whole = True  # or it would have had no owner
         buffer.owner.file(buffer, history)
     buffer.history, buffer.owner = history, None
     return history

@@ -393,6 +393,16 @@ def test_tensors_may_be_named_in_any_order(dev):
     assert [each.numpy().item() for each in results] == [321] * 3
 
 
+def test_defaults_and_named_tensors_count_as_any_argument_does(dev):
+    tenth, x = np.float64(0.1), dev.tensor(np.float32([0.1]))
+    same = elementwise(lambda x, number=tenth: x == number)(x)
+    scaled = elementwise(lambda n, **more: n * more["w"])(dev.tensor(np.int32([10])), w=x)
+    dev.synchronize()
+    assert (same.numpy().item(), scaled.numpy().item()) == (True, 1)
+    with pytest.raises(npu.ArgumentError, match="found one as a default"):
+        elementwise(lambda y, w=x: y * w)(x)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float16", "int32", "bool"])
 @pytest.mark.parametrize(
     "call",
@@ -404,6 +414,7 @@ def test_tensors_may_be_named_in_any_order(dev):
         lambda x, **out: ops.less(x, x.T, **out),
         lambda x, **out: ops.where(ops.equal(x, 0), x, x.T, **out),
         lambda x, **out: ops.copy(x.T, **out),
+        lambda x, **out: ops.relu(x, **out),
     ],
 )
 def test_a_large_result_is_the_same_over_its_own_inputs(dev, call, dtype):
