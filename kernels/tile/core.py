@@ -55,10 +55,10 @@ class Core:
         return Queue(self._run, self._pipes, self._memories, position, shape, dtype, count)
 
     def set_flag(self, source: str, target: str, id: int) -> None:
-        self._pipes.set_flag(self._pipes.check_flag(source, target, id), self._run.site())
+        self._pipes.set_flag(self._pipes.flag(source, target, id), self._run.site())
 
     def wait_flag(self, source: str, target: str, id: int) -> None:
-        self._pipes.wait_flag(self._pipes.check_flag(source, target, id))
+        self._pipes.wait_flag(self._pipes.flag(source, target, id))
 
     def barrier(self, pipe: str = "all") -> None:
         self._pipes.barrier(pipe)

@@ -145,12 +145,13 @@ class Queue:
             raise ArgumentError(
                 f"queue: expected one of {', '.join(_POSITIONS)}, found {position!r}"
             )
-        memory, filler, user = _POSITIONS[position]
+        memory, *ends = _POSITIONS[position]
         self._run, self._pipes, self._site = run, pipes, run.site()
-        locals = memories.allocate(memory, shape, dtype, buffers)
+        made = memories.allocate(memory, shape, dtype, buffers)
+        filler, user = map(pipes.pipe, ends)
         self._free = deque(
-            _Slot(each, (filler, user, each._view.buffer), (user, filler, each._view.buffer))
-            for each in locals
+            _Slot(each, Flag(filler, user, name), Flag(user, filler, name))
+            for each, name in ((each, each._view.buffer.name) for each in made)
         )
         self._queued: deque[_Slot] = deque()
         self._held: dict[Buffer, _Slot] = {}

@@ -29,8 +29,6 @@ _PAIRS: dict[str, set[tuple[str, ...]]] = {
     },
 }
 
-Flag = tuple[str, str, object]
-
 
 class Mark(Struct, frozen=True, gc=False):
     """A point that others can come after: in order, and in time."""
@@ -75,8 +73,7 @@ class Pipe:
 
     def hear(self, issued: Known) -> None:
         """Come after what the scalar unit knew when it issued."""
-        if issued is not (actor := self.actor).from_host:
-            actor.from_host, actor.known = issued, merged(actor.known, issued)
+        self.actor.from_host, self.actor.known = issued, merged(self.actor.known, issued)
 
     def follow(self, mark: Mark) -> None:
         self.actor.known = known = merged(self.actor.known, mark.known)
@@ -92,6 +89,18 @@ class Pipe:
         self.backlog.append(functools.partial(action, *args))
 
 
+class Flag(Struct, eq=False):
+    source: Pipe
+    target: Pipe
+    id: int | str
+    """A number, or the name of a queue's buffer."""
+    mark: Mark | None = None
+    """Where it was set, while it is."""
+
+    def __str__(self) -> str:
+        return str((self.source.name, self.target.name, self.id))
+
+
 class Pipes:
     def __init__(self, run: "Run", unit: str, number: int, label: str) -> None:
         self._run, self.unit, self.label = run, unit, label
@@ -100,7 +109,7 @@ class Pipes:
             for name in UNIT_PIPES[unit]
         }
         self._scalar = self.all["s"]
-        self._flags: dict[Flag, Mark] = {}
+        self._flags: dict[tuple[str, str, int], Flag] = {}
         self._issue_ns, self._each_ns = 0.0, run.chip.issue_cycles * 1000 / run.chip.clock_mhz
 
     def pipe(self, name: str) -> Pipe:
@@ -125,7 +134,8 @@ class Pipes:
     def _execute(
         self, pipe: Pipe, instruction: Instruction, step: Step, id: int, issued: Known
     ) -> None:
-        pipe.hear(issued)
+        if issued is not pipe.actor.from_host:
+            pipe.hear(issued)
         for view in instruction.reads + instruction.writes:
             pipe.buffers.add(view.buffer)
         if checks := self._run.checks:
@@ -151,47 +161,52 @@ class Pipes:
         scalar.actor.known = scalar.actor.known | {scalar.actor.slot: scalar.actor.latest}
         self._issue_ns = 0
 
-    def check_flag(self, source: str, target: str, id: int) -> Flag:
+    def flag(self, source: str, target: str, id: int) -> Flag:
         if (source, target) not in _PAIRS[self.unit]:
             raise ArgumentError(f"a {self.unit} core has no flag from {source!r} to {target!r}")
-        return source, target, whole_number(id, "flag id", 0, self._run.chip.flag_ids - 1)
+        id = whole_number(id, "flag id", 0, self._run.chip.flag_ids - 1)
+        flag = Flag(self.all[source], self.all[target], id)
+        return self._flags.setdefault((source, target, id), flag)
 
     def set_flag(self, flag: Flag, site: int) -> None:
-        pipe, issued = self.all[flag[0]], self._scalar.actor.known
-        if pipe.backlog:
-            pipe.hold(self._raise, pipe, flag, site, issued)
+        if flag.source.backlog:
+            flag.source.hold(self._raise, flag, site, self._scalar.actor.known)
         else:
-            self._raise(pipe, flag, site, issued)
+            self._raise(flag, site, self._scalar.actor.known)
 
-    def _raise(self, pipe: Pipe, flag: Flag, site: int, issued: Known) -> bool:
-        if earlier := self._flags.get(flag):
+    def _raise(self, flag: Flag, site: int, issued: Known) -> bool:
+        source, target = flag.source, flag.target
+        if flag.mark:
             self._run.fault(
                 "flag", f"{self.label}: flag {flag} is set twice with no wait between",
-                [("set", earlier.site), ("set", site)], "wait for it once for each set",
+                [("set", flag.mark.site), ("set", site)], "wait for it once for each set",
             )  # fmt: skip
-        pipe.hear(issued)
-        self._flags[flag] = pipe.mark(site)
-        if (target := self.all[flag[1]]).held_by:
+        if issued is not source.actor.from_host:
+            source.hear(issued)
+        flag.mark = source.mark(site)
+        if target.held_by:
             target.held_by = None
             while target.backlog and target.backlog[0]():
                 target.backlog.popleft()
         return True
 
     def wait_flag(self, flag: Flag) -> None:
-        pipe = self.all[flag[1]]
-        if not pipe.backlog and (mark := self._flags.pop(flag, None)):
+        pipe, mark = flag.target, flag.mark
+        if mark and not pipe.backlog:
+            flag.mark = None
             pipe.follow(mark)
         else:
-            self._send(pipe, self._clear, pipe, flag, self._run.site())
+            self._send(pipe, self._clear, flag, self._run.site())
         if pipe is self._scalar:
             self.require_progress([pipe])
             self._stall()
 
-    def _clear(self, pipe: Pipe, flag: Flag, site: int) -> bool:
-        if (mark := self._flags.pop(flag, None)) is None:
-            pipe.held_by = flag, site
+    def _clear(self, flag: Flag, site: int) -> bool:
+        if not (mark := flag.mark):
+            flag.target.held_by = flag, site
             return False
-        pipe.follow(mark)
+        flag.mark = None
+        flag.target.follow(mark)
         return True
 
     def barrier(self, name: str) -> None:
@@ -225,8 +240,8 @@ class Pipes:
 
     def finish(self) -> list[Mark]:
         marks = self.drained()
-        for flag, mark in self._flags.items():
-            if isinstance(flag[2], int):  # a queue waits for its own at the end
+        for flag in self._flags.values():  # a queue waits for its own at the end
+            if mark := flag.mark:
                 self._run.fault(
                     "flag", f"{self.label}: flag {flag} is still set when the kernel ends, "
                     "and would let a wait of the next kernel pass too early",
