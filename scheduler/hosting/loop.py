@@ -202,8 +202,6 @@ class VirtualLoop(asyncio.SelectorEventLoop):
     def _run_once(self) -> None:
         host, clock = self.host, self._clock
         with host.lock:
-            for thread in anyio_workers(self):
-                host.threads.join(thread)
             self._turns = self._turns + 1 if clock.now == self._turns_ns else 0
             self._turns_ns = clock.now
             if self._turns > _TURNS_AT_ONE_INSTANT and not host.threads.has_busy():
@@ -228,6 +226,10 @@ class VirtualLoop(asyncio.SelectorEventLoop):
                 if host.shared:
                     host.threads.take_turn()
                 self._run_handle(handle)
+                # At once, or the workers of two callbacks would race for the earlier turn.
+                for thread in anyio_workers(self):
+                    with host.lock:
+                        host.threads.join(thread)
 
     def _has_work(self) -> bool:
         return bool(self._ready) or self._stopping

@@ -64,6 +64,22 @@ def test_a_run_with_threads_repeats(in_a_thread):
     assert spans() == spans() == spans()
 
 
+@every_way
+def test_jobs_take_turns_as_submitted_though_the_first_is_slow_to_call(simulate, in_a_thread):
+    order = []
+
+    def job(number):
+        time.sleep(0.02 * (number == 0))
+        npu.host_work(1)
+        order.append(number)
+
+    async def program(dev):
+        await asyncio.gather(*(in_a_thread(job, number) for number in range(3)))
+
+    simulate(program)
+    assert order == [0, 1, 2]
+
+
 def test_jobs_queue_for_a_narrow_executor(simulate):
     async def program(dev):
         with ThreadPoolExecutor(1) as pool:
