@@ -50,7 +50,7 @@ class Clock:
         heappush(self._due, (ns, self._order(), action))
 
     def soon(self, action: Action) -> None:
-        heappush(self._due, (self.now, self._order(), action))
+        self.at(self.now, action)
 
     def last(self, action: Action) -> None:
         """Run `action` at this instant, after everything else that happens in it."""

@@ -170,8 +170,7 @@ class Executor:
             if type(argument) is not Tensor or argument.device is not self._device:
                 view_on(self._device, argument, self._operator._call, pinned=False)
             self._inputs.append(argument)
-            view = argument._view
-            return Spec(view.layout.shape, view.dtype, view.layout.strides, argument.format)
+            return _spec(argument)
         if type(argument := plain(argument)) is tuple:
             return tuple(map(self._described, argument))
         try:
@@ -182,13 +181,12 @@ class Executor:
         return argument
 
     def _take_outputs(self, outputs: list[Tensor]) -> tuple[Spec, ...]:
-        self._outputs, specs = outputs, []
+        self._outputs = outputs
         for tensor in outputs:
-            view = view_on(self._device, tensor, self._operator._call, False)
-            specs.append(Spec(view.layout.shape, view.dtype, view.layout.strides, tensor.format))
+            view_on(self._device, tensor, self._operator._call, False)
         if len(outputs) > 1 and any(_overlap(*two) for two in combinations(outputs, 2)):
             raise self._operator._error("expected each output to have its own memory")
-        return tuple(specs)
+        return tuple(map(_spec, outputs))
 
     def _make_outputs(self) -> None:
         for spec in () if self._outputs else self._solution.problem.outputs:
@@ -223,6 +221,11 @@ class Executor:
     def _check(self, call: str) -> None:
         if self._spent:
             raise ArgumentError(f"{call}: the executor is gone: {self._spent}", Code.INVALID_HANDLE)
+
+
+def _spec(tensor: Tensor) -> Spec:
+    view = tensor._view
+    return Spec(view.layout.shape, view.dtype, view.layout.strides, tensor.format)
 
 
 def _flat(values: Sequence[Any]) -> Iterator[Any]:

@@ -147,12 +147,11 @@ class Queue:
             )
         memory, *ends = _POSITIONS[position]
         self._run, self._pipes, self._site = run, pipes, run.site()
-        made = memories.allocate(memory, shape, dtype, buffers)
         filler, user = map(pipes.pipe, ends)
-        self._free = deque(
-            _Slot(each, Flag(filler, user, name), Flag(user, filler, name))
-            for each, name in ((each, each._view.buffer.name) for each in made)
-        )
+        self._free: deque[_Slot] = deque()
+        for local in memories.allocate(memory, shape, dtype, buffers):
+            name = local._view.buffer.name
+            self._free.append(_Slot(local, Flag(filler, user, name), Flag(user, filler, name)))
         self._queued: deque[_Slot] = deque()
         self._held: dict[Buffer, _Slot] = {}
 

@@ -73,7 +73,8 @@ class Pipe:
 
     def hear(self, issued: Known) -> None:
         """Come after what the scalar unit knew when it issued."""
-        self.actor.from_host, self.actor.known = issued, merged(self.actor.known, issued)
+        if issued is not (actor := self.actor).from_host:
+            actor.from_host, actor.known = issued, merged(actor.known, issued)
 
     def follow(self, mark: Mark) -> None:
         self.actor.known = known = merged(self.actor.known, mark.known)
@@ -134,8 +135,7 @@ class Pipes:
     def _execute(
         self, pipe: Pipe, instruction: Instruction, step: Step, id: int, issued: Known
     ) -> None:
-        if issued is not pipe.actor.from_host:
-            pipe.hear(issued)
+        pipe.hear(issued)
         for view in instruction.reads + instruction.writes:
             pipe.buffers.add(view.buffer)
         if checks := self._run.checks:
@@ -181,8 +181,7 @@ class Pipes:
                 "flag", f"{self.label}: flag {flag} is set twice with no wait between",
                 [("set", flag.mark.site), ("set", site)], "wait for it once for each set",
             )  # fmt: skip
-        if issued is not source.actor.from_host:
-            source.hear(issued)
+        source.hear(issued)
         flag.mark = source.mark(site)
         if target.held_by:
             target.held_by = None
@@ -191,10 +190,9 @@ class Pipes:
         return True
 
     def wait_flag(self, flag: Flag) -> None:
-        pipe, mark = flag.target, flag.mark
-        if mark and not pipe.backlog:
-            flag.mark = None
-            pipe.follow(mark)
+        pipe = flag.target
+        if flag.mark and not pipe.backlog:
+            self._clear(flag, 0)  # only a wait that is held needs its line
         else:
             self._send(pipe, self._clear, flag, self._run.site())
         if pipe is self._scalar:

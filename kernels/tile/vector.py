@@ -41,7 +41,7 @@ def prepare(
     item = max(dtype.stored_bytes, out.dtype.stored_bytes)
     row = min(view.layout.row for view in typed) or 1
     repeats = math.prod(shape) // row * ceil_div(row * item, chip.vector_bytes)
-    addresses = tuple([each.address for each in tensors])
+    addresses = [each.address for each in tensors]
     cycles = vector_cycles(chip, repeats, instruction.cycles(chip, item), dst.address, addresses)
     operands = [
         each._view if isinstance(each, Local) else to_element(each, dtype.stored, name)
