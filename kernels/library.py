@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ..device.units import ceil_div
-from ..scheduler.tensor import Tensor
+from ..scheduler.api.tensor import Tensor
 from .tile.core import Core
 from .tile.launch import kernel
 

@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 
 from ..device.errors import expect
-from ..scheduler.api import get_device
-from ..scheduler.device import Device
-from ..scheduler.stream import Stream
-from ..scheduler.tensor import Tensor
+from ..scheduler.api.device import Device
+from ..scheduler.api.functions import get_device
+from ..scheduler.api.stream import Stream
+from ..scheduler.api.tensor import Tensor
 
 
 def choose_device(operands: Iterable[object]) -> Device:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..device.dtypes import DataType
 from ..device.memory import View
-from ..scheduler.tensor import Tensor
+from ..scheduler.api.tensor import Tensor
 
 
 def to_text(value: Any, is_tensor: Callable[[Any], bool], views: Sequence[View]) -> str:

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..device.errors import ArgumentError, TaskError
+from ..scheduler.api.simulation import Simulation
 from ..scheduler.check.findings import CheckError
-from ..scheduler.simulation import Simulation
 from .tile.launch import Launch
 from .tile.profile import Profile
 

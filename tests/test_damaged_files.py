@@ -14,13 +14,13 @@ import pytest
 
 import npuloop as npu
 from npuloop.device.chip import Chip, load_chip
-from npuloop.scheduler import files
-from npuloop.scheduler.dump.config import to_dump
-from npuloop.scheduler.dump.format import DumpedTensor, DumpFile
-from npuloop.scheduler.dump.schema import header_type
-from npuloop.scheduler.dump.statistics import to_csv
-from npuloop.tools import dump_commands, trace_commands
-from npuloop.tools.accuracy.commands import predict
+from npuloop.scheduler.debug.dumps.config import to_dump
+from npuloop.scheduler.debug.dumps.format import DumpedTensor, DumpFile
+from npuloop.scheduler.debug.dumps.schema import header_type
+from npuloop.scheduler.debug.dumps.statistics import to_csv
+from npuloop.scheduler.io import files
+from npuloop.tools.cli import dump_commands, trace_commands
+from npuloop.tools.cli.accuracy_commands import predict
 
 SEEDS = 64
 NUMBERS = [

@@ -21,7 +21,7 @@ from npuloop.kernels.operators.operator import Operator
 from npuloop.kernels.tile.instructions import VECTOR
 from npuloop.kernels.tile.launch import Kernel, Launch
 from npuloop.scheduler.trace.model import Lane, MemoryChange, Report, Site, Span
-from npuloop.tools.cli import app
+from npuloop.tools.cli.app import app
 
 REFERENCE = Path(__file__).parent.parent / "docs" / "reference.md"
 BUILT_BY_USERS = [
@@ -102,7 +102,7 @@ def handed_out(things):
     classes = {
         (module.name, name): kind
         for module in modules
-        if ".tools" not in module.name
+        if not re.search(r"\.tools\.(?!traces|dumps)", module.name)
         for name, kind in vars(importlib.import_module(module.name)).items()
         if inspect.isclass(kind) and kind.__module__ == module.name and name not in OPAQUE
     }

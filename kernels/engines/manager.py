@@ -13,7 +13,7 @@ from ...device.errors import ArgumentError, Code, NpuError, expect, whole_number
 from ...device.stages import Pipeline, StagePlan
 from ...device.units import to_ns
 from ...scheduler.check.findings import to_kinds
-from ...scheduler.host import Host
+from ...scheduler.host.runtime import Host
 from ..operators.problem import Problem, Spec, Tiling
 from .built_in import built_in_engines
 from .contract import Engine, GraphOptimizer, KernelStore

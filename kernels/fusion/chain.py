@@ -6,7 +6,7 @@ import numpy as np
 
 from ...device.dtypes import DataType
 from ...device.memory import View
-from ...scheduler.tensor import Tensor
+from ...scheduler.api.tensor import Tensor
 from ..operators.expression import Value, in_order
 from ..operators.pointwise import Elementwise
 from ..operators.problem import HALVES

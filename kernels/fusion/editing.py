@@ -10,10 +10,10 @@ from msgspec import structs
 from ...device.dtypes import Format
 from ...device.errors import ArgumentError, expect
 from ...device.memory import View
-from ...scheduler.collector import collector
+from ...scheduler.api.tensor import Tensor
+from ...scheduler.core.cycle_collector import collector
 from ...scheduler.graph.capture import Node
 from ...scheduler.graph.graph import Graph
-from ...scheduler.tensor import Tensor
 from ..engines.manager import engines_of
 from ..operators.executor import Call
 from ..operators.problem import Problem

@@ -13,9 +13,9 @@ from ...device.chip import Chip
 from ...device.errors import ArgumentError
 from ...device.layout import Layout, Shape
 from ...device.units import ceil_div, round_up
-from ...scheduler.tensor import Tensor
+from ...scheduler.api.tensor import Tensor
+from ..catalogue.matmul import best_tile
 from ..library import matmul_tiles
-from ..operators.matmul import best_tile
 from ..tile.launch import Kernel, kernel
 from .chain import Chain
 from .editing import GraphNode

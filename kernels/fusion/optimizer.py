@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from ...device.dtypes import DataType
+from ..catalogue.matmul import matmul
 from ..engines.contract import GraphOptimizer
-from ..operators.matmul import matmul
 from ..operators.problem import FLOATS
 from .chain import Chain, result_of
 from .editing import GraphEditor, GraphNode

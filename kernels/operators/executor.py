@@ -12,11 +12,11 @@ from ...device.dtypes import Array, DataType
 from ...device.errors import ArgumentError, Code, expect
 from ...device.layout import Shape
 from ...device.memory import Indexed, View
-from ...scheduler.device import Device
-from ...scheduler.host import exclusive
-from ...scheduler.stream import Stream
-from ...scheduler.task import Task
-from ...scheduler.tensor import Tensor, allocate, view_on
+from ...scheduler.api.device import Device
+from ...scheduler.api.stream import Stream
+from ...scheduler.api.tensor import Tensor, allocate, view_on
+from ...scheduler.core.task import Task
+from ...scheduler.host.runtime import exclusive
 from ..engines.manager import engines_of
 from ..placement import choose_device, choose_stream
 from ..recipes import to_text

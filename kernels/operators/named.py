@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ...device.errors import expect
-from ...scheduler.tensor import Tensor
+from ...scheduler.api.tensor import Tensor
 from .operator import Operator
 from .problem import Problem, Spec
 

@@ -15,8 +15,8 @@ from ...device.errors import ArgumentError, Code, expect
 from ...device.layout import to_shape
 from ...device.memory import View
 from ...device.stages import StagePlan
-from ...scheduler.stream import Stream
-from ...scheduler.tensor import Tensor
+from ...scheduler.api.stream import Stream
+from ...scheduler.api.tensor import Tensor
 from .executor import Executor
 from .problem import HALVES, Problem, Spec, Tiling, of_type, plain, swapped
 
@@ -49,7 +49,9 @@ class Operator(Generic[_Result]):
         self.name, self.__doc__ = function.__name__, function.__doc__
         self.function, self.rule, self.planner = function, rule, plan
         self.moves, self.reads = moves, reads
-        self.built_in = function.__module__.startswith(__package__)
+        self.built_in = function.__module__.startswith(
+            __package__.rpartition(".")[0] + ".catalogue"
+        )
         self.__signature__ = inspect.signature(function)
         self._call = f"ops.{self.name}"
 

@@ -8,7 +8,7 @@ import numpy as np
 from ...device.dtypes import Array, DataType
 from ...device.memory import View
 from ...device.stages import StagePlan
-from ...scheduler.tensor import Tensor
+from ...scheduler.api.tensor import Tensor
 from ..tile.instructions import VECTOR
 from .expression import Value, in_order
 from .operator import Operator

@@ -10,8 +10,8 @@ from ...device.memory import Atomic, Buffer, View
 from ...scheduler.check.coverage import Coverage
 from ...scheduler.check.history import History, Uses
 from ...scheduler.check.index import Access, Index
-from ...scheduler.check.order import Actor
 from ...scheduler.check.wording import region
+from ...scheduler.core.vector_clock import Actor
 from .pipes import Instruction, Pipe
 
 if TYPE_CHECKING:

@@ -13,8 +13,8 @@ from ...device.errors import ArgumentError, Code, NpuError, whole_number
 from ...device.layout import Layout, ShapeLike
 from ...device.memory import View
 from ...device.units import ceil_div, round_up
-from ...scheduler.tensor import Tensor, view_on
-from ...scheduler.transfers import to_element
+from ...scheduler.api.tensor import Tensor, view_on
+from ...scheduler.api.transfers import to_element
 from . import vector
 from .copies import ACCUMULATORS
 from .debug import Area, formatted

@@ -11,10 +11,10 @@ from msgspec.structs import replace
 from ...device.cores import Stage, Step, schedule
 from ...device.cost import Cost
 from ...device.errors import ArgumentError, whole_number
-from ...scheduler.device import Device
-from ...scheduler.stream import Stream
-from ...scheduler.task import Gate, Task
-from ...scheduler.tensor import Tensor, view_on
+from ...scheduler.api.device import Device
+from ...scheduler.api.stream import Stream
+from ...scheduler.api.tensor import Tensor, view_on
+from ...scheduler.core.task import Gate, Task
 from ..placement import choose_stream
 from ..recipes import to_text
 from .debug import shown

@@ -10,7 +10,7 @@ from msgspec import Struct
 from ...device.cores import PIPES, Step, Traffic
 from ...device.errors import ArgumentError, whole_number
 from ...device.memory import Buffer, View
-from ...scheduler.check.order import Actor, Known, merged
+from ...scheduler.core.vector_clock import Actor, Known, merged
 
 if TYPE_CHECKING:
     from .run import Run

@@ -10,11 +10,11 @@ from typing import Any, Literal, NoReturn
 from ...device.cores import Step
 from ...device.errors import ArgumentError, NpuError, whole_number
 from ...device.memory import View
+from ...scheduler.api.device import Device
 from ...scheduler.check.findings import Finding
-from ...scheduler.clock import suspend
-from ...scheduler.device import Device
-from ...scheduler.dump.config import KERNEL_DATA
-from ...scheduler.task import Task
+from ...scheduler.core.clock import suspend
+from ...scheduler.core.task import Task
+from ...scheduler.debug.dumps.config import KERNEL_DATA
 from .checks import Checks
 from .copies import copier_of
 from .core import Core

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING
 
 from ...device.memory import Buffer
 from ...device.units import show_bytes, show_time
-from ..heap import Lease
+from ..core.vector_clock import Actor
+from ..memory.heap import Lease
 from .findings import Party, allowed
-from .order import Actor
 from .waits import WORTH_SAYING_NS
 
 if TYPE_CHECKING:
-    from ..host import Host
+    from ..host.runtime import Host
 
 # With no other task to delay, a stall has to be this long before it is worth a word.
 _LONE_STALL_NS = 1_000_000

@@ -12,17 +12,17 @@ import numpy as np
 from ...device.dtypes import poison
 from ...device.footprint import Footprint, Runs
 from ...device.memory import Atomic, Buffer, Indexed, View
-from ..task import Task
+from ..core.task import Task
+from ..core.vector_clock import HOST, Actor, Known, merged
 from .findings import Findings, Kinds, allowed
 from .history import History, Uses, history_of
 from .index import Access
-from .order import HOST, Actor, Known, merged
 from .snapshots import Snapshots
 from .waits import Waits
 from .wording import Reporter
 
 if TYPE_CHECKING:
-    from ..host import Host
+    from ..host.runtime import Host
 
 
 class Checker:

@@ -8,10 +8,10 @@ from ...device.dtypes import DataType
 from ...device.footprint import Footprint
 from ...device.layout import Layout
 from ...device.memory import Buffer, View
+from ..core.vector_clock import Actor, Known
 from .coverage import Coverage
 from .findings import Kinds
 from .index import Access, Index
-from .order import Actor, Known
 
 _FIRST_PRUNING = 64
 

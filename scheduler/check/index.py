@@ -9,8 +9,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ...device.footprint import Footprint
+from ..core.vector_clock import HOST, Actor, Known
 from .findings import Finding, Kinds
-from .order import HOST, Actor, Known
 
 _Cell = TypeVar("_Cell")
 _RECENT = 64

@@ -13,8 +13,8 @@ from msgspec import Struct
 
 from ...device.footprint import Footprint
 from ...device.memory import Buffer, View
+from ..core.vector_clock import Known
 from .index import Access
-from .order import Known
 from .wording import Reporter
 
 # A host that never waits must not make the list grow for ever.

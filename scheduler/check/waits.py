@@ -12,15 +12,15 @@ from msgspec import Struct
 from ...device.cost import resources
 from ...device.memory import Buffer, View
 from ...device.units import show_time
-from ..task import Task
+from ..core.task import Task
+from ..core.vector_clock import Actor, Known
 from ..trace.model import Site
 from .findings import Findings, Kinds
 from .history import history_of
 from .index import Access
-from .order import Actor, Known
 
 if TYPE_CHECKING:
-    from ..host import Host
+    from ..host.runtime import Host
 
 WORTH_SAYING_NS = 100_000
 _MOST_STEPS = 16

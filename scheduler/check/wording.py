@@ -5,10 +5,10 @@ import numpy as np
 from ...device.dtypes import packed_bytes
 from ...device.footprint import Runs, common
 from ...device.memory import Buffer
+from ..core.vector_clock import Actor
 from ..trace.model import Site
 from .findings import Finding, Findings, Party
 from .index import Access
-from .order import Actor
 
 _ATOMICS = ("atomic add", "atomic max", "atomic min")
 

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING
 
 from ...device.errors import CaptureError, Code, one_of
 from ..check.findings import allowed
-from ..heap import Lease
-from ..task import Task
+from ..core.task import Task
+from ..memory.heap import Lease
 
 if TYPE_CHECKING:
-    from ..host import Host
-    from ..worker import Worker
+    from ..core.worker import Worker
+    from ..host.runtime import Host
 
 
 class CaptureMode(IntEnum):

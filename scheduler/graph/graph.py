@@ -8,13 +8,13 @@ from msgspec.structs import replace
 
 from ...device.errors import ArgumentError, Code
 from ...device.memory import Buffer, View
-from ..host import Host, exclusive
-from ..task import Gate, Task
-from ..worker import Worker
+from ..core.task import Gate, Task
+from ..core.worker import Worker
+from ..host.runtime import Host, exclusive
 from .capture import Capture, Node, Recording, TaskGroup
 
 if TYPE_CHECKING:
-    from ..device import Device
+    from ..api.device import Device
 
 
 class _Latest(Gate):

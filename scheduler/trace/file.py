@@ -15,7 +15,7 @@ from typing import BinaryIO
 import msgspec
 
 from ...device.errors import TraceError
-from ..files import keep_mode, replacing
+from ..io.files import keep_mode, replacing
 from .model import Block, Header
 
 VERSION = 1

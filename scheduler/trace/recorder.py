@@ -15,7 +15,7 @@ from .model import Block, Header, Lane, MemoryChange, Report, Site, Span
 from .trace import Trace
 
 if TYPE_CHECKING:
-    from ..task import Task
+    from ..core.task import Task
 
 
 class Recorder:

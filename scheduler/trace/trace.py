@@ -21,10 +21,10 @@ from .model import KINDS, Block, Header, Span
 from .selection import Selection
 
 if TYPE_CHECKING:
-    from .analysis.diff import Diff
-    from .analysis.explain import Explanation
-    from .analysis.moment import Moment
-    from .analysis.summary import Summary
+    from ...tools.traces.analysis.diff import Diff
+    from ...tools.traces.analysis.explain import Explanation
+    from ...tools.traces.analysis.moment import Moment
+    from ...tools.traces.analysis.summary import Summary
 
 
 class _Named(Protocol):
@@ -44,7 +44,7 @@ class Trace:
         """One of our own files, or a real profiler's timeline, table or folder."""
         if file.is_ours(Path(path)):
             return Trace(*file.read(Path(path)))
-        from .imports.opening import open_profile
+        from ...tools.traces.imports.opening import open_profile
 
         return Trace(*open_profile(Path(path)))
 
@@ -102,14 +102,14 @@ class Trace:
         return selection
 
     def summary(self) -> "Summary":
-        from .analysis.summary import summarize
+        from ...tools.traces.analysis.summary import summarize
 
         return summarize(self)
 
     def at(self, ns: int) -> "Moment":
         """What runs, what is queued, who waits for whom, and the memory in use."""
-        from .analysis.causes import Causes
-        from .analysis.moment import moment
+        from ...tools.traces.analysis.causes import Causes
+        from ...tools.traces.analysis.moment import moment
 
         self._require_spans("at")
         if not self._extent[0] <= whole_number(ns, "at, in ns", -(2**63)) <= self._extent[1]:
@@ -119,18 +119,18 @@ class Trace:
 
     def explain(self) -> "Explanation":
         """The critical path, the cause of each idle gap, and the changes that would gain most."""
-        from .analysis.explain import explain
+        from ...tools.traces.analysis.explain import explain
 
         return explain(self)
 
     def what_if(self, scale: Mapping[str, float] | None = None, host_scale: float = 1) -> "Trace":
         """Schedule it again, with the durations of tasks multiplied: by name, glob or kind."""
-        from .analysis.whatif import what_if
+        from ...tools.traces.analysis.whatif import what_if
 
         return what_if(self, scale or {}, host_scale)
 
     def diff(self, after: "Trace") -> "Diff":
-        from .analysis.diff import diff
+        from ...tools.traces.analysis.diff import diff
 
         expect(after, Trace, "diff")
         return diff(self, after)
@@ -140,7 +140,7 @@ class Trace:
         format: Literal["html", "perfetto", "ascend"] | None = None,
     ) -> None:  # fmt: skip
         """`path` is a file, or for "ascend" a folder. By default it is a page, unless .json."""
-        from .exports import ascend, html, perfetto
+        from ...tools.traces.exports import ascend, html, perfetto
 
         writers = {"html": html.write, "perfetto": perfetto.write, "ascend": ascend.write}
         if (chosen := format or usual_format(path)) not in writers:
@@ -149,7 +149,7 @@ class Trace:
         writers[chosen](self, Path(path))
 
     def _repr_html_(self) -> str | None:
-        from .exports import html
+        from ...tools.traces.exports import html
 
         return html.frame(self) if self._body.spans else None
 

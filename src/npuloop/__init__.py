@@ -20,27 +20,27 @@ if TYPE_CHECKING:
         TaskError,
         TraceError,
     )
-    from .kernels.rerun import rerun
-    from .scheduler.api import annotate, get_device, host_work, pinned, pinned_empty
+    from .scheduler.api.context import current
+    from .scheduler.api.data_buffer import DataBuffer
+    from .scheduler.api.device import Device
+    from .scheduler.api.event import Event
+    from .scheduler.api.explore import explore
+    from .scheduler.api.functions import annotate, get_device, host_work, pinned, pinned_empty
+    from .scheduler.api.simulation import Simulation, run
+    from .scheduler.api.stream import Stream
+    from .scheduler.api.tensor import Tensor
     from .scheduler.check.findings import CheckError, Finding, allow
-    from .scheduler.collectives import Group, group
-    from .scheduler.context import current
-    from .scheduler.data_buffer import DataBuffer
-    from .scheduler.device import Device
-    from .scheduler.dump.compare import compare_dumps
-    from .scheduler.dump.config import Dump
-    from .scheduler.dump.reading import read_dumps
-    from .scheduler.dump.sinks import MemorySink, Sink
-    from .scheduler.event import Event
-    from .scheduler.explore import explore
+    from .scheduler.comm.collectives import Group, group
+    from .scheduler.comm.signals import Notify
+    from .scheduler.debug.dumps.config import Dump
+    from .scheduler.debug.dumps.sinks import MemorySink, Sink
     from .scheduler.graph.capture import capture_mode
     from .scheduler.graph.graph import Graph
-    from .scheduler.signals import Notify
-    from .scheduler.simulation import Simulation, run
-    from .scheduler.stream import Stream
-    from .scheduler.tensor import Tensor
     from .scheduler.trace.trace import Trace
-    from .tools.views import timeline
+    from .tools.dumps.compare import compare_dumps
+    from .tools.dumps.reading import read_dumps
+    from .tools.dumps.rerun import rerun
+    from .tools.views.lazy import timeline
 
 __all__ = [
     "ArgumentError",
@@ -92,27 +92,27 @@ _HOMES = {
     "device.dtypes": "DataType Format",
     "device.errors": "ArgumentError CaptureError DeadlockError DumpError "
     "NpuError OutOfMemoryError TaskError TraceError",
-    "kernels.rerun": "rerun",
-    "scheduler.api": "annotate get_device host_work pinned pinned_empty",
+    "tools.dumps.rerun": "rerun",
+    "scheduler.api.functions": "annotate get_device host_work pinned pinned_empty",
     "scheduler.check.findings": "CheckError Finding allow",
-    "scheduler.collectives": "Group group",
-    "scheduler.context": "current",
-    "scheduler.data_buffer": "DataBuffer",
-    "scheduler.device": "Device",
-    "scheduler.dump.compare": "compare_dumps",
-    "scheduler.dump.config": "Dump",
-    "scheduler.dump.reading": "read_dumps",
-    "scheduler.dump.sinks": "MemorySink Sink",
-    "scheduler.event": "Event",
-    "scheduler.explore": "explore",
+    "scheduler.comm.collectives": "Group group",
+    "scheduler.api.context": "current",
+    "scheduler.api.data_buffer": "DataBuffer",
+    "scheduler.api.device": "Device",
+    "tools.dumps.compare": "compare_dumps",
+    "scheduler.debug.dumps.config": "Dump",
+    "tools.dumps.reading": "read_dumps",
+    "scheduler.debug.dumps.sinks": "MemorySink Sink",
+    "scheduler.api.event": "Event",
+    "scheduler.api.explore": "explore",
     "scheduler.graph.capture": "capture_mode",
     "scheduler.graph.graph": "Graph",
-    "scheduler.signals": "Notify",
-    "scheduler.simulation": "Simulation run",
-    "scheduler.stream": "Stream",
-    "scheduler.tensor": "Tensor",
+    "scheduler.comm.signals": "Notify",
+    "scheduler.api.simulation": "Simulation run",
+    "scheduler.api.stream": "Stream",
+    "scheduler.api.tensor": "Tensor",
     "scheduler.trace.trace": "Trace",
-    "tools.views": "timeline",
+    "tools.views.lazy": "timeline",
 }
 
 if not TYPE_CHECKING:  # where it would make every misspelt name pass

@@ -1,7 +1,7 @@
 """Operators. Each queues one kernel on `stream`, or on the default stream, and returns at once."""
 
-from .kernels.operators.attention import attention, rotary_embedding
-from .kernels.operators.elementwise import (
+from .kernels.catalogue.attention import attention, rotary_embedding
+from .kernels.catalogue.elementwise import (
     abs,
     add,
     cast,
@@ -32,11 +32,9 @@ from .kernels.operators.elementwise import (
     tanh,
     where,
 )
-from .kernels.operators.matmul import batch_matmul, matmul, matmul_nz, quant_matmul
-from .kernels.operators.movement import concat, embedding, fill, gather, gather_elements, transpose
-from .kernels.operators.named import named
-from .kernels.operators.problem import Tiling
-from .kernels.operators.reductions import (
+from .kernels.catalogue.matmul import batch_matmul, matmul, matmul_nz, quant_matmul
+from .kernels.catalogue.movement import concat, embedding, fill, gather, gather_elements, transpose
+from .kernels.catalogue.reductions import (
     add_rms_norm,
     argmax,
     dynamic_quant,
@@ -48,6 +46,8 @@ from .kernels.operators.reductions import (
     softmax,
     swiglu,
 )
+from .kernels.operators.named import named
+from .kernels.operators.problem import Tiling
 
 __all__ = [
     "Tiling",

@@ -1,6 +1,6 @@
 """Assertions on a trace, for tests of overlap and latency."""
 
-from .tools.assertions import (
+from .tools.testing.assertions import (
     assert_duration,
     assert_loop_stall,
     assert_no_overlap,

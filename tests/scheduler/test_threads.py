@@ -54,7 +54,7 @@ def test_the_clock_stands_still_while_a_worker_runs(simulate, in_a_thread):
 @pytest.fixture
 def patient(monkeypatch):
     """On a busy machine, one garbage collection can outlast a turn."""
-    monkeypatch.setattr("npuloop.scheduler.hosting.threads._PATIENCE_S", 5)
+    monkeypatch.setattr("npuloop.scheduler.host.threads._PATIENCE_S", 5)
 
 
 @every_way

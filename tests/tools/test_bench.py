@@ -1,5 +1,5 @@
-from npuloop.tools import terminal
 from npuloop.tools.bench import measure
+from npuloop.tools.views import terminal
 
 
 def test_a_figure_over_its_limit_says_so(capsys):

@@ -7,7 +7,7 @@ from rich.console import Console
 
 import npuloop as npu
 from npuloop import ops
-from npuloop.tools.timeline import Timeline
+from npuloop.tools.views.timeline import Timeline
 
 
 def draw(trace, width):

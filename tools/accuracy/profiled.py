@@ -12,8 +12,8 @@ from ...device.dtypes import DataType, Format
 from ...device.errors import ArgumentError
 from ...device.layout import Shape
 from ...kernels.operators.problem import Spec
-from ...scheduler.csvs import Record
-from ...scheduler.trace.imports.tables import cell
+from ...scheduler.io.csvs import Record
+from ..traces.imports.tables import cell
 
 _ALIASES = {
     "mat_mul": "matmul", "batch_mat_mul": "batch_matmul", "real_div": "div", "muls": "mul",

@@ -14,10 +14,10 @@ from ...device.errors import ArgumentError
 from ...device.layout import Layout
 from ...kernels.operators.operator import Operator
 from ...kernels.operators.problem import Spec
-from ...scheduler.csvs import key, read_csv
-from ...scheduler.files import read_unzipped
-from ...scheduler.trace.imports.opening import TABLES, choose_files
-from ...scheduler.trace.imports.tables import cell
+from ...scheduler.io.csvs import key, read_csv
+from ...scheduler.io.files import read_unzipped
+from ..traces.imports.opening import TABLES, choose_files
+from ..traces.imports.tables import cell
 from . import profiled
 
 _NEEDED = ("op", "input_shapes", "input_dtypes")

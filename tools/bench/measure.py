@@ -9,7 +9,7 @@ from typing import NamedTuple
 from rich.table import Table
 
 from ...device.units import show_bytes, show_time
-from ..terminal import table
+from ..views.terminal import table
 
 Timed = Callable[[], float]
 """Does some work, and gives the seconds that count."""

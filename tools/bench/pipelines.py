@@ -10,10 +10,10 @@ from rich.console import Group, RenderableType
 
 from ...kernels import Core, kernel
 from ...kernels.tile.launch import Launch
-from ...scheduler.api import get_device
-from ...scheduler.simulation import Simulation
-from ...scheduler.tensor import Tensor
-from ..terminal import table
+from ...scheduler.api.functions import get_device
+from ...scheduler.api.simulation import Simulation
+from ...scheduler.api.tensor import Tensor
+from ..views.terminal import table
 
 HALF, FLOAT = "float16", "float32"
 

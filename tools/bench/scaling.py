@@ -5,8 +5,8 @@ import tracemalloc
 from collections.abc import Callable, Iterator
 
 from ...kernels import library
-from ...scheduler.api import get_device
-from ...scheduler.simulation import Simulation
+from ...scheduler.api.functions import get_device
+from ...scheduler.api.simulation import Simulation
 from .measure import Figure, medians, timed
 from .speed import TILE, tasks_that_write
 from .traces import trace_of

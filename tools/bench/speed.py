@@ -16,8 +16,8 @@ import simpy
 from ... import ops
 from ...device.dtypes import Array
 from ...kernels import library
-from ...scheduler.api import get_device
-from ...scheduler.simulation import Simulation
+from ...scheduler.api.functions import get_device
+from ...scheduler.api.simulation import Simulation
 from ..demos import llm
 from .measure import Figure, Timed, medians, timed
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import msgspec
 
-from ...scheduler.api import get_device
-from ...scheduler.simulation import Simulation
+from ...scheduler.api.functions import get_device
+from ...scheduler.api.simulation import Simulation
 from ...scheduler.trace.model import Span
 from ...scheduler.trace.trace import Trace
 from .measure import Figure, medians, timed

@@ -8,7 +8,7 @@ from rich.console import Console
 import npuloop as npu
 from npuloop.kernels import library
 
-from ..timeline import Timeline
+from ..views.timeline import Timeline
 
 TILES, TILE = 8, 4096
 

@@ -13,8 +13,8 @@ from npuloop.kernels import optimize
 
 from ...device.dtypes import Array
 from ...device.units import show_bytes, show_time
-from ..terminal import table
-from ..timeline import Timeline
+from ..views.terminal import table
+from ..views.timeline import Timeline
 
 
 @dataclass(frozen=True)

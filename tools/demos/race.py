@@ -8,7 +8,7 @@ from rich.console import Console
 import npuloop as npu
 from npuloop import ops
 
-from ..timeline import Timeline
+from ..views.timeline import Timeline
 
 STEPS, SIZE = 4, 2**20
 

@@ -11,7 +11,7 @@ from npuloop import ops
 
 from ...device.dtypes import Array
 from ...device.units import show_time
-from ..timeline import Timeline
+from ..views.timeline import Timeline
 
 REQUESTS, ROWS, WIDTH, HIDDEN = 8, 6144, 256, 256
 BATCH = (ROWS, WIDTH)

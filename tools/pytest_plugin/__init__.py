@@ -16,7 +16,7 @@ from typing import Any
 import pytest
 
 from ...device.errors import ArgumentError, TraceError, whole_number
-from ...scheduler.simulation import Simulation
+from ...scheduler.api.simulation import Simulation
 from ..pytorch.offer import offered
 from .run import MarkedRun
 

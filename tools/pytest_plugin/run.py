@@ -10,11 +10,11 @@ from typing import Any
 import pytest
 
 from ...device.errors import DeadlockError
+from ...scheduler.api.context import exploring
+from ...scheduler.api.simulation import Simulation
 from ...scheduler.check import advice
 from ...scheduler.check.findings import Finding, Kinds, allowed, report
-from ...scheduler.context import exploring
-from ...scheduler.hosting.loop import VirtualLoop
-from ...scheduler.simulation import Simulation
+from ...scheduler.host.loop import VirtualLoop
 from ..pytorch.offer import offered
 
 _Outcome = tuple[Any, BaseException | None]

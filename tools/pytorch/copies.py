@@ -9,13 +9,13 @@ import torch
 from ...device.cost import Cost, copy_cost
 from ...device.errors import Code
 from ...device.memory import View
+from ...scheduler.api.stream import Stream
+from ...scheduler.api.transfers import End, copy_task
 from ...scheduler.check import advice
 from ...scheduler.check.findings import allow
+from ...scheduler.core.task import Task
 from ...scheduler.graph.capture import refuse_unsafe
-from ...scheduler.host import Host
-from ...scheduler.stream import Stream
-from ...scheduler.task import Task
-from ...scheduler.transfers import End, copy_task
+from ...scheduler.host.runtime import Host
 from . import pinned, private
 from .memory import as_numpy, live, memory_of, new_storage, new_tensor, view_of
 from .state import state

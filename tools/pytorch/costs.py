@@ -12,12 +12,12 @@ from ...device.dtypes import DataType
 from ...device.errors import ArgumentError
 from ...device.stages import StagePlan
 from ...device.units import ceil_div
+from ...kernels.catalogue.matmul import cube_depth
 from ...kernels.engines.manager import Solution, engines_of
-from ...kernels.operators.matmul import cube_depth
 from ...kernels.operators.operator import Operator
 from ...kernels.operators.problem import Problem, Spec, plain
 from ...kernels.operators.vector_plan import streamed
-from ...scheduler.host import Host
+from ...scheduler.host.runtime import Host
 
 _Named = dict[str, Any]
 _Call = tuple[Any, ...]

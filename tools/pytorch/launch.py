@@ -10,8 +10,8 @@ from ...device.errors import NpuError
 from ...device.memory import Indexed, View
 from ...kernels.engines.manager import Solution
 from ...kernels.operators.problem import Spec
-from ...scheduler.stream import Stream
-from ...scheduler.task import Task
+from ...scheduler.api.stream import Stream
+from ...scheduler.core.task import Task
 from . import copies, generator, private
 from .accesses import Accesses, accesses, by_name, mapped
 from .costs import price

@@ -12,8 +12,8 @@ from ...device.errors import ArgumentError, Code, NpuError
 from ...device.layout import Layout, to_shape
 from ...device.memory import View
 from ...device.units import round_up
-from ...scheduler.api import get_device
-from ...scheduler.tensor import Tensor, allocate
+from ...scheduler.api.functions import get_device
+from ...scheduler.api.tensor import Tensor, allocate
 from . import private
 from .state import State, state
 

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import torch
 
-from ...scheduler.api import get_device
-from ...scheduler.context import current, launcher, running
+from ...scheduler.api.context import current, launcher, running
+from ...scheduler.api.functions import get_device
 from . import memory
 from .generator import get_rng_state, initial_seed, manual_seed, set_rng_state
 from .state import state

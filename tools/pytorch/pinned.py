@@ -9,7 +9,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from ...device.memory import Indexed, View
-from ...scheduler.context import current
+from ...scheduler.api.context import current
 from . import private
 from .accesses import accesses, by_name, mapped
 from .memory import memory_of, new_pinned, ours, view_of

@@ -6,11 +6,11 @@ from collections import Counter, defaultdict
 from typing import Any
 
 from ...device.memory import Buffer
-from ...scheduler.api import get_device
+from ...scheduler.api.context import current
+from ...scheduler.api.functions import get_device
+from ...scheduler.api.stream import Stream
 from ...scheduler.check import advice
-from ...scheduler.context import current
-from ...scheduler.host import Host
-from ...scheduler.stream import Stream
+from ...scheduler.host.runtime import Host
 
 
 class _OfThread(threading.local):

@@ -7,9 +7,9 @@ from typing import Any, Self, TypeAlias
 import torch
 
 from ...device.errors import ArgumentError, CaptureError, Code, expect
-from ...scheduler import event as events
-from ...scheduler import stream as streams
-from ...scheduler.api import get_device
+from ...scheduler.api import event as events
+from ...scheduler.api import stream as streams
+from ...scheduler.api.functions import get_device
 from ...scheduler.graph.graph import Graph
 from .state import running_task, state
 

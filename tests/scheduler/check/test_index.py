@@ -7,7 +7,7 @@ import pytest
 from npuloop.device.footprint import Footprint
 from npuloop.scheduler.check.coverage import Coverage
 from npuloop.scheduler.check.index import Access, Index
-from npuloop.scheduler.check.order import Actor
+from npuloop.scheduler.core.vector_clock import Actor
 
 PITCHES = (12, 24, 60, 96, 480, 2400, 9600, 48_000, 192_000, 960_000)
 ACTOR = Actor(1, "stream", "s", 0)

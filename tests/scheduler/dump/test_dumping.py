@@ -9,7 +9,7 @@ import pytest
 import npuloop as npu
 from npuloop import ops
 from npuloop.kernels import kernel, library
-from npuloop.scheduler.dump import dumps
+from npuloop.scheduler.debug.dumps import dumps
 
 
 def model(dev, scale=1):

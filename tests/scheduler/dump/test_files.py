@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import npuloop as npu
-from npuloop.scheduler.dump.format import DumpedTensor, DumpFile
-from npuloop.scheduler.dump.statistics import to_csv
+from npuloop.scheduler.debug.dumps.format import DumpedTensor, DumpFile
+from npuloop.scheduler.debug.dumps.statistics import to_csv
 
 HEADER = bytes.fromhex(
     "3c000000000000000a03322e30108080f9c0c1c482031a12080210021a040a020203300c3a040a020203221208011002"

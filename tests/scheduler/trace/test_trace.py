@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import npuloop as npu
-from npuloop.scheduler.trace.analysis.summary import summarize
+from npuloop.tools.traces.analysis.summary import summarize
 
 
 async def two_streams(dev):

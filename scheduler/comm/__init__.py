@@ -1,0 +1,1 @@
+"""Makes streams wait for each other: signals, and collectives between ranks."""

@@ -1,0 +1,106 @@
+"""Reading users' files within limits, and writing a file so that nobody finds half of one."""
+
+import contextlib
+import gzip
+import io
+import os
+import stat
+import uuid
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from ...device.errors import NpuError
+from ...device.units import show_bytes
+
+_MOST_BYTES = {
+    "a configuration": 2**24, "a table": 2**32, "a profile": 2**34, "a dump": 2**36,
+}  # fmt: skip
+_MOST_PIPED_BYTES = 2**28  # a pipe has to be held to be measured
+_MOST_EXPANSION = 200  # a bomb is near gzip's utmost, which is about 1,000
+_MOST_JSON_DEPTH = 100
+_PIECE_BYTES = 2**20
+_ALWAYS_UNZIPPED_BYTES = 2**26
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+
+
+def read_within_limit(path: Path, what: str) -> bytes:
+    """`what` is a key of _MOST_BYTES. Raises ValueError."""
+    most = _MOST_BYTES[what]
+    try:
+        with path.open("rb") as file:
+            if path.is_file():
+                if (size := path.stat().st_size) > most:
+                    raise _too_large(what, most, f"{size} bytes")
+                return file.read()
+            most = min(most, _MOST_PIPED_BYTES)
+            if len(data := file.read(most + 1)) > most:
+                raise _too_large(f"a pipe to give {what}", most, "more")
+            return data
+    except OSError as error:
+        raise ValueError(error.strerror) from None
+
+
+def read_unzipped(path: Path, what: str) -> bytes:
+    """A gzip is measured before it is held, since the size that it states wraps at 4 GiB."""
+    if not (data := read_within_limit(path, what)).startswith(b"\x1f\x8b"):
+        return data
+    most = min(_MOST_BYTES[what], max(_ALWAYS_UNZIPPED_BYTES, _MOST_EXPANSION * len(data)))
+    try:
+        with gzip.GzipFile(fileobj=io.BytesIO(data)) as file:
+            while file.read(_PIECE_BYTES):
+                if file.tell() > most:
+                    raise _too_large(
+                        f"a gzip of {show_bytes(len(data))} to hold {what}", most, "more"
+                    )
+            size = file.tell()
+            file.seek(0)
+            return file.read(size)
+    except (OSError, EOFError, zlib.error) as error:
+        raise ValueError(f"it is damaged: {error}") from None
+
+
+def _too_large(what: str, most: int, found: str) -> ValueError:
+    return ValueError(f"expected {what} of at most {show_bytes(most)}, found {found}")
+
+
+def json_text(data: bytes) -> str:
+    """Raises ValueError where a parser would recurse too far, which can crash the interpreter."""
+    depth, quotes, escape = 0, 0, b""
+    for at in range(0, len(data), _PIECE_BYTES):
+        piece = (escape + data[at : at + _PIECE_BYTES]).replace(b"\\\\", b"").replace(b'\\"', b"")
+        escape = b"\\" * piece.endswith(b"\\")
+        parts = piece.translate(None, _NOT_STRUCTURE).split(b'"')
+        brackets = np.frombuffer(b"".join(parts[quotes % 2 :: 2]), np.uint8)
+        depths = np.cumsum(np.r_[depth, np.where(np.isin(brackets, list(b"[{")), 1, -1)])
+        if depths.max() > _MOST_JSON_DEPTH:
+            raise ValueError(
+                f"its JSON is nested far too deeply: expected at most {_MOST_JSON_DEPTH} levels"
+            )
+        depth, quotes = depths[-1], quotes + len(parts) - 1
+    return data.decode("utf-8-sig")
+
+
+def keep_mode(older: Path, draft: Path) -> None:
+    """So that replacing a private file does not publish it."""
+    if older.is_file():
+        draft.chmod(older.stat().st_mode | stat.S_IWUSR)
+
+
+@contextlib.contextmanager
+def replacing(path: Path, failure: type[NpuError]) -> Iterator[BinaryIO]:
+    """An older file stays until the new one is whole."""
+    draft = path.parent / f".{uuid.uuid4().hex}.part"
+    try:
+        with draft.open("wb") as file:
+            keep_mode(path, draft)
+            yield file
+        os.replace(draft, path)
+    except (OSError, UnicodeError) as error:
+        raise failure(f"cannot write {path}: {getattr(error, 'strerror', error)}") from None
+    finally:
+        if os.path.exists(draft):
+            draft.unlink()

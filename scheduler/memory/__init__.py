@@ -1,0 +1,1 @@
+"""Allocates device and pinned memory, and takes it back."""

@@ -1,0 +1,5 @@
+"""The `npuloop` command."""
+
+from .app import main
+
+__all__ = ["main"]

@@ -1,0 +1,158 @@
+"""The `npuloop` command. Exit status: 0 clean, 1 findings or a failed program, 2 bad usage."""
+
+import fnmatch
+import importlib.util
+import io
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from ...device.chip import built_in_chips, load_chip
+from ...device.errors import ArgumentError, NpuError
+from ...scheduler.api.simulation import Simulation
+from .. import demos
+from ..views.chip_reports import chip_report, chips_report
+from ..views.terminal import console, print_json, printable
+from . import dump_commands, runs, trace_commands
+from .trace_commands import Json, Output, save
+
+app = typer.Typer(
+    help="An Ascend NPU that runs on a Python event loop.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+TablePath = Annotated[Path, Argument(metavar="TABLE", help="A CSV file of operators.")]
+ChipName = Annotated[str | None, Option("--chip", help="A built-in chip, or a TOML profile.")]
+
+
+@app.command()
+def demo(
+    name: Annotated[str, Argument(help=f"One of: {', '.join(demos.DEMOS)}.")] = "serve",
+    chip: ChipName = None,
+    output: Output = None,
+) -> None:
+    """Run a bundled program, show its timeline and save its trace."""
+    if name not in demos.DEMOS:
+        raise ArgumentError(f"unknown demo {name!r}: expected {' or '.join(demos.DEMOS)}")
+    save(demos.DEMOS[name](console(), _given(chip=chip)), output or Path(f"{name}.npt"))
+
+
+@app.command()
+def run(
+    program: Annotated[Path, Argument(exists=True, dir_okay=False, help="A Python script.")],
+    arguments: Annotated[list[str] | None, Argument(help="For the script, after --.")] = None,
+    output: Output = None,
+    chip: ChipName = None,
+    devices: Annotated[int | None, Option(help="How many devices.")] = None,
+    seed: Annotated[int | None, Option(help="0 is the nominal schedule.")] = None,
+    values: Annotated[bool | None, Option(help="Compute values, or only time and order.")] = None,
+    pipes: Annotated[bool | None, Option(help="Trace the pipes of every core.")] = None,
+    check: Annotated[str | None, Option(help="raise, collect or off.")] = None,
+    dump: Annotated[str | None, Option(help="A folder, or the vendor's JSON file.")] = None,
+    strict: Annotated[bool | None, Option("--strict", help="Fail on advice too.")] = None,
+    cancel_at: Annotated[int | None, Option(help="Cancel the task at this await.")] = None,
+    explore: Annotated[int | None, Option(min=1, help="Run under this many seeds.")] = None,
+    cancel: Annotated[bool, Option("--cancel", help="Explore cancelling each await.")] = False,
+    jobs: Annotated[int, Option(min=1, help="Processes to explore with.")] = 1,
+) -> None:
+    """Run a script. The options are the defaults of any Simulation that it opens."""
+    defaults = _given(chip=chip, devices=devices, seed=seed, values=values, pipes=pipes)
+    defaults |= _given(check=check, strict=strict, cancel_at=cancel_at, dump=dump)
+    Simulation(**defaults)  # so that a bad option is bad usage, not the program's failure
+    if explore or cancel:
+        if output or dump or seed is not None or cancel_at is not None:
+            raise ArgumentError(
+                "-o, --dump, --seed and --cancel-at are for one run, not for exploring"
+            )
+        failed = runs.explore(program, arguments or [], defaults, explore or 1, cancel, jobs)
+    else:
+        if output and (output.is_dir() or output.resolve() == program.resolve()):
+            raise ArgumentError(f"cannot write {output}: it is a folder, or the program itself")
+        if output and not output.parent.is_dir():
+            raise ArgumentError(f"cannot write {output}: there is no folder {output.parent}")
+        failed = runs.once(program, arguments or [], defaults, output)
+    raise typer.Exit(int(failed))
+
+
+app.add_typer(trace_commands.app)
+app.add_typer(dump_commands.app, name="dump")
+
+
+@app.command()
+def chips(
+    name: Annotated[str | None, Argument(help="A built-in chip, or a TOML profile.")] = None,
+    json: Json = False,
+) -> None:
+    """List the built-in chips, or one chip's constants."""
+    found = [load_chip(each) for each in ([name] if name else built_in_chips())]
+    if json:
+        print_json(found[0] if name else found)
+    else:
+        console().print(chip_report(found[0]) if name else chips_report(found))
+
+
+@app.command()
+def predict(table: TablePath, chip: ChipName = None) -> None:
+    """Print a table of operators back with predicted_us, and any errors against duration_us."""
+    from . import accuracy_commands as commands
+
+    raise typer.Exit(int(commands.predict(table, chip)))
+
+
+@app.command()
+def calibrate(
+    table: TablePath,
+    output: Annotated[
+        Path | None, Option("-o", "--output", help="A TOML file, or a folder for several chips.")
+    ] = None,
+    chip: Annotated[str | None, Option(help="The chip or profile to start from.")] = None,
+    fresh: Annotated[bool, Option("--fresh", help="Ignore the built-in calibration.")] = False,
+    folds: Annotated[int | None, Option(min=2, help="Also cross-validate, in this many.")] = None,
+) -> None:
+    """Fit a chip profile to a table of measured operators."""
+    from . import accuracy_commands as commands
+
+    raise typer.Exit(int(commands.calibrate(table, output, chip, fresh, folds)))
+
+
+@app.command()
+def bench(
+    rounds: Annotated[int, Option(min=1, help="Runs behind each median.")] = 7,
+    kernels: Annotated[
+        str | None, Option(metavar="GLOB", help="Compare kernels with published times instead.")
+    ] = None,
+) -> None:
+    """Measure npuloop's own speed beside its baselines. Needs npuloop\\[bench]."""
+    if kernels:
+        from ..bench import pipelines
+
+        if not (cases := fnmatch.filter(pipelines.CASES, kernels)):
+            raise ArgumentError(f"--kernels: no case matches {kernels!r}; try 'add*' or '*'")
+        return console().print(pipelines.report(cases))
+    if not importlib.util.find_spec("simpy"):
+        raise NpuError("the baseline is SimPy: install the `bench` extra, or run `make bench`")
+    from ..bench import measure, scaling, speed, traces
+
+    figures = [each for part in (speed, traces, scaling) for each in part.figures(rounds)]
+    return console().print(measure.report(figures))
+
+
+def _given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def main(arguments: list[str] | None = None) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+    arguments = sys.argv[1:] if arguments is None else arguments
+    try:
+        return app(arguments or ["--help"], prog_name="npuloop", standalone_mode=False) or 0
+    except (NpuError, typer.TyperException) as error:
+        message = error.format_message() if isinstance(error, typer.TyperException) else str(error)
+        print(f"npuloop: {printable(message)}", file=sys.stderr)
+        return 2

@@ -1,0 +1,126 @@
+"""Runs a user's script as `__main__`, and gives it a simulation if it opens none."""
+
+import asyncio
+import contextlib
+import contextvars
+import functools
+import io
+import itertools
+import linecache
+import runpy
+import sys
+import traceback
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from ...device.errors import ArgumentError, DeadlockError, NpuError
+from ...scheduler.api.context import Launcher, current, launcher
+from ...scheduler.api.explore import verdict
+from ...scheduler.api.simulation import Simulation
+from ...scheduler.check.findings import CheckError
+from ...scheduler.core.sites import is_library
+from ...scheduler.host.loop import VirtualLoop
+from ..pytorch.offer import offered
+
+
+@dataclass
+class Outcome:
+    simulations: list[Simulation]
+    error: BaseException | None
+    overruled: set[str]
+
+
+def run_script(
+    path: Path, arguments: list[str], defaults: dict[str, Any], output: Path | None = None
+) -> Outcome:
+    return contextvars.copy_context().run(_run_script, path, arguments, defaults, output)
+
+
+def _numbered(path: Path) -> Iterator[Path]:
+    yield path
+    yield from (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
+
+
+def _run_script(
+    path: Path, arguments: list[str], defaults: dict[str, Any], output: Path | None
+) -> Outcome:
+    provided = contextlib.ExitStack()
+
+    @functools.cache
+    def provide() -> Simulation:
+        # The first to ask may be any task, so the simulation is entered in no one's context.
+        return provided.enter_context(Simulation()._lifetime())
+
+    offer = Launcher(defaults, provide, _numbered(output.absolute()).__next__ if output else None)
+    launcher.set(offer)
+    linecache.checkcache(str(path))
+    error = None
+    with (
+        mock.patch.object(sys, "argv", [str(path), *arguments]),
+        mock.patch.object(sys, "path", [str(path.resolve().parent), *sys.path]),
+        mock.patch.object(asyncio.events, "new_event_loop", _new_loop),
+        mock.patch.object(asyncio, "new_event_loop", _new_loop),
+        contextlib.chdir("."),
+        offered(),
+    ):
+        try:
+            with provided:
+                _run_as_main(path)
+        except (Exception, SystemExit, KeyboardInterrupt, asyncio.CancelledError) as raised:
+            error = raised
+    return Outcome(offer.opened, error, offer.overruled)
+
+
+def _new_loop() -> VirtualLoop:
+    return VirtualLoop(current()._host)
+
+
+def attempt(
+    path: Path, arguments: list[str], defaults: dict[str, Any], seed: int, cancel_at: int | None
+) -> tuple[BaseException | None, int]:
+    """One run of an exploration, with the program's own output set aside."""
+    with contextlib.redirect_stdout(io.StringIO()):
+        outcome = run_script(path, arguments, defaults | {"seed": seed, "cancel_at": cancel_at})
+    if isinstance(outcome.error, KeyboardInterrupt):
+        raise outcome.error
+    if fixed := outcome.overruled & {"seed", "cancel_at"}:
+        raise ArgumentError(f"cannot explore {path}: it sets `{min(fixed)}` itself")
+    return verdict(outcome.simulations, outcome.error)
+
+
+def _run_as_main(path: Path) -> None:
+    try:
+        runpy.run_path(str(path), run_name="__main__")
+    except SystemExit as exit:
+        if exit.code:
+            raise
+
+
+def _user_frames(error: BaseException) -> list[traceback.FrameSummary]:
+    frames = [
+        (frame, line)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if not is_library(frame)
+    ]
+    return traceback.StackSummary.extract(frames)
+
+
+def describe(error: BaseException) -> str:
+    """Our own errors say enough without a traceback. Others get the program's part of theirs."""
+    frames, notes = _user_frames(error), getattr(error, "__notes__", ())
+    if isinstance(error, SystemExit):
+        return (
+            f"the program exited with {error.code}" if isinstance(error.code, int) else str(error)
+        )
+    if isinstance(error, BaseExceptionGroup):
+        return "\n".join([*map(describe, error.exceptions), *notes])
+    if isinstance(error, NpuError):
+        placed = not frames or isinstance(error, CheckError | DeadlockError)
+        at = "" if placed else f"{frames[-1].filename}:{frames[-1].lineno}: "
+        return "\n".join([f"{at}{error}", *notes])
+    report = traceback.TracebackException.from_exception(error)
+    report.stack = traceback.StackSummary.from_list(frames)
+    return "".join(report.format()).rstrip()

@@ -1,0 +1,1 @@
+"""Reads, compares and reruns dumps after a run."""

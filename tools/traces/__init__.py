@@ -1,0 +1,1 @@
+"""Works on a finished trace: analyses, imports of real profiles, and exports."""

@@ -1,0 +1,1 @@
+"""Draws traces and reports in the terminal."""
