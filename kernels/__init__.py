@@ -2,14 +2,15 @@
 
 from ..device.stages import StagePlan
 from . import library
+from .definitions.problem import Problem
+from .definitions.spec import Spec
+from .definitions.vector_plan import vector_plan
 from .engines.built_in import StubEngine
-from .engines.contract import Engine, GraphOptimizer, KernelStore
-from .fusion.editing import GraphEditor, optimize
+from .engines.contract import Engine, KernelStore
+from .engines.optimize import optimize
+from .fusion.editing import GraphEditor, GraphOptimizer
 from .lowering import lower_copy, lower_tile
-from .operators.operator import operator
-from .operators.pointwise import elementwise
-from .operators.problem import Problem, Spec
-from .operators.vector_plan import vector_plan
+from .operators.operator import elementwise, operator
 from .tile.core import Core
 from .tile.launch import kernel
 from .tune import tune

@@ -15,6 +15,7 @@ FOLDS = 5
 
 
 def table(results):
+    """Return the errors as Markdown, from (chip, operator, predicted / measured) for each row."""
     chips = [*sorted({chip for chip, *_ in results}), "all"]
     cells = {
         (each.op, each.chip): f"{each.median:.0%} / {each.p90:.0%} ({each.rows})"
@@ -33,21 +34,28 @@ def table(results):
 
 
 def plot(samples, predicted):
+    """Save a scatter plot of predicted against measured durations, beside the page."""
     figure, axes = plt.subplots(figsize=(6.4, 6), layout="constrained")
-    ends = 0.8, 40_000
+    limits = 0.8, 40_000
     axes.fill_between(
-        ends, [0.6 * e for e in ends], [1.4 * e for e in ends], color="0.9", label="±40%"
+        limits, [0.6 * e for e in limits], [1.4 * e for e in limits], color="0.9", label="±40%"
     )
-    axes.plot(ends, ends, color="0.5", linewidth=0.8)
+    axes.plot(limits, limits, color="0.5", linewidth=0.8)
     for chip, marker in zip(sorted({sample.chip for sample in samples}), "so^Dx", strict=True):
         pairs = zip(samples, predicted, strict=True)
         points = [(sample.ns / 1000, ns / 1000) for sample, ns in pairs if sample.chip == chip]
-        axes.scatter(*zip(*points, strict=True), 14, marker=marker, alpha=0.7, label=chip[5:])
+        axes.scatter(
+            *zip(*points, strict=True),
+            14,
+            marker=marker,
+            alpha=0.7,
+            label=chip.removeprefix("base/"),
+        )
     axes.set(
         xscale="log",
         yscale="log",
-        xlim=ends,
-        ylim=ends,
+        xlim=limits,
+        ylim=limits,
         title="Operators, each held out of its fit",
     )
     axes.set(xlabel="measured (us)", ylabel="predicted (us)")
@@ -60,7 +68,9 @@ if __name__ == "__main__":
     samples = [each.sample for each in pricing.rows]
     predicted = cross_validate(pricing.chips, samples, FOLDS)
     rows = zip(pricing.rows, samples, predicted, strict=True)
-    figures = table([(s.chip[5:], each.row.op, ns / s.ns) for each, s, ns in rows])
+    figures = table(
+        [(s.chip.removeprefix("base/"), each.row.op, ns / s.ns) for each, s, ns in rows]
+    )
     PAGE.write_text(
         re.sub(r"(?s)(<!-- figures -->).*(<!-- end -->)", rf"\1\n{figures}\n\2", PAGE.read_text())
     )

@@ -17,6 +17,7 @@ import typer.main
 
 import npuloop as npu
 from npuloop import kernels, ops, testing
+from npuloop.kernels.definitions.problem import BaseOperator
 from npuloop.kernels.operators.operator import Operator
 from npuloop.kernels.tile.instructions import VECTOR
 from npuloop.kernels.tile.launch import Kernel, Launch
@@ -34,10 +35,12 @@ BUILT_BY_USERS = [
     "StubEngine",
     "Tiling",
 ]
-OPAQUE = ["Chip", "Factors", "Layout"]
+OPAQUE = ["BaseOperator", "Chip", "Factors", "Layout"]
+LAUNCH_OPTIONS = ["out", "stream", "tiling"]
+"""The reference says once that every operator takes these, and leaves them out of its lines."""
 
 
-def signature(function):
+def signature(function, omit=()):
     def bare(parameter):
         default = parameter.default
         if isinstance(default, enum.Enum):
@@ -45,7 +48,8 @@ def signature(function):
         return parameter.replace(annotation=parameter.empty, default=default)
 
     parameters = inspect.signature(function).parameters.values()
-    return str(inspect.Signature([bare(each) for each in parameters if each.name != "self"]))
+    listed = [bare(each) for each in parameters if each.name not in ("self", *omit)]
+    return str(inspect.Signature(listed))
 
 
 def members(kind):
@@ -67,12 +71,14 @@ def members(kind):
 def source_of_init(kind):
     init = vars(kind).get("__init__")
     is_written = inspect.isfunction(init) and not dataclasses.is_dataclass(kind)
-    return inspect.getsource(init) if is_written and kind.__name__ != "Operator" else ""
+    return inspect.getsource(init) if is_written and not issubclass(kind, BaseOperator) else ""
 
 
 def describe(name, thing):
     if isinstance(thing, Kernel):
         return [name + signature(thing.function)]
+    if isinstance(thing, Operator):
+        return [name + signature(thing, omit=LAUNCH_OPTIONS)]
     if not inspect.isclass(thing):
         return [name + signature(thing)]
     if issubclass(thing, enum.Enum):

@@ -1,1 +1,1 @@
-"""The built-in operators of `npuloop.ops`."""
+"""The built-in operators of `npuloop.ops`. `declare.py` says how to add one."""

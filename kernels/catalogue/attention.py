@@ -8,27 +8,28 @@ import numpy as np
 from ...device.dtypes import Array
 from ...device.stages import StagePlan
 from ...device.units import ceil_div, round_up
-from ..operators.operator import operator
-from ..operators.problem import Problem, Spec, Tiling, broadcast, floats
-from ..operators.vector_plan import streamed
-from .matmul import cube_depth
+from ..definitions.cube_tiles import cube_depth
+from ..definitions.problem import Problem, Tiling
+from ..definitions.spec import Spec, broadcast, require_floats
+from ..definitions.vector_plan import streamed
+from .declare import built_in
 from .reductions import softmax_of
 
 _QUERIES, _KEYS = 128, 512
-"""A tile of scores."""
+"""The rows and columns of one tile of scores."""
 _TILE_ROWS = 30
 """The fixed cost of a tile, in rows of softmax."""
 
 
 def _sizes(problem: Problem, name: str) -> tuple[int, int, int, int]:
-    """The batch, the sequence, the heads and their width."""
+    """Return a tensor's batch size, sequence length, number of heads and head width."""
     if len(shape := problem[name].shape) != 4:
         raise ValueError(f"expected {name} to have the axes {problem['layout']}, found {shape}")
     batch, sequence, heads, width = (shape[problem["layout"].index(axis)] for axis in "BSND")
     return batch, sequence, heads, width
 
 
-def _attended(problem: Problem) -> Spec:
+def _attention_rule(problem: Problem) -> Spec:
     q, k, v = (_sizes(problem, name) for name in "qkv")
     agree = (q[0], q[3]) == (k[0], k[3]) and k[:3] == v[:3] and k[2] and q[2] % k[2] == 0
     if not agree or len({spec.dtype for spec in problem.inputs}) > 1:
@@ -38,46 +39,61 @@ def _attended(problem: Problem) -> Spec:
         )
     if problem["causal"] and q[1] > k[1]:
         raise ValueError(f"expected a key for each causal query, found {k[1]} for {q[1]}")
-    return Spec((*problem["q"].shape[:3], v[3]), floats(problem["q"]))
+    return Spec((*problem["q"].shape[:3], v[3]), require_floats(problem["q"]))
 
 
-def _plan(problem: Problem) -> StagePlan:
+def _attention_plan(problem: Problem) -> StagePlan:
     """A cube core takes a block of queries along their keys. Its vector cores do the softmax."""
-    chip, tiling, item = problem.chip, problem.tiling or Tiling(), problem["q"].dtype.stored_bytes
-    (batch, length, heads, width), (_, keys, groups, _) = _sizes(problem, "q"), _sizes(problem, "k")
+    chip = problem.chip
+    tiling = problem.tiling or Tiling()
+    item_bytes = problem["q"].dtype.stored_bytes
+    batch, length, heads, width = _sizes(problem, "q")
+    _, keys, groups, _ = _sizes(problem, "k")
     if length < chip.cube_block:  # in decoding, the heads that share keys go together
         length, heads = length * heads // groups, groups
     elif problem["causal"]:
         keys = min(keys, keys - (length - 2 * _QUERIES) // 2)
-    tiles, queries = batch * heads * ceil_div(length, _QUERIES), min(length, _QUERIES)
+    tiles = batch * heads * ceil_div(length, _QUERIES)
+    queries = min(length, _QUERIES)
     cores = max(min(chip.cube_cores, tiling.cores or chip.cube_cores, tiles), 1)
-    steps, widths = max(ceil_div(keys, _KEYS), 1), width + problem["v"].shape[3]
+    steps = max(ceil_div(keys, _KEYS), 1)
+    widths = width + problem["v"].shape[3]
     scores = round_up(queries, chip.cube_block) * keys / steps
-    on_cube = scores * widths / chip.cube_block**2 / cube_depth(chip, item)
+    cube_cycles = scores * widths / chip.cube_block**2 / cube_depth(chip, item_bytes)
     softmaxes = queries * keys / steps / _KEYS * chip.cube_cores / chip.vector_cores
     return StagePlan(
         unit="cube", cores=cores, tiles=ceil_div(tiles, cores), steps=steps, buffers=tiling.buffers,
-        load_bytes=(queries * width + keys * widths) * item / steps,
-        cycles=on_cube,
-        store_bytes=queries * (widths - width) * item, setups=32,
+        load_bytes=(queries * width + keys * widths) * item_bytes / steps,
+        cycles=cube_cycles,
+        store_bytes=queries * (widths - width) * item_bytes, setups=32,
         rows=softmaxes + _TILE_ROWS / steps,
         read_bytes=sum(spec.nbytes for spec in problem.inputs),
         written_bytes=problem.outputs[0].nbytes, workspace_bytes=cores * math.ceil(scores) * 4,
     )  # fmt: skip
 
 
-@operator(_attended, _plan)
+@built_in(_attention_rule, _attention_plan)
 def attention(
     q: Array, k: Array, v: Array, causal: bool = False, scale: float | None = None,
     layout: Literal["BSND", "BNSD"] = "BSND",
 ) -> Any:  # fmt: skip
-    """Batch, sequence, heads and width. `k` and `v` may have fewer heads, which groups share.
+    """Compute scaled dot-product attention: `softmax(q @ k.T * scale) @ v` for each head.
 
-    If it is `causal`, the last query sees every key, and each earlier one sees one fewer.
+    Args:
+        q: The queries, with four axes in the order of `layout`.
+        k: The keys. They may have fewer heads than `q`, each shared by a group of its heads.
+        v: The values, with the batch, sequence and heads of `k`.
+        causal: If true, the last query sees every key, and each earlier one sees one fewer.
+        scale: The factor of the scores. None means `1 / sqrt(width of a head)`.
+        layout: The order of the axes: batch (B), sequence (S), heads (N) and head width (D).
+
+    Returns:
+        A tensor like `q`, but with the head width of `v`.
     """
     order = (0, 2, 1, 3) if layout == "BSND" else (0, 1, 2, 3)
     q, k, v = (each.transpose(order) for each in (q, k, v))
-    (batch, heads, length, width), (_, groups, keys, _) = q.shape, k.shape
+    batch, heads, length, width = q.shape
+    _, groups, keys, _ = k.shape
     grouped = q.reshape(batch, groups, heads // groups, length, width)
     scores = grouped @ k[:, :, None].swapaxes(-1, -2)
     scores *= max(width, 1) ** -0.5 if scale is None else scale
@@ -87,9 +103,9 @@ def attention(
     return mixed.reshape(batch, heads, length, v.shape[3]).transpose(order)
 
 
-def _rotated(problem: Problem) -> Spec:
+def _rotary_rule(problem: Problem) -> Spec:
     x, cos, sin = problem.inputs
-    floats(x, cos, sin)
+    require_floats(x, cos, sin)
     if not x.shape or x.shape[-1] % 2 or broadcast(x.shape, cos.shape, sin.shape) != x.shape:
         raise ValueError(
             f"expected x of even width, and angles that broadcast to it; found {x}, {cos}, {sin}"
@@ -97,15 +113,25 @@ def _rotated(problem: Problem) -> Spec:
     return Spec(x.shape, x.dtype)
 
 
-@operator(_rotated, lambda problem: streamed(problem, 5, widens=True, setups=2))
+@built_in(_rotary_rule, lambda problem: streamed(problem, 5, widens=True, setups=2))
 def rotary_embedding(x: Array, cos: Array, sin: Array, interleaved: bool = False) -> Any:
-    """Turns pairs on the last axis: its halves, or neighbours. `cos` and `sin` are full width."""
+    """Rotate pairs of elements on the last axis, as rotary position embedding (RoPE) does.
+
+    Args:
+        x: A float tensor whose last axis has an even size.
+        cos: The cosine for each element, not for each pair. It broadcasts to `x`.
+        sin: The sine for each element, likewise.
+        interleaved: If true, neighbours form a pair. Otherwise the two halves are paired.
+
+    Returns:
+        A tensor with the shape and dtype of `x`.
+    """
     half = x.shape[-1] // 2
     first, second = (
         (np.s_[..., ::2], np.s_[..., 1::2])
         if interleaved
         else (np.s_[..., :half], np.s_[..., half:])
     )
-    turned = np.empty_like(x)
-    turned[first], turned[second] = -x[second], x[first]
-    return x * cos + turned * sin
+    rotated = np.empty_like(x)
+    rotated[first], rotated[second] = -x[second], x[first]
+    return x * cos + rotated * sin

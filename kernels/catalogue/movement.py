@@ -10,23 +10,32 @@ from ...device.dtypes import Array
 from ...device.layout import Layout
 from ...device.stages import StagePlan
 from ...scheduler.api.transfers import to_element
-from ..operators.operator import mover
-from ..operators.problem import INDICES, Problem, Spec
-from ..operators.vector_plan import streamed
+from ..definitions.problem import Problem
+from ..definitions.spec import INDICES, Spec
+from ..definitions.vector_plan import streamed
+from .declare import built_in_movement
 
 
-def _filled(problem: Problem) -> Spec:
+def _fill_rule(problem: Problem) -> Spec:
     to_element(problem["value"], problem["x"].dtype.stored, "value")
     return Spec(problem["x"].shape, problem["x"].dtype)
 
 
-@mover(_filled, lambda problem: streamed(problem, 1, read_bytes=0), reads="nothing")
+@built_in_movement(_fill_rule, lambda problem: streamed(problem, 1, read_bytes=0), reads="nothing")
 def fill(x: Array, value: bool | int | float = 0) -> Any:
-    """Sets every element of `x` itself, unless `out` is given. It does not read `x`."""
+    """Set every element of `x` itself, or of `out` if that is given. `x` is not read.
+
+    Args:
+        x: The tensor to fill.
+        value: A number that the dtype of `x` can hold.
+
+    Returns:
+        The tensor that is filled.
+    """
     return value
 
 
-def _joined(problem: Problem) -> Spec:
+def _concat_rule(problem: Problem) -> Spec:
     first, *_ = parts = problem["tensors"]
     axis = problem.axis(problem["dim"], first)
     if len({(p.dtype, len(p.shape), p.shape[:axis], p.shape[axis + 1 :]) for p in parts}) > 1:
@@ -37,80 +46,122 @@ def _joined(problem: Problem) -> Spec:
     return Spec((*first.shape[:axis], length, *first.shape[axis + 1 :]), first.dtype)
 
 
-def _joining(problem: Problem) -> StagePlan:
+def _concat_plan(problem: Problem) -> StagePlan:
     rows = math.prod(problem.outputs[0].shape[: problem["dim"]])
     return streamed(problem, 0, bursts=rows * len(problem.inputs), setups=len(problem.inputs))
 
 
-@mover(_joined, _joining)
+@built_in_movement(_concat_rule, _concat_plan)
 def concat(tensors: Sequence[Array], dim: int = 0) -> Any:
+    """Join tensors along an axis.
+
+    Args:
+        tensors: A list or tuple of tensors of one dtype, whose shapes differ only on `dim`.
+        dim: The axis to join along.
+
+    Returns:
+        The joined tensor.
+    """
     return np.concatenate(tensors, dim)
 
 
-def _permuted(problem: Problem) -> Layout:
+def _transposed_layout(problem: Problem) -> Layout:
     x = problem["x"]
     order = range(len(x.shape))[::-1] if problem["perm"] is None else problem["perm"]
     return Layout.dense(x.shape).transpose(order)
 
 
-def _permuting(problem: Problem) -> StagePlan:
-    x, layout, block = problem["x"], _permuted(problem), problem.chip.dma_block_bytes
-    item, row = x.dtype.stored_bytes, max(layout.row, 1)
+def _transpose_plan(problem: Problem) -> StagePlan:
+    x = problem["x"]
+    layout = _transposed_layout(problem)
+    block = problem.chip.dma_block_bytes
+    item_bytes = x.dtype.stored_bytes
+    row = max(layout.row, 1)
     if row > 1 or layout.contiguous:  # whole rows move, which DMA can do alone
-        bursts = x.size / row * (1 if row * item % block == 0 else 8)
+        bursts = x.size / row * (1 if row * item_bytes % block == 0 else 8)
         return streamed(problem, 0, bursts=bursts, setups=8)
-    unaligned = any(shape[-1] * item % block for shape in (x.shape, layout.shape))
-    passes, emulated = 16 * (1 + unaligned) * max(item // 4, 1), x.size * (item == 1)
+    unaligned = any(shape[-1] * item_bytes % block for shape in (x.shape, layout.shape))
+    passes = (32 if unaligned else 16) * max(item_bytes // 4, 1)
+    emulated = x.size if item_bytes == 1 else 0
     return streamed(
-        problem, passes, emulated=emulated, unaligned=unaligned, setups=8 + 16 * unaligned
+        problem, passes, emulated=emulated, unaligned=unaligned, setups=24 if unaligned else 8
     )
 
 
-@mover(lambda problem: Spec(_permuted(problem).shape, problem["x"].dtype), _permuting)
+@built_in_movement(
+    lambda problem: Spec(_transposed_layout(problem).shape, problem["x"].dtype), _transpose_plan
+)
 def transpose(x: Array, perm: tuple[int, ...] | None = None) -> Any:
-    """A dense copy with the axes in this order, which by default reverses them."""
+    """Make a dense copy of `x` with its axes in another order.
+
+    Args:
+        x: The input tensor.
+        perm: The axes of `x` in their new order. None reverses them.
+
+    Returns:
+        The copy. For a view, use `Tensor.transpose`.
+    """
     return np.transpose(x, perm)
 
 
-def _table(problem: Problem) -> tuple[Spec, Spec, int]:
+def _gather_operands(problem: Problem) -> tuple[Spec, Spec, int]:
+    """Return the tensor that is indexed, the indices, and the axis that they index."""
     table, indices = problem.inputs
     if indices.dtype not in INDICES:
         raise ValueError(f"expected indices to be int32 or int64, found {indices}")
     return table, indices, problem.axis(problem.arguments.get("dim", 0), table)
 
 
-def _gathered(problem: Problem) -> Spec:
-    table, indices, axis = _table(problem)
+def _gather_rule(problem: Problem) -> Spec:
+    table, indices, axis = _gather_operands(problem)
     return Spec(table.shape[:axis] + indices.shape + table.shape[axis + 1 :], table.dtype)
 
 
-def _gathering(problem: Problem) -> StagePlan:
-    (table, indices, axis), [out] = _table(problem), problem.outputs
+def _gather_plan(problem: Problem) -> StagePlan:
+    table, indices, axis = _gather_operands(problem)
+    [out] = problem.outputs
     rows = out.size / max(math.prod(table.shape[axis + 1 :]), 1)
     read_bytes = min(table.nbytes, out.nbytes) + indices.nbytes
     return streamed(problem, 0, rows=rows, bursts=rows, read_bytes=read_bytes, setups=2)
 
 
-def _in_range(indices: Array, size: int) -> Array:
+def _checked_indices(indices: Array, size: int) -> Array:
     if (wrong := indices[(indices < 0) | (indices >= size)]).size:
         raise IndexError(f"expected indices from 0 to {size - 1}, found {wrong[0]}")
     return indices
 
 
-@mover(_gathered, _gathering, reads="indexed")
+@built_in_movement(_gather_rule, _gather_plan, reads="indexed")
 def gather(x: Array, indices: Array, dim: int = 0) -> Any:
-    """The slices along `dim` that `indices` name, as `numpy.take` gives them."""
-    return np.take(x, _in_range(indices, x.shape[dim]), dim)
+    """Take the slices along `dim` that `indices` name, as `numpy.take` does.
+
+    Args:
+        x: The tensor to take from.
+        indices: An int32 or int64 tensor. A negative or too large index fails the task.
+        dim: The axis that is indexed.
+
+    Returns:
+        A tensor like `x`, with the axes of `indices` in the place of `dim`.
+    """
+    return np.take(x, _checked_indices(indices, x.shape[dim]), dim)
 
 
-@mover(_gathered, _gathering, reads="indexed")
+@built_in_movement(_gather_rule, _gather_plan, reads="indexed")
 def embedding(weight: Array, indices: Array) -> Any:
-    """The rows of `weight` that `indices` name."""
-    return np.take(weight, _in_range(indices, len(weight)), 0)
+    """Take the rows of `weight` that `indices` name.
+
+    Args:
+        weight: The table, with one row for each index.
+        indices: An int32 or int64 tensor. A negative or too large index fails the task.
+
+    Returns:
+        A tensor of shape `indices.shape + weight.shape[1:]`.
+    """
+    return np.take(weight, _checked_indices(indices, len(weight)), 0)
 
 
-def _picked(problem: Problem) -> Spec:
-    table, indices, axis = _table(problem)
+def _gather_elements_rule(problem: Problem) -> Spec:
+    table, indices, axis = _gather_operands(problem)
     sizes = enumerate(zip(indices.shape, table.shape, strict=False))
     if len(indices.shape) != len(table.shape) or any(a > b for at, (a, b) in sizes if at != axis):
         raise ValueError(
@@ -119,23 +170,36 @@ def _picked(problem: Problem) -> Spec:
     return Spec(indices.shape, table.dtype)
 
 
-def _picking(problem: Problem) -> StagePlan:
-    """Along the last axis the scalar unit picks each element, and along others a vector does."""
-    (table, indices, axis), [out] = _table(problem), problem.outputs
+def _gather_elements_plan(problem: Problem) -> StagePlan:
+    """On the last axis, the scalar unit picks each element. On other axes, the vector unit does."""
+    table, indices, axis = _gather_operands(problem)
+    [out] = problem.outputs
     by_scalars = math.prod(table.shape[axis + 1 :]) == 1
     read_bytes = min(table.nbytes, out.nbytes) + indices.nbytes
     return streamed(
         problem,
         0 if by_scalars else 300,
-        emulated=12 * out.size * by_scalars,
+        emulated=12 * out.size if by_scalars else 0,
         read_bytes=read_bytes,
         setups=2,
     )
 
 
-@mover(_picked, _picking, reads="indexed")
+@built_in_movement(_gather_elements_rule, _gather_elements_plan, reads="indexed")
 def gather_elements(x: Array, indices: Array, dim: int = 0) -> Any:
-    """As `torch.gather`: for `dim=1`, `out[i, j] = x[i, indices[i, j]]`."""
+    """Take one element for each index, as `torch.gather` does.
+
+    For `dim=1`, `out[i, j] = x[i, indices[i, j]]`.
+
+    Args:
+        x: The tensor to take from.
+        indices: An int32 or int64 tensor. A negative or too large index fails the task.
+            It has as many axes as `x`, and is no larger than `x` on any axis but `dim`.
+        dim: The axis that is indexed.
+
+    Returns:
+        A tensor with the shape of `indices` and the dtype of `x`.
+    """
     kept = [slice(size) for size in indices.shape]
     kept[dim] = slice(None)
-    return np.take_along_axis(x[tuple(kept)], _in_range(indices, x.shape[dim]), dim)
+    return np.take_along_axis(x[tuple(kept)], _checked_indices(indices, x.shape[dim]), dim)

@@ -1,4 +1,4 @@
-"""The engines that ship: cube, vector and AI CPU, and a stub for tests."""
+"""The built-in engines: cube, vector and AI CPU, and a stub for tests."""
 
 from collections.abc import Mapping
 
@@ -6,88 +6,103 @@ from ...device.cost import Cost
 from ...device.dtypes import BLOCKED_FORMATS, DataType, Format
 from ...device.stages import StagePlan
 from ...device.units import to_ns
-from ..operators.problem import FLOATS, Problem, Spec
-from .contract import Engine, GraphOptimizer, KernelStore
+from ..definitions.problem import Problem, definition_of
+from ..definitions.spec import FLOATS, Spec
+from ..fusion.editing import GraphOptimizer
+from ..fusion.optimizer import Fusion
+from .contract import Engine, KernelStore
 
-_ON_VECTOR = {*FLOATS, *map(DataType, ("bool", "int8", "uint8", "int16", "int32", "int64"))}
-_ON_AICPU = _ON_VECTOR | set(
+_VECTOR_DTYPES = {*FLOATS, *map(DataType, ("bool", "int8", "uint8", "int16", "int32", "int64"))}
+_AICPU_DTYPES = _VECTOR_DTYPES | set(
     map(DataType, ("uint16", "uint32", "uint64", "float64", "complex64", "complex128"))
 )
 
 
-def _unsupported(specs: list[Spec], dtypes: set[DataType], nz: bool = False) -> str | None:
+def _unsupported(specs: list[Spec], dtypes: set[DataType], allows_nz: bool = False) -> str | None:
+    """Return why a store with these dtypes cannot take the tensors, or None if it can."""
     for spec in specs:
         if spec.dtype not in dtypes:
             return f"has no kernel for {spec.dtype}"
-        if spec.format in BLOCKED_FORMATS and not (nz and spec.format is Format.FRACTAL_NZ):
+        if spec.format in BLOCKED_FORMATS and not (allows_nz and spec.format is Format.FRACTAL_NZ):
             return f"needs a plain format such as ND, found {spec.format.name}"
     return None
 
 
-class _Cores(KernelStore):
-    """Runs the operators whose own stage plan is for its unit."""
+class _AiCoreStore(KernelStore):
+    """The store of the "cube" or the "vector" unit. It runs operators planned for that unit."""
 
     def __init__(self, unit: str) -> None:
         self._unit = unit
 
     def refusal(self, problem: Problem) -> str | None:
-        if not problem.operator.planner or self.plan(problem).unit != self._unit:
+        if not definition_of(problem.operator).planner or self.plan(problem).unit != self._unit:
             return "has no kernel of that name"
         tensors = [*problem.inputs, *problem.outputs]
         if self._unit == "vector":
-            return _unsupported(tensors, _ON_VECTOR)
-        multiplies = {*FLOATS, DataType.INT8} if "scale" in problem.arguments else set(FLOATS)
-        return _unsupported(tensors[:2], multiplies, True) or _unsupported(tensors[2:], _ON_AICPU)
+            return _unsupported(tensors, _VECTOR_DTYPES)
+        operand_dtypes = {*FLOATS, DataType.INT8} if "scale" in problem.arguments else set(FLOATS)
+        return _unsupported(tensors[:2], operand_dtypes, allows_nz=True) or _unsupported(
+            tensors[2:], _AICPU_DTYPES
+        )
 
     def plan(self, problem: Problem) -> StagePlan:
         return problem.stages
 
 
-class _AiCpu(KernelStore):
+class _AiCpuStore(KernelStore):
+    """The slow fallback, which needs no stage plan."""
+
     def refusal(self, problem: Problem) -> str | None:
-        if problem.operator._opaque:
+        if definition_of(problem.operator).is_opaque:
             return "has no kernel of that name"
-        return _unsupported([*problem.inputs, *problem.outputs], _ON_AICPU)
+        return _unsupported([*problem.inputs, *problem.outputs], _AICPU_DTYPES)
 
     def plan(self, problem: Problem) -> Cost:  # type: ignore[override]
-        """It takes a step for each lane of each cycle that the other cores would have spent."""
-        chip, tensors = problem.chip, (*problem.inputs, *problem.outputs)
-        steps, moved = sum(spec.size for spec in tensors), sum(spec.nbytes for spec in tensors)
-        if problem.operator.planner:
+        """Charge one scalar step for each lane of each cycle that the AI cores would have spent."""
+        chip = problem.chip
+        tensors = (*problem.inputs, *problem.outputs)
+        steps = sum(spec.size for spec in tensors)
+        moved_bytes = sum(spec.nbytes for spec in tensors)
+        if definition_of(problem.operator).planner:
             plan = problem.stages
             lanes = chip.cube_block**3 if plan.unit == "cube" else chip.vector_bytes // 4
-            moved = plan.read_bytes + plan.written_bytes
-            steps = round(plan.cycles * plan.steps * plan.tiles * plan.cores * lanes) + moved // 8
+            moved_bytes = plan.read_bytes + plan.written_bytes
+            steps = (
+                round(plan.cycles * plan.steps * plan.tiles * plan.cores * lanes) + moved_bytes // 8
+            )
         busy_ns = round(steps * chip.aicpu_step_ns)
         cores = min(busy_ns // (chip.aicpu_start_ns + 1) + 1, chip.aicpu_cores)
-        return Cost(chip.aicpu_start_ns + busy_ns // cores, "uncalibrated", "aicpu", cores, moved)
+        return Cost(
+            chip.aicpu_start_ns + busy_ns // cores, "uncalibrated", "aicpu", cores, moved_bytes
+        )
 
 
-class _Simple(Engine):
+class _SingleStoreEngine(Engine):
     def __init__(self, name: str, cost: int, store: KernelStore) -> None:
-        self.name, self.cost, self._store = name, cost, store
+        self.name = name
+        self.cost = cost
+        self._store = store
 
     def kernel_stores(self) -> Mapping[str, KernelStore]:
+        """Return the engine's only store, under the engine's name."""
         return {self.name: self._store}
 
 
-class _Vector(_Simple):
+class _VectorEngine(_SingleStoreEngine):
     def graph_optimizers(self) -> Mapping[str, GraphOptimizer]:
-        from ..fusion.optimizer import Fusion  # which needs the operators, as they need engines
-
         return {"fusion": Fusion()}
 
 
 def built_in_engines() -> list[Engine]:
-    """The costs are the vendor's."""
+    """Make the engines that every simulation starts with. Their costs are the vendor's."""
     return [
-        _Simple("cube", 1, _Cores("cube")),
-        _Vector("vector", 2, _Cores("vector")),
-        _Simple("aicpu", 3, _AiCpu()),
+        _SingleStoreEngine("cube", 1, _AiCoreStore("cube")),
+        _VectorEngine("vector", 2, _AiCoreStore("vector")),
+        _SingleStoreEngine("aicpu", 3, _AiCpuStore()),
     ]
 
 
-class _Durations(KernelStore):
+class _FixedDurationStore(KernelStore):
     def __init__(self, us: float | Mapping[str, float]) -> None:
         self._us = us
 
@@ -99,10 +114,20 @@ class _Durations(KernelStore):
         return self._us[problem.operator.name] if isinstance(self._us, Mapping) else self._us
 
 
-class StubEngine(_Simple):
-    """Takes every operator at one duration in microseconds, or those that a mapping names."""
+class StubEngine(_SingleStoreEngine):
+    """An engine that gives operators fixed durations. Their values are still computed.
+
+    Its name is "stub" and its cost is 0, so it is tried before the built-in engines.
+
+    Args:
+        us: One duration in microseconds for every operator, or a mapping from the names of
+            operators to durations. An operator that the mapping lacks goes to the next engine.
+
+    Raises:
+        ArgumentError: A duration is not a number, or is negative or too long.
+    """
 
     def __init__(self, us: float | Mapping[str, float]) -> None:
         for each in us.values() if isinstance(us, Mapping) else [us]:
             to_ns(each, "StubEngine")
-        super().__init__("stub", 0, _Durations(us))
+        super().__init__("stub", 0, _FixedDurationStore(us))

@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from math import copysign
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from ...device.chip import Chip, Factors
 from ...device.cores import Stage
@@ -14,80 +14,102 @@ from ...device.stages import Pipeline, StagePlan
 from ...device.units import to_ns
 from ...scheduler.check.findings import to_kinds
 from ...scheduler.host.runtime import Host
-from ..operators.problem import Problem, Spec, Tiling
+from ..definitions.problem import BaseOperator, Problem, Tiling, definition_of, make_problem
+from ..definitions.spec import Spec
+from ..fusion.editing import GraphOptimizer
+from ..lifecycle import LifeCycle
 from .built_in import built_in_engines
-from .contract import Engine, GraphOptimizer, KernelStore
+from .contract import Engine, KernelStore
 
-if TYPE_CHECKING:
-    from ..operators.operator import Operator
-
-_TYPICAL = Factors()
+_DEFAULT_FACTORS = Factors()
+"""The factors of an operator that the chip's profile has no measurements for."""
 
 
 class Solution(NamedTuple):
+    """A problem with the cost of the kernel that an engine chose for it."""
+
     problem: Problem
     cost: Cost
     stages: Callable[[], Iterable[Stage]] | None = None
+    """Lists the work of each pipe, for the trace. None if the engine gave no stage plan."""
     workspace_bytes: int = 0
 
 
 class Engines:
+    """The started engines of one simulation, and a cache of their solutions."""
+
     def __init__(
         self, chip: Chip, given: Sequence[Engine], options: Mapping[str, Any],
         closing: contextlib.ExitStack,
     ) -> None:  # fmt: skip
-        """Each step of the life cycle is taken by every engine before the next. An engine replaces
-        an earlier one of its name, and among equal costs the one that was passed first wins."""
+        """Start the built-in, installed and `given` engines. `closing` finalizes them.
+
+        Every engine takes each step of the life cycle before any takes the next. An engine replaces
+        a built-in or installed one of its name. Among equal costs, the one given first wins.
+        """
         for engine in given:
             expect(engine, Engine, "engines")
-        by_name = {each.name: each for each in (*built_in_engines(), *_installed())}
-        names = [*by_name, *(each.name for each in given)]
+        by_name = {each.name: each for each in (*built_in_engines(), *_installed_engines())}
+        given_names = [each.name for each in given]
+        names = [*by_name, *given_names]
         excluded = to_kinds(options.get("exclude_engines") or (), names, "exclude_engines")
-        others = [each for each in by_name.values() if all(each.name != g.name for g in given)]
+        others = [each for each in by_name.values() if each.name not in given_names]
         engines = sorted((*given, *others), key=lambda engine: engine.cost)
-        self._chip, self._excluded = chip, excluded
-        self._solve = functools.lru_cache(maxsize=4096, typed=True)(self._solve_anew)
+        self._chip = chip
+        self._excluded = excluded
+        self._solve = functools.lru_cache(maxsize=4096, typed=True)(self._solve_uncached)
         self._stores: list[tuple[Engine, KernelStore]] = []
         self.optimizers: list[GraphOptimizer] = []
         with contextlib.ExitStack() as undo:
-            # They end in the reverse order of these: stores, optimizers, engines.
-            ends = [undo.enter_context(contextlib.ExitStack()) for _ in range(3)]
+            # The stacks unwind in reverse: stores are finalized, then optimizers, then engines.
+            engine_ends = undo.enter_context(contextlib.ExitStack())
+            optimizer_ends = undo.enter_context(contextlib.ExitStack())
+            store_ends = undo.enter_context(contextlib.ExitStack())
             for engine in engines:
-                _start(engine, engine.name, options, ends[0])
+                _initialize(engine, engine.name, options, engine_ends)
             stores = [(e, *each) for e in engines for each in e.kernel_stores().items()]
             optimizers = [(e, *each) for e in engines for each in e.graph_optimizers().items()]
             for engine, name, store in stores:
-                _start(store, name, options, ends[2])
+                _initialize(store, name, options, store_ends)
                 self._stores.append((engine, store))
             for engine, name, optimizer in optimizers:
-                _start(optimizer, name, options, ends[1])
-                self.optimizers += [optimizer] * (engine.name not in excluded)
+                _initialize(optimizer, name, options, optimizer_ends)
+                if engine.name not in excluded:
+                    self.optimizers.append(optimizer)
             closing.push(undo.pop_all())
 
     def solve(
-        self, operator: "Operator[Any]", values: Sequence[Any], names: tuple[str, ...] = (),
+        self, operator: BaseOperator, values: Sequence[Any], names: tuple[str, ...] = (),
         outputs: tuple[Spec, ...] = (), tiling: Tiling | None = None,
     ) -> Solution:  # fmt: skip
-        """`values` are the arguments, made `plain`, of which the last go by `names`.
+        """Check a call, and price it on the first engine that takes it.
 
-        `outputs` describes those that the caller has given, if any.
+        Args:
+            operator: The operator that is called.
+            values: The arguments, made `plain`, with a `Spec` for each tensor.
+            names: The keywords of the last arguments in `values`.
+            outputs: The tensors that the caller gave as `out`, if any.
+            tiling: The caller's `tiling`, if any.
+
+        Raises:
+            ArgumentError: The arguments do not suit the operator, or no engine runs it.
         """
-        # The cache would take -0.0 for 0.0.
+        # The signs are part of the key, because the cache would take -0.0 for 0.0.
         signs = 0 in values and tuple([copysign(1, v) for v in values if type(v) is float])
         try:
             return self._solve(operator, outputs, tiling, names, signs, *values)
         except ValueError as error:
             if getattr(error, "code", None) == Code.NOT_SUPPORTED:
                 raise
-            raise operator._error(error) from None
+            raise definition_of(operator).error(error) from None
 
-    def _solve_anew(
-        self, operator: "Operator[Any]", outputs: tuple[Spec, ...], tiling: Tiling | None,
+    def _solve_uncached(
+        self, operator: BaseOperator, outputs: tuple[Spec, ...], tiling: Tiling | None,
         names: tuple[str, ...], signs: object, *values: Any,
     ) -> Solution:  # fmt: skip
         count = len(values) - len(names)
-        arguments = operator._bind(values[:count], dict(zip(names, values[count:], strict=True)))
-        problem = operator._problem(self._chip, arguments, outputs, tiling)
+        named = dict(zip(names, values[count:], strict=True))
+        problem = make_problem(operator, self._chip, values[:count], named, outputs, tiling)
         reasons = []
         for engine, store in self._stores:
             reason = "is excluded" if engine.name in self._excluded else store.refusal(problem)
@@ -97,29 +119,32 @@ class Engines:
         raise ArgumentError(f"no engine runs {problem}: {'; '.join(reasons)}", Code.NOT_SUPPORTED)
 
     def priced(self, problem: Problem, plan: StagePlan | Cost | float) -> Solution:
-        chip, operator = self._chip, problem.operator
+        """Turn a store's plan, which may be a duration in microseconds, into a solution."""
+        chip = self._chip
+        definition = definition_of(problem.operator)
         if isinstance(plan, Cost):
             return Solution(problem, plan)
         if not isinstance(plan, StagePlan):
             return Solution(problem, Cost(to_ns(plan, "an engine's plan"), "given"))
         cores = chip.cube_cores if plan.unit == "cube" else chip.vector_cores
         whole_number(plan.cores, f"the {plan.unit} cores of its plan", 1, cores)
-        ours = (
-            operator.built_in
+        is_vendor_kernel = (
+            definition.built_in
             and not problem.tiling
-            and bool(operator.planner)
+            and bool(definition.planner)
             and plan is problem.stages
         )
-        factors = chip.operators.get(operator.name) if ours else None
+        factors = chip.operators.get(definition.name) if is_vendor_kernel else None
         basis: Basis = (
             "uncalibrated" if factors is None else "modelled" if factors.rows else "extrapolated"
         )
-        pipeline = Pipeline(chip, plan, None if problem.tiling else factors or _TYPICAL)
+        pipeline = Pipeline(chip, plan, None if problem.tiling else factors or _DEFAULT_FACTORS)
         cost = Cost(round(pipeline.ns), basis, plan.unit, plan.cores, pipeline.memory_bytes)
         return Solution(problem, cost, pipeline.on_all_cores, plan.workspace_bytes)
 
 
 def engines_of(host: Host) -> Engines:
+    """Return a simulation's engines, and start them if this is their first use."""
     if host.engines is None:
         host.admit("an operator")
         host.engines = Engines(host.chip, *host.plugins, host.closing)
@@ -127,7 +152,9 @@ def engines_of(host: Host) -> Engines:
     return engines
 
 
-def _start(part: Any, name: str, options: Mapping[str, Any], ends: contextlib.ExitStack) -> None:
+def _initialize(
+    part: LifeCycle, name: str, options: Mapping[str, Any], ends: contextlib.ExitStack
+) -> None:
     try:
         part.initialize(options)
     except Exception as error:
@@ -135,7 +162,8 @@ def _start(part: Any, name: str, options: Mapping[str, Any], ends: contextlib.Ex
     ends.callback(part.finalize)
 
 
-def _installed() -> list[Engine]:
+def _installed_engines() -> list[Engine]:
+    """Make the engines that installed packages publish as entry points."""
     engines = []
     for entry in _entry_points():
         try:
@@ -148,6 +176,6 @@ def _installed() -> list[Engine]:
 
 @functools.cache
 def _entry_points() -> Any:
-    from importlib.metadata import entry_points  # which is slow to import
+    from importlib.metadata import entry_points  # imported late, because it is slow to import
 
     return entry_points(group="npuloop.engines")

@@ -14,13 +14,13 @@ from ...device.errors import ArgumentError
 from ...device.layout import Layout, Shape
 from ...device.units import ceil_div, round_up
 from ...scheduler.api.tensor import Tensor
-from ..catalogue.matmul import best_tile
+from ..definitions.cube_tiles import best_tile
 from ..library import matmul_tiles
 from ..tile.launch import Kernel, kernel
 from .chain import Chain
 from .editing import GraphNode
 from .emitters import Body
-from .tiling import access, along_one_loop, first_tile, shrunk
+from .tiling import access_pattern, first_tile, merge_axes, shrink_tile
 
 _ELEMENTWISE = """\
 @kernel
@@ -61,14 +61,17 @@ _LONGEST_NAME = 60
 def generate(
     chip: Chip, title: str, chain: Chain, head: GraphNode | None
 ) -> tuple[Any, ...] | None:
-    """The kernel, its blocks and its arguments, or None if no loop suits these tensors."""
+    """Return the kernel, its blocks and its arguments, or None if no loop suits these tensors.
+
+    `head` is the matmul whose product the chain reads, if that is fused too.
+    """
     tensors = list(chain.tensors.items())
     tensors.sort(key=lambda each: each[0].instruction == "store")
     moved = [tensor for _, tensor in tensors] + list(head.outputs if head else ())
-    layouts = along_one_loop(chain.shape, [t._view.layout for t in moved[::-1]], bool(head))[::-1]
+    layouts = merge_axes(chain.shape, [t._view.layout for t in moved[::-1]], bool(head))[::-1]
     loads = sum(value.instruction == "load" for value, _ in tensors)
     names = [f"in{n}" for n in range(loads)] + [f"out{n}" for n in range(len(tensors) - loads)]
-    ports = {
+    parameters = {
         value: (n, layout) for (value, _), n, layout in zip(tensors, names, layouts, strict=False)
     }
     arguments = {
@@ -76,16 +79,18 @@ def generate(
         for n, t, layout in zip([*names, "product"], moved, layouts, strict=False)
     }
     shape = layouts[0].shape
-    ways = {access(layout, at < loads) for at, layout in enumerate(layouts)}
-    square = "transposed" in ways
+    patterns = {access_pattern(layout, at < loads) for at, layout in enumerate(layouts)}
+    square = "transposed" in patterns
     if head:
         if not (fields := _matmul_fields(chip, head, shape, arguments)):
             return None
         tile = ceil_div(fields["m"], fields["pair"]), fields["width"]
     else:
-        tile = first_tile(chip, shape, square, "elements" in ways)
-    while (body := Body(chip, chain.values, ports, tile)).ub_bytes > chip.ub_bytes:
-        smaller = (max(tile[0] // 2, 1), tile[1]) if head else shrunk(chip, shape, *tile, square)
+        tile = first_tile(chip, shape, square, "elements" in patterns)
+    while (body := Body(chip, chain.values, parameters, tile)).ub_bytes > chip.ub_bytes:
+        smaller = (
+            (max(tile[0] // 2, 1), tile[1]) if head else shrink_tile(chip, shape, *tile, square)
+        )
         if smaller == tile:
             return None
         tile = smaller
@@ -109,21 +114,26 @@ def generate(
 def _matmul_fields(
     chip: Chip, head: GraphNode, shape: Shape, arguments: dict[str, Tensor]
 ) -> dict[str, Any]:
-    """Empty if it cannot lead this loop. Also adds the matmul's operands to the arguments."""
-    (a, b), item = head.inputs, head.inputs[0]._view.dtype.stored_bytes
+    """Return the fields of `_AFTER_MATMUL`, and add the matmul's operands to `arguments`.
+
+    The result is empty if the matmul cannot be fused with this loop.
+    """
+    a, b = head.inputs
+    item_bytes = a._view.dtype.stored_bytes
     try:
         arguments |= {"a": a.reshape(-1, a.shape[-1]), "b": b}
     except ArgumentError:
         return {}
     if len(shape) > 2 or not (pair := chip.vector_cores // chip.cube_cores):
         return {}
-    m, n = best_tile(chip, chip.cube_cores, 1, *shape, item)
+    m, n = best_tile(chip, chip.cube_cores, 1, *shape, item_bytes)
     m = min(m, round_up(shape[0], chip.cube_block))
     n = min(n, round_up(shape[1], chip.dma_block_bytes))
-    deepest = min(chip.l0a_bytes // m, chip.l0b_bytes // n) // (2 * item)
+    deepest = min(chip.l0a_bytes // m, chip.l0b_bytes // n) // (2 * item_bytes)
     if not (k := deepest // chip.cube_block * chip.cube_block):
         return {}
-    tiles = ceil_div(shape[0], m) * (across := ceil_div(shape[1], n))
+    across = ceil_div(shape[1], n)
+    tiles = ceil_div(shape[0], m) * across
     blocks = min(tiles, chip.cube_cores)
     return {
         "m": m,
@@ -147,7 +157,7 @@ def _indented(lines: list[str], depth: int) -> str:
 
 
 def _compiled(name: str, source: str) -> Kernel:
-    """The source is kept where tracebacks, findings and `inspect` look for it."""
+    """Compile a kernel, and keep its source where tracebacks, findings and `inspect` look."""
     file = f"{name}-{hashlib.sha256(source.encode()).hexdigest()[:8]}.generated"
     linecache.cache[file] = len(source), None, source.splitlines(True), file
     scope: dict[str, Any] = {"kernel": kernel, "np": np, "matmul_tiles": matmul_tiles}

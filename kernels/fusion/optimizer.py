@@ -1,28 +1,30 @@
-"""Finds the runs of operators that one kernel can do, and replaces those that it does faster."""
+"""Finds runs of operators that one kernel can do, and replaces a run if that kernel is faster."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
 
 from ...device.dtypes import DataType
-from ..catalogue.matmul import matmul
-from ..engines.contract import GraphOptimizer
-from ..operators.problem import FLOATS
+from ..definitions.spec import FLOATS
 from .chain import Chain, result_of
-from .editing import GraphEditor, GraphNode
+from .editing import GraphEditor, GraphNode, GraphOptimizer, allow_same_findings, has_stage_plan
 from .generator import generate
 
-_LONGEST = 32
+_LONGEST_RUN = 32
 
 
 class Fusion(GraphOptimizer):
+    """The vector engine's optimizer. It fuses element-wise operators, and a matmul before them."""
+
     def optimize(self, graph: GraphEditor) -> None:
         for stream in graph.streams():
-            for before, run in _runs(stream):
-                if not (before and _leads(before, run) and _fuse(graph, before, run)):
+            for before, run in _elementwise_runs(stream):
+                if not (before and _is_fusable_matmul(before, run) and _fuse(graph, before, run)):
                     _fuse(graph, None, run)
 
 
 def _fuse(graph: GraphEditor, head: GraphNode | None, run: list[GraphNode]) -> bool:
+    """Replace `run`, and the matmul `head` if there is one. Return whether that was done."""
     nodes = [head, *run] if head else run
     if len(nodes) < 2:
         return False
@@ -34,12 +36,14 @@ def _fuse(graph: GraphEditor, head: GraphNode | None, run: list[GraphNode]) -> b
     return True
 
 
-def _runs(stream: list[GraphNode]) -> Iterator[tuple[GraphNode | None, list[GraphNode]]]:
-    """Each run of element-wise operators that can share a loop, and the task before it."""
+def _elementwise_runs(
+    stream: list[GraphNode],
+) -> Iterator[tuple[GraphNode | None, list[GraphNode]]]:
+    """Yield each run of element-wise operators that can share a loop, after the task before it."""
     at = 0
     while at < len(stream):
         run: list[GraphNode] = []
-        for node in stream[at : at + _LONGEST]:
+        for node in stream[at : at + _LONGEST_RUN]:
             if not (_is_traceable(node) and _can_follow(node, run)):
                 break
             run.append(node)
@@ -54,25 +58,31 @@ def _is_traceable(node: GraphNode) -> bool:
 
 
 def _on_cores(node: GraphNode) -> bool:
-    """What a stub, a plugin or the AI CPU has taken stays with it."""
-    return bool(node.problem and node._node.task.stages and node.outputs[0].size)
+    """Exclude operators that a stub, a plugin or the AI CPU has taken. They stay with it."""
+    return bool(node.problem and has_stage_plan(node) and node.outputs[0].size)
 
 
 def _can_follow(node: GraphNode, run: Sequence[GraphNode]) -> bool:
-    """Tile by tile, an element may depend only on elements at its own place."""
-    first, nodes = (run or [node])[0], [*run, node]
+    """Return whether `node` can join the loop of `run`.
+
+    The loop works tile by tile, so an element may depend only on elements at its own position.
+    """
+    nodes = [*run, node]
+    first = nodes[0]
     if node.outputs[0].shape != first.outputs[0].shape:
         return False
     written = {tensor._view for each in nodes for tensor in each.outputs}
     touched = written | {tensor._view for each in nodes for tensor in each.inputs}
     pairs = itertools.product(written, touched)
-    alike = node._node.task.allowed == first._node.task.allowed
+    alike = allow_same_findings(node, first)
     return alike and all(one == other or not one.overlaps(other) for one, other in pairs)
 
 
-def _leads(head: GraphNode, run: list[GraphNode]) -> bool:
-    """Whether it is a plain matmul by one matrix, whose product the run takes."""
-    if not (_on_cores(head) and head.problem and head.problem.operator is matmul):
+def _is_fusable_matmul(head: GraphNode, run: list[GraphNode]) -> bool:
+    """Return whether `head` is a plain `ops.matmul` by one matrix, whose product `run` reads."""
+    if not (_on_cores(head) and head.problem):
+        return False
+    if not (head.problem.operator.built_in and head.problem.operator.name == "matmul"):
         return False
     if len(head.inputs) != 2 or head.inputs[1].ndim != 2 or not head.inputs[1].size:
         return False
@@ -81,9 +91,5 @@ def _leads(head: GraphNode, run: list[GraphNode]) -> bool:
         any(tensor._view == written[0] for node in run for tensor in node.inputs)
         and not any(tensor._view.overlaps(view) for tensor in head.inputs for view in written)
         and all(tensor.format.name == "ND" for tensor in head.problem.inputs)
-        and _can_follow(run[-1], [_output_only(head), *run[:-1]])
+        and _can_follow(run[-1], [dataclasses.replace(head, inputs=()), *run[:-1]])
     )
-
-
-def _output_only(node: GraphNode) -> GraphNode:
-    return GraphNode(node.name, node.problem, (), node.outputs, node.duration_ns, node._node)

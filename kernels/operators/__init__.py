@@ -1,1 +1,1 @@
-"""Operators: how one is declared and launched, and the built-in ones."""
+"""Operators as a program sees them: declaring one, its signature, and launching it."""

@@ -5,35 +5,48 @@ from typing import Any
 
 import numpy as np
 
+from ...device.dtypes import Array
 from ...device.errors import expect
 from ...scheduler.api.tensor import Tensor
+from ..definitions.problem import Definition, Problem
+from ..definitions.spec import Spec
 from .operator import Operator
-from .problem import Problem, Spec
 
 
 def named(name: str) -> Operator[Tensor]:
-    """An operator that only a stub or a plugin's engine can run. It needs `out`, and zeroes it."""
+    """Make an operator that only a `StubEngine` or a plugin's engine can run.
+
+    Args:
+        name: The name by which the engine knows the operator, such as "Conv2D".
+
+    Returns:
+        An operator that takes any inputs and any keyword attributes. It needs `out`, which it
+        fills with zeros.
+
+    Raises:
+        ArgumentError: `name` is not a string.
+    """
     expect(name, str, "ops.named")
 
-    def function(*inputs: Any) -> Any:
-        return 0
+    def function(*inputs: Array) -> Any:
+        """Read the inputs and fill `out`, which must be given, with zeros."""
 
     function.__name__ = name
-    return _Named(function, _no_rule, None, moves=True)
+    return Operator(_OpaqueDefinition(function, _given_outputs, None, moves_only=True))
 
 
-class _Named(Operator[Tensor]):
-    _opaque = True
+class _OpaqueDefinition(Definition):
+    is_opaque = True
 
-    def _bind(self, args: Sequence[Any], named: dict[str, Any]) -> dict[str, Any]:
-        """It takes any attributes, for an engine to read."""
-        return super()._bind(args, {}) | named
+    def bind(self, args: Sequence[Any], named: dict[str, Any]) -> dict[str, Any]:
+        """Accept any keyword arguments, as attributes for an engine to read."""
+        return super().bind(args, {}) | named
 
-    def _values(self, problem: Problem, arguments: dict[str, Any]) -> Any:
+    def compute(self, problem: Problem, arguments: dict[str, Any]) -> Any:
         return tuple(np.broadcast_to(0, spec.shape) for spec in problem.outputs)
 
 
-def _no_rule(problem: Problem) -> tuple[Spec, ...]:
+def _given_outputs(problem: Problem) -> tuple[Spec, ...]:
     if not problem.outputs:
         raise ValueError("expected out=, since nothing is known of this operator's shapes")
     return problem.outputs

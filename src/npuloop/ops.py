@@ -1,5 +1,7 @@
 """Operators. Each queues one kernel on `stream`, or on the default stream, and returns at once."""
 
+# Editors and type checkers read ops.pyi. To rewrite it, run `python -m npuloop.tools.ops_stub`.
+
 from .kernels.catalogue.attention import attention, rotary_embedding
 from .kernels.catalogue.elementwise import (
     abs,
@@ -46,8 +48,8 @@ from .kernels.catalogue.reductions import (
     softmax,
     swiglu,
 )
+from .kernels.definitions.problem import Tiling
 from .kernels.operators.named import named
-from .kernels.operators.problem import Tiling
 
 __all__ = [
     "Tiling",

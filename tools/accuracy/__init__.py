@@ -1,1 +1,1 @@
-"""Tables of operators: pricing them, and fitting a profile to them."""
+"""Tables of operators: predicting their durations, and fitting a chip's profile to them."""

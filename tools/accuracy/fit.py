@@ -1,8 +1,9 @@
 """Fits the constants of chips to measured durations.
 
-A constant is its starting value, times a factor that the chips of a family share, times one of the
-chip's own. The fit makes the errors small, as ratios, and with them those factors: so one row
-cannot drag a constant far, and a chip with no row for an operator takes its family's.
+A constant is its starting value, times a factor that the chips of a family share, times a factor of
+the chip's own. The fit minimizes the errors, taken as ratios, and also keeps those factors near 1.
+So one row cannot move a constant far, and a chip with no row for an operator takes its family's
+values. A "move" is the logarithm of such a factor, and its "spread" is how large it may well be.
 """
 
 import math
@@ -18,7 +19,7 @@ from ...device.chip import Chip, Factors
 from ...device.dtypes import Array
 from ...device.stages import Pipeline, StagePlan
 
-# How far each may be expected to move, as a logarithm.
+# The spread of each constant of a chip, and below, of each factor of an operator.
 CONSTANTS = {
     "lead": 0.1, "ramp": 0.7, "setup_ns": 0.7, "l2_kept": 0.5, "missed": 0.5,
     "vector_memory_share": 0.2, "cube_memory_share": 0.2, "turnaround": 0.5,
@@ -26,18 +27,27 @@ CONSTANTS = {
     "burst_ns": 0.7, "emulated_cycles": 0.7, "vector_unaligned": 0.2, "cube_unaligned": 0.5,
 }  # fmt: skip
 FACTORS = {"start": 0.7, "compute": 0.25, "row": 0.7, "missed": 0.25}
-_SHARES = ("l2_kept", "vector_memory_share", "cube_memory_share")
-_OWN = 0.7
-"""How far a chip may differ from its family, against how far that may from the starting value."""
-_OF_A_CORE = ("vector_slowdown", "row_cycles", "burst_ns", "emulated_cycles", "compute", "row")
-"""The chips of a family have the same cores, so these are the family's alone."""
-_FIXED, _ENOUGH_OPERATORS = 1e-4, 4
-_NOISE, _ROUNDS, _STEP = 0.06, 16, 0.04
+_FRACTIONS = ("l2_kept", "vector_memory_share", "cube_memory_share")
+"""The constants that cannot be above 1."""
+_CHIP_SPREAD = 0.7
+"""The spread of a chip's own move, as a fraction of the spread of its family's move."""
+_CORE_CONSTANTS = ("vector_slowdown", "row_cycles", "burst_ns", "emulated_cycles", "compute", "row")
+"""The chips of a family have the same cores, so only the family's move applies to these."""
+_FIXED = 1e-4
+"""A scale of a spread that is so small that the value stays as it is."""
+_ENOUGH_OPERATORS = 4
+_NOISE = 0.06
+"""The loss is quadratic for errors below this, and linear above."""
+_ROUNDS = 16
+_STEP = 0.04
+"""The step of the finite differences."""
 _NEGLIGIBLE = 0.08
 """An operator's factor that moves less than this is left as it was."""
 
 
 class Sample(NamedTuple):
+    """One measured duration, with the stage plan that should predict it."""
+
     chip: str
     """A key of the chips that are being fitted."""
     operator: str
@@ -46,73 +56,84 @@ class Sample(NamedTuple):
 
 
 _Key = tuple[str, str, str]
-"""A chip or a family, an operator or nothing, and a constant or a factor."""
+"""The key of a move: a chip or family, an operator or "", and a factor or constant."""
 
 
 def fit(chips: dict[str, Chip], samples: Sequence[Sample]) -> dict[str, Chip]:
-    """Damped Gauss-Newton steps on a loss that grows only slowly for a row that is far off."""
+    """Return the chips with their constants fitted to the samples.
+
+    The method is damped Gauss-Newton, on a loss that grows only slowly for a row that is far off.
+    """
     model = _Model(chips, samples)
-    moves, damping = np.zeros(len(model.spreads)), 1.0
+    moves = np.zeros(len(model.spreads))
+    damping = 1.0
     errors = model.errors(moves)
     for _ in range(_ROUNDS):
-        slopes = model.slopes(moves)
+        jacobian = model.jacobian(moves)
         weights = 1 / (_NOISE * np.hypot(errors, _NOISE))
-        pull = 1 / (model.spreads * np.hypot(moves, model.spreads))
-        curvature = slopes.T * weights @ slopes + np.diag(pull)
-        gradient = slopes.T @ (weights * errors) + pull * moves
+        prior_weights = 1 / (model.spreads * np.hypot(moves, model.spreads))
+        curvature = jacobian.T * weights @ jacobian + np.diag(prior_weights)
+        gradient = jacobian.T @ (weights * errors) + prior_weights * moves
         for _ in range(8):
             step = np.linalg.solve(curvature + damping * np.eye(len(moves)), gradient)
-            if model.loss(tried := model.errors(moves - step), moves - step) < model.loss(
-                errors, moves
-            ):
-                moves, errors, damping = moves - step, tried, damping / 3
+            new_moves = moves - step
+            new_errors = model.errors(new_moves)
+            if model.loss(new_errors, new_moves) < model.loss(errors, moves):
+                moves, errors = new_moves, new_errors
+                damping /= 3
                 break
             damping *= 5
         else:
             break
-    return model.chips(moves, tidy=True)
+    return model.chips(moves, rounded=True)
 
 
 class _Model:
+    """The errors of the samples as a function of a vector of moves."""
+
     def __init__(self, chips: dict[str, Chip], samples: Sequence[Sample]) -> None:
-        self._chips, self._samples = chips, samples
+        self._chips = chips
+        self._samples = samples
         self._rows = Counter((sample.chip, sample.operator) for sample in samples)
         spreads: dict[_Key, float] = {}
         for chip, operator in self._rows:
             for scope, names in (("", CONSTANTS), (operator, FACTORS)):
                 for name, spread in names.items():
                     shared, own = self._keys(chip, scope, name)
-                    spread *= 1 if scope else self._freedom(chip)
-                    spreads[shared], spreads[own] = (
-                        spread,
-                        spread * (_FIXED if name in _OF_A_CORE else _OWN),
-                    )
+                    spread *= 1 if scope else self._spread_scale(chip)
+                    spreads[shared] = spread
+                    spreads[own] = spread * (_FIXED if name in _CORE_CONSTANTS else _CHIP_SPREAD)
         self._index = {key: at for at, key in enumerate(spreads)}
         self.spreads = np.array(list(spreads.values()))
 
-    def _freedom(self, chip: str) -> float:
-        """Constants that earlier rows stand behind yield only to many rows of many operators."""
+    def _spread_scale(self, chip: str) -> float:
+        """Constants that were fitted before should move only for many rows of many operators."""
         earlier = sum(factors.rows for factors in self._chips[chip].operators.values())
         operators = sum(key == chip for key, _ in self._rows)
         return _FIXED if earlier and operators < _ENOUGH_OPERATORS else 1 / (1 + earlier / 10)
 
     def _keys(self, chip: str, operator: str, name: str) -> tuple[_Key, _Key]:
+        """Return the keys of the family's move and of the chip's own move."""
         family = f"family {self._chips[chip].family or chip}"
         return (family, operator, name), (chip, operator, name)
 
     def chips(
-        self, moves: Array, nudge: tuple[bool, str, float] | None = None, tidy: bool = False
+        self, moves: Array, nudge: tuple[bool, str, float] | None = None, rounded: bool = False
     ) -> dict[str, Chip]:
-        """A `nudge` moves one constant, or one factor of every operator, a little further."""
+        """Apply the moves to the chips.
+
+        A `nudge` is (is_factor, name, amount). It moves one constant, or one factor of every
+        operator, a little further. `rounded` gives the values as a profile stores them.
+        """
         moved = defaultdict(float, zip(self._index, moves.tolist(), strict=True))
 
         def value(start: float, chip: str, operator: str, name: str) -> float:
             move = sum(moved[key] for key in self._keys(chip, operator, name))
             move += nudge[2] if nudge and nudge[:2] == (bool(operator), name) else 0
-            if tidy and operator and abs(move) < _NEGLIGIBLE:
+            if rounded and operator and abs(move) < _NEGLIGIBLE:
                 return start
-            new = min(start * math.exp(move), 1 if name in _SHARES else 1e9)
-            return float(f"{new:.3g}") if tidy else new
+            new = min(start * math.exp(move), 1 if name in _FRACTIONS else 1e9)
+            return float(f"{new:.3g}") if rounded else new
 
         fitted = {}
         for key, chip in self._chips.items():
@@ -127,31 +148,38 @@ class _Model:
         return fitted
 
     def errors(self, moves: Array, nudge: tuple[bool, str, float] | None = None) -> Array:
+        """Return the logarithm of predicted over measured, for each sample."""
         chips = self.chips(moves, nudge)
         return np.log([priced_ns(chips[each.chip], each) / each.ns for each in self._samples])
 
-    def slopes(self, moves: Array) -> Array:
-        """A row depends on one value of each name, so one nudge of a name serves every row."""
-        slopes = np.zeros((len(self._samples), len(moves)))
+    def jacobian(self, moves: Array) -> Array:
+        """Return the derivative of each error by each move.
+
+        A row depends on only one value of each name, so one nudge of a name serves every row.
+        """
+        jacobian = np.zeros((len(self._samples), len(moves)))
         for is_factor, names in ((False, CONSTANTS), (True, FACTORS)):
             for name in names:
                 up, down = (self.errors(moves, (is_factor, name, by)) for by in (_STEP, -_STEP))
                 for at, sample in enumerate(self._samples):
-                    for key in self._keys(sample.chip, sample.operator * is_factor, name):
-                        slopes[at, self._index[key]] = (up[at] - down[at]) / (2 * _STEP)
-        return slopes
+                    operator = sample.operator if is_factor else ""
+                    for key in self._keys(sample.chip, operator, name):
+                        jacobian[at, self._index[key]] = (up[at] - down[at]) / (2 * _STEP)
+        return jacobian
 
     def loss(self, errors: Array, moves: Array) -> float:
         return float(np.hypot(errors / _NOISE, 1).sum() + np.hypot(moves / self.spreads, 1).sum())
 
 
 def priced_ns(chip: Chip, sample: Sample) -> float:
+    """Return the duration that `chip` predicts for a sample."""
     return Pipeline(chip, sample.plan, chip.operators.get(sample.operator, Factors())).ns
 
 
 def cross_validate(chips: dict[str, Chip], samples: Sequence[Sample], folds: int) -> list[float]:
-    """Each sample's duration, by a fit that has not seen it. The folds are the same each time."""
-    predicted, order = [0.0] * len(samples), list(range(len(samples)))
+    """Predict each sample by a fit that has not seen it. The folds are the same each time."""
+    predicted = [0.0] * len(samples)
+    order = list(range(len(samples)))
     random.Random(0).shuffle(order)
     for fold in range(min(folds, len(samples))):
         held_out = set(order[fold::folds])

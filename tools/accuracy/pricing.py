@@ -9,31 +9,41 @@ import numpy as np
 
 from ...device.chip import Chip, load_chip
 from ...device.errors import ArgumentError
+from ...kernels.definitions.arguments import plain
 from ...kernels.engines.manager import Engines, Solution
-from ...kernels.operators.problem import plain
 from .fit import Sample
 from .table import Row
 
 
 class Priced(NamedTuple):
+    """A row of a table with its predicted cost. `solution` is None if it could not be priced."""
+
     row: Row
     chip: str
     solution: Solution | None
 
     @property
     def sample(self) -> Sample | None:
-        """If it has a duration, and a plan that can be fitted to it."""
-        solution, us = self.solution, self.row.duration_us
+        """The row as an input of the fit, or None if it lacks a duration or a stage plan."""
+        solution = self.solution
+        us = self.row.duration_us
         if not (solution and us and solution.stages):
             return None
         return Sample(self.chip, solution.problem.operator.name, solution.problem.stages, us * 1000)
 
 
 class Pricing:
+    """The rows of a table, each priced by the engines of the chip that `chip_of` names for it.
+
+    Attributes:
+        rows: The priced rows, in order.
+        chips: The profiles that were loaded, by the names that `chip_of` gave.
+        remarks: For each reason to skip a row or ignore an attribute, the rows that it applies to.
+    """
+
     def __init__(self, rows: Sequence[Row], chip_of: Callable[[Row], str]) -> None:
         self.chips: dict[str, Chip] = {}
         self.remarks = defaultdict[str, list[str]](list)
-        """What was left out or ignored, and where."""
         self._engines: dict[str, Engines] = {}
         with contextlib.ExitStack() as self._closing:
             self.rows = [self._price(row, chip_of(row)) for row in rows]
@@ -58,7 +68,7 @@ class Pricing:
 
 
 class Accuracy(NamedTuple):
-    """Errors are |predicted - measured| / measured."""
+    """The errors of a group of rows. An error is |predicted - measured| / measured."""
 
     chip: str
     op: str
@@ -66,11 +76,14 @@ class Accuracy(NamedTuple):
     median: float
     p90: float
     bias: float
-    """The median of the signed errors: above 0 is too slow."""
+    """The median of the signed errors. Above 0, the predictions are too long."""
 
 
 def accuracies(results: Sequence[tuple[str, str, float]]) -> Iterator[Accuracy]:
-    """From a chip, an operator and predicted over measured: for each pair, each chip, and all."""
+    """Yield the accuracy of each operator on each chip, then of each chip, then of all the chips.
+
+    Each result is a chip, an operator, and the predicted duration divided by the measured one.
+    """
     groups = defaultdict(list)
     for chip, op, ratio in sorted(results):
         groups[chip, op].append(ratio - 1)

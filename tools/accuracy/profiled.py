@@ -1,4 +1,4 @@
-"""A row of a profiler's kernel_details or op_summary, as a call of one of our operators.
+"""Reads a row of a profiler's kernel_details or op_summary as a call of one of `npuloop.ops`.
 
 A profile has no attributes, so they are read from the shapes. Where those allow several readings,
 the commonest is taken: the last axis, and no transposition.
@@ -11,7 +11,7 @@ from typing import Any
 from ...device.dtypes import DataType, Format
 from ...device.errors import ArgumentError
 from ...device.layout import Shape
-from ...kernels.operators.problem import Spec
+from ...kernels.definitions.spec import Spec
 from ...scheduler.io.csvs import Record
 from ..traces.imports.tables import cell
 
@@ -22,7 +22,7 @@ _ALIASES = {
     "arg_max": "argmax", "quant_batch_matmul": "quant_matmul",
     "inplace_add_rms_norm": "add_rms_norm",
 }  # fmt: skip
-_TAKES = {
+_TENSOR_INPUTS = {
     "gather": 2,
     "reduce_sum": 1,
     "reduce_mean": 1,
@@ -30,23 +30,20 @@ _TAKES = {
     "transpose": 1,
     "argmax": 1,
 }
+"""How many inputs are operands. The vendor passes the axes as a further input."""
 _DTYPES = {"bf16": "bfloat16", "float": "float32", "double": "float64"}
 
 
 def parse(record: Record) -> tuple[str, list[Spec], dict[str, Any]]:
-    """Raises ArgumentError for a row that does not say enough."""
-    words = re.sub(
-        r"(?<=[a-z])(?=[A-Z])",
-        "_",
-        re.sub(r"(?<=[a-z])(V\d|D|V\dD)$", "", cell(record, "type") or ""),
-    ).lower()
-    op = {k.replace("_", ""): v for k, v in _ALIASES.items()}.get(
-        re.sub(r"_|v\d$", "", words), words
-    )
+    """Return the operator, inputs and attributes, or raise ArgumentError if the row lacks them."""
+    op = _operator_name(cell(record, "type") or "")
     inputs, outputs = _tensors(record, "input"), _tensors(record, "output")
-    if not outputs or not (inputs := outputs[:1] if op == "fill" else inputs[: _TAKES.get(op)]):
+    if not outputs or not (
+        inputs := outputs[:1] if op == "fill" else inputs[: _TENSOR_INPUTS.get(op)]
+    ):
         raise ArgumentError(f"{cell(record, 'type')} has no shapes")
-    shapes, out = [spec.shape for spec in inputs], outputs[0].shape
+    shapes = [spec.shape for spec in inputs]
+    out = outputs[0].shape
     attributes: dict[str, Any] = {"out": str(outputs[0].dtype)}
     if op in ("add", "mul") and len(inputs) == 1:
         attributes["scalar_operand"] = 1
@@ -69,9 +66,18 @@ def parse(record: Record) -> tuple[str, list[Spec], dict[str, Any]]:
     return op, inputs, attributes
 
 
-def _tensors(record: Record, end: str) -> list[Spec]:
+def _operator_name(vendor_type: str) -> str:
+    """Translate the vendor's type of operator, such as "MatMulV2", into a name in `npuloop.ops`."""
+    unversioned = re.sub(r"(?<=[a-z])(V\d|D|V\dD)$", "", vendor_type)
+    snake_case = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", unversioned).lower()
+    aliases = {alias.replace("_", ""): name for alias, name in _ALIASES.items()}
+    return aliases.get(re.sub(r"_|v\d$", "", snake_case), snake_case)
+
+
+def _tensors(record: Record, side: str) -> list[Spec]:
+    """Describe the tensors of one `side` of a row: "input" or "output"."""
     shapes, dtypes, formats = (
-        record.fields.get(end + column, "").strip('"').split(";")
+        record.fields.get(side + column, "").strip('"').split(";")
         for column in ("shapes", "datatypes", "formats")
     )
     specs = []
@@ -82,31 +88,37 @@ def _tensors(record: Record, end: str) -> list[Spec]:
         if not re.fullmatch(r"(\d{1,12}(,\d{1,12}){0,31})?", shape := shape.strip()):
             raise ArgumentError(f"expected a shape such as 4,1024, found {shape!r}")
         sizes = tuple(int(size) for size in shape.split(",") if size)
-        if blocked := "NZ" in format.upper() and len(sizes) >= 4:
+        if is_nz := "NZ" in format.upper() and len(sizes) >= 4:
             *batch, columns, rows, height, width = sizes
             sizes = (*batch, rows * height, columns * width)
-        blocked = blocked and "mul" in (cell(record, "type") or "").lower()[3:]
+        is_nz = is_nz and "mul" in (cell(record, "type") or "").lower()[3:]
         specs.append(
             Spec(
                 sizes,
                 DataType(_DTYPES.get(name, name)),
                 None,
-                Format.FRACTAL_NZ if blocked else Format.ND,
+                Format.FRACTAL_NZ if is_nz else Format.ND,
             )
         )
     return specs
 
 
 def _missing_axes(shape: Shape, out: Shape) -> tuple[int, ...]:
+    """Return the axes that a reduction from `shape` to `out` has reduced."""
     if len(out) == len(shape):
         return tuple(at for at, (a, b) in enumerate(zip(shape, out, strict=True)) if a != b)
-    kept, axes = list(out), []
+    kept = list(out)
+    axes = []
     for at, size in enumerate(shape):
-        kept.pop(0) if kept[:1] == [size] else axes.append(at)
+        if kept[:1] == [size]:
+            kept.pop(0)
+        else:
+            axes.append(at)
     return tuple(axes)
 
 
 def _permutation(shape: Shape, out: Shape) -> tuple[int, ...] | None:
+    """Return an order of axes that turns `shape` into `out`, or None if the shapes do not tell."""
     if sorted(shape) != sorted(out) or shape == out:
         return None
     left = list(range(len(shape)))

@@ -12,41 +12,49 @@ from ... import ops
 from ...device.dtypes import DataType, Format
 from ...device.errors import ArgumentError
 from ...device.layout import Layout
+from ...kernels.definitions.problem import definition_of
+from ...kernels.definitions.spec import Spec
 from ...kernels.operators.operator import Operator
-from ...kernels.operators.problem import Spec
 from ...scheduler.io.csvs import key, read_csv
 from ...scheduler.io.files import read_unzipped
 from ..traces.imports.opening import TABLES, choose_files
 from ..traces.imports.tables import cell
 from . import profiled
 
-_NEEDED = ("op", "input_shapes", "input_dtypes")
-_LISTS = ("dims", "perm")
+_REQUIRED_COLUMNS = ("op", "input_shapes", "input_dtypes")
+_AXIS_LIST_ATTRIBUTES = ("dims", "perm")
 _MOST_ELEMENTS = 2**63
 _LEAST_US, _MOST_US = 1e-6, 1e15  # so that a ratio of two durations stays finite
 
 
 @dataclass
 class Row:
+    """One call of an operator, as a table describes it."""
+
     where: str
+    """The file and line, for messages."""
     cells: list[str]
-    """As they were written."""
+    """The row's cells, as they were written."""
     chip: str
     op: str = ""
     inputs: list[Spec] = field(default_factory=list)
     attributes: dict[str, Any] = field(default_factory=dict)
     duration_us: float | None = None
     unreadable: str = ""
-    """Why a profile's row is no call."""
+    """Why a profiler's row cannot be read as a call. Empty if it can."""
 
     def call(self) -> tuple[Operator[Any], list[Any], dict[str, Any], list[str]]:
-        """The operator, its inputs, its named arguments, and the attributes that it ignores."""
+        """Return the operator, its inputs, its keyword arguments, and the attributes it ignores.
+
+        Raises ArgumentError if the row is not a call of one of `npuloop.ops`.
+        """
         if self.unreadable:
             raise ArgumentError(self.unreadable)
         for spec in self.inputs:
             if math.prod(filter(None, spec.shape)) > _MOST_ELEMENTS:
                 raise ArgumentError(f"expected at most {_MOST_ELEMENTS} elements, found {spec}")
-        named, inputs = dict(self.attributes), list[Any](self.inputs)
+        named = dict(self.attributes)
+        inputs: list[Any] = list(self.inputs)
         name = "scaled_exp" if named.pop("fused_affine", 0) and self.op == "exp" else self.op
         if not isinstance(operator := getattr(ops, name, None), Operator):
             raise ArgumentError(f"there is no operator {self.op!r}")
@@ -54,10 +62,13 @@ class Row:
             if named.pop(flag, 0) and at < len(inputs) and (rank := len(inputs[at].shape)) > 1:
                 layout = Layout.dense(inputs[at].shape).transpose([*range(rank - 2), -1, -2])
                 inputs[at] = Spec(layout.shape, inputs[at].dtype, layout.strides, inputs[at].format)
+        # "extra" names the last inputs, such as "weight+bias", which are then passed by keyword.
         extras = [each for each in str(named.pop("extra", "")).split("+") if each]
         named |= dict(zip(extras[::-1], inputs[::-1], strict=False))
-        inputs = inputs[: len(inputs) - len(extras)] + [1.5] * bool(named.pop("scalar_operand", 0))
-        parameters = operator.__signature__.parameters
+        inputs = inputs[: len(inputs) - len(extras)]
+        if named.pop("scalar_operand", 0):
+            inputs.append(1.5)  # a table does not give the number
+        parameters = definition_of(operator).signature.parameters
         out = named.pop("out", self.inputs[0].dtype)
         if "dtype" in parameters:
             named.setdefault("dtype", out)
@@ -78,13 +89,15 @@ class Table:
 
 
 def read_table(path: Path) -> Table:
-    """One of ours, or a profiler's kernel_details or op_summary, or the folder that has one."""
+    """Read npuloop's own table, or a profiler's kernel_details or op_summary, or their folder."""
     [path] = choose_files(path, TABLES)
     try:
         columns, records = read_csv(read_unzipped(path, "a table"))
         keys = set(map(key, columns))
         is_profile = "op" not in keys and bool(keys & {"type", "optype"})
-        if missing := [name for name in _NEEDED if key(name) not in keys and not is_profile]:
+        if missing := [
+            name for name in _REQUIRED_COLUMNS if key(name) not in keys and not is_profile
+        ]:
             found = ", ".join(columns)[:200] or "nothing"
             raise ValueError(f"expected a column {missing[0]!r}, found {found}")
         if not records:
@@ -100,7 +113,7 @@ def read_table(path: Path) -> Table:
             ) or ""
             row.duration_us = None if text.upper() in ("", "N/A") else _duration(text, is_profile)
             if record.fields.get("npuloopbasis", "measured") != "measured":
-                row.duration_us = None  # it is one of our own exports
+                row.duration_us = None  # npuloop exported this row, so it is no measurement
             row.op, row.inputs, row.attributes = (
                 profiled.parse(record) if is_profile else _parse(record.fields)
             )
@@ -113,7 +126,8 @@ def read_table(path: Path) -> Table:
 
 
 def _parse(fields: dict[str, str]) -> tuple[str, list[Spec], dict[str, Any]]:
-    shapes, dtypes = (fields[key(name)].lower().split(";") for name in _NEEDED[1:])
+    """Return the operator, inputs and attributes of a row in npuloop's format."""
+    shapes, dtypes = (fields[key(name)].lower().split(";") for name in _REQUIRED_COLUMNS[1:])
     if len(shapes) != len(dtypes):
         raise ValueError(f"expected a dtype for each of {len(shapes)} shapes, found {len(dtypes)}")
     op = fields["op"].lower()
@@ -141,7 +155,7 @@ def _shape(text: str) -> tuple[int, ...]:
 
 
 def _attribute(name: str, text: str) -> Any:
-    if name in _LISTS:  # such as 0-2-1, or -1
+    if name in _AXIS_LIST_ATTRIBUTES:  # such as 0-2-1, or -1
         if not re.fullmatch(r"-?\d+(--?\d+)*", text):
             raise ValueError(f"expected {name} such as 0-2-1, found {text!r}")
         return tuple(map(int, re.split(r"(?<=\d)-", text)))
@@ -159,7 +173,7 @@ def _duration(text: str, may_be_zero: bool) -> float | None:
             return us
     except ValueError:
         pass
-    hint = "; write it with a decimal point and no separators" * ("," in text)
+    hint = "; write it with a decimal point and no separators" if "," in text else ""
     raise ValueError(
         f"expected duration_us to be a number above 0, from {_LEAST_US:g} to {_MOST_US:g}, "
         f"found {text!r}{hint}"

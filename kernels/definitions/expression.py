@@ -1,4 +1,4 @@
-"""An element-wise numpy function as vector instructions, found by calling it on stand-ins."""
+"""Traces an element-wise numpy function into vector instructions, by using symbolic values."""
 
 from collections.abc import Callable
 from typing import Any
@@ -22,18 +22,26 @@ _COMPOSITES: dict[Any, Callable[..., Any]] = {
     np.clip: lambda x, least, most: np.minimum(np.maximum(x, least), most),
     np.where: lambda mask, x, y: Value("select", mask, x, y),
 }
+"""The numpy functions that have no instruction of their own name, written with others."""
 
 
 class Value(NDArrayOperatorsMixin):
-    """The result of an instruction. What the vector unit cannot do raises TypeError."""
+    """A symbolic array: the result of one instruction on other values and numbers.
+
+    A numpy call on a `Value` returns a new `Value`, or raises TypeError if the vector unit has no
+    instruction for it. Besides the vector instructions, there are "load", "store" and "cast".
+    """
 
     def __init__(self, instruction: str, *operands: Any, dtype: DataType = DataType.FLOAT) -> None:
-        self.instruction, self.operands, self.dtype = instruction, operands, dtype
+        self.instruction = instruction
+        self.operands = operands
+        self.dtype = dtype
         if instruction in VECTOR:
             self.dtype = DataType.BOOL if VECTOR[instruction].result == "mask" else dtype
             masks = [isinstance(each, Value) and each.is_mask for each in operands]
-            plain = all(isinstance(each, Value | int | float) for each in operands)
-            if not plain or masks != [instruction == "select", False, False][: len(masks)]:
+            supported = all(isinstance(each, Value | int | float) for each in operands)
+            # Only select takes a mask, as its first operand.
+            if not supported or masks != [instruction == "select", False, False][: len(masks)]:
                 raise TypeError(f"{instruction} has no instruction for these operands")
 
     @property
@@ -49,8 +57,8 @@ class Value(NDArrayOperatorsMixin):
         if method != "__call__" or options:
             return NotImplemented
         if ufunc in _INSTRUCTIONS:
-            plain = (each.item() if isinstance(each, np.generic) else each for each in operands)
-            return Value(_INSTRUCTIONS[ufunc], *plain)
+            converted = (each.item() if isinstance(each, np.generic) else each for each in operands)
+            return Value(_INSTRUCTIONS[ufunc], *converted)
         return self.__array_function__(ufunc, (), operands, {})
 
     def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
@@ -61,11 +69,12 @@ class Value(NDArrayOperatorsMixin):
     def __bool__(self) -> bool:
         raise TypeError("a branch on values has no instruction")
 
-    __hash__ = object.__hash__  # so a dict tells values apart without the == that builds one
+    # A dict must tell values apart by identity, because == builds a comparison instruction.
+    __hash__ = object.__hash__
 
 
-def in_order(*results: Value) -> list[Value]:
-    """Every value that the results need, each after its operands."""
+def topological_order(*results: Value) -> list[Value]:
+    """List every value that the results depend on, each after its operands."""
     ordered: dict[int, Value] = {}
     stack = [(value, False) for value in reversed(results)]
     while stack:

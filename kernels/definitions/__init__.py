@@ -1,0 +1,1 @@
+"""What an operator computes and how much work that is. Nothing in this folder queues a task."""

@@ -1,0 +1,66 @@
+"""What an operator's task holds: its problem, and the memory that it reads and writes."""
+
+from typing import Any
+
+import numpy as np
+from msgspec import Struct
+
+from ...device.dtypes import Array
+from ...device.memory import View
+from ..recipes import to_text
+from .arguments import map_values
+from .problem import Problem, definition_of
+from .spec import Spec
+
+
+class Call(Struct, frozen=True):
+    """A problem that is bound to device memory."""
+
+    problem: Problem
+    inputs: tuple[View, ...]
+    outputs: tuple[View, ...]
+
+    def recipe(self) -> dict[str, str]:
+        """Return the attributes of an exception dump, from which `rerun` makes this call again."""
+        problem = self.problem
+        definition = definition_of(problem.operator)
+        arguments = to_text(problem.arguments, lambda each: isinstance(each, Spec), self.inputs)
+        tiling = vars(problem.tiling) if problem.tiling else None
+        recipe = {"arguments": arguments, "tiling": to_text(tiling, callable, ())}
+        if definition.planner:
+            recipe["block_dim"] = str(problem.stages.cores)
+            recipe["tiling_data"] = str(problem.stages)
+        recipe["built_in"] = "yes" if definition.built_in else ""
+        return recipe
+
+    def compute(self) -> None:
+        """Read the inputs, run the operator's numpy function, and write the outputs."""
+        problem = self.problem
+        definition = definition_of(problem.operator)
+        arrays = map(_read_only, self.inputs)
+        with np.errstate(all="ignore"):
+            arguments = map_values(Spec, problem.arguments, lambda _: next(arrays))
+            if definition.compute_in_place(problem, arguments, self.outputs[0]):
+                return
+            results = definition.compute(problem, arguments)
+            results = tuple(map(_detached, results)) if isinstance(results, tuple) else (results,)
+            for out, result in zip(self.outputs, results, strict=True):
+                if definition.built_in:
+                    out.take(result)
+                elif (found := None if result is None else np.shape(result)) == out.layout.shape:
+                    out.array(overwrite=True)[...] = result
+                else:
+                    raise ValueError(
+                        f"expected it to return shape {out.layout.shape}, found {found}"
+                    )
+
+
+def _detached(result: Any) -> Any:
+    """Copy a result that may be a view of an input: writing an earlier output could change it."""
+    return result.copy() if isinstance(result, np.ndarray) and not result.flags.owndata else result
+
+
+def _read_only(view: View) -> Array:
+    array = view.array()
+    array.flags.writeable = False  # the race checker would not see a write to an input
+    return array
