@@ -1,7 +1,7 @@
 """The decorators that declare a built-in operator.
 
 To add an operator, write its numpy function in this folder under one of these decorators, export it
-from `npuloop/ops.py`, and run `python -m npuloop.tools.ops_stub` to rewrite `npuloop/ops.pyi`.
+from `npuloop/ops.py`, and run `python -m npuloop.tools.ops_stub` to rewrite `generated.pyi`.
 
 Annotate every parameter: `Array` for a tensor, and `Operand` for a tensor or a number. Each call is
 checked against the annotations, and the operator's public signature is made from them. In the

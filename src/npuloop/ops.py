@@ -1,6 +1,6 @@
 """Operators. Each queues one kernel on `stream`, or on the default stream, and returns at once."""
 
-# Editors and type checkers read ops.pyi. To rewrite it, run `python -m npuloop.tools.ops_stub`.
+# Editors and type checkers read a stub. After a change, run `python -m npuloop.tools.ops_stub`.
 
 from .kernels.catalogue.attention import attention, rotary_embedding
 from .kernels.catalogue.elementwise import (
