@@ -1,1 +1,1 @@
-"""The chip: profiles, data types, memory, layouts and costs. It knows no stream."""
+"""The chip: profiles, data types, memory, layouts and costs. Streams are a layer above."""

@@ -11,7 +11,12 @@ from .units import round_up, show_bytes
 
 
 class MallocPolicy(IntEnum):
-    """An `aclrtMemMallocPolicy`. The P2P forms place memory as their plain forms do."""
+    """An `aclrtMemMallocPolicy`: the page size for an allocation, and so how much it reserves.
+
+    HUGE_FIRST takes huge pages for a large allocation if they fit, and otherwise normal pages.
+    HUGE_ONLY, NORMAL_ONLY and HUGE1G_ONLY always take huge, normal or 1 GiB pages. The P2P forms
+    place memory as their plain forms do.
+    """
 
     HUGE_FIRST = 0
     HUGE_ONLY = 1
@@ -24,44 +29,53 @@ class MallocPolicy(IntEnum):
 
 
 class Allocator:
-    """Addresses are never dealt out twice, so a stale one cannot name a newer allocation.
+    """Gives addresses to the buffers of one device, or of the host, and counts the bytes in use.
 
-    They are virtual on the chip as well, which is why free memory does not fragment.
+    No address is used twice, so a stale one cannot name a newer allocation. Addresses are virtual
+    on the chip as well, which is why free memory does not fragment.
     """
 
     def __init__(self, chip: Chip, base: int, capacity: int) -> None:
-        self._chip, self._next, self._capacity = chip, base, capacity
-        self._sizes = functools.lru_cache(maxsize=1024)(functools.partial(_sizes, chip))
+        self._chip = chip
+        self._next_address = base
+        self._capacity = capacity
+        self._reserved_sizes = functools.lru_cache(maxsize=1024)(
+            functools.partial(_reserved_sizes, chip)
+        )
         self.live: dict[int, Buffer] = {}
         self.used = 0
 
     def place(self, buffer: Buffer, policy: MallocPolicy) -> None:
-        plain = buffer.device is None or not buffer.nbytes
-        for size in [buffer.nbytes] if plain else self._sizes(buffer.nbytes, policy):
+        """Give `buffer` an address and reserve its pages, or raise `OutOfMemoryError`."""
+        unpadded = buffer.device is None or not buffer.nbytes
+        for size in [buffer.nbytes] if unpadded else self._reserved_sizes(buffer.nbytes, policy):
             if self.used + size <= self._capacity:
                 break
         else:
-            raise self._full(buffer, size)
-        buffer.address, buffer.reserved = self._next, size
-        self._next += round_up(size + 1, self._chip.address_alignment)
+            raise self._out_of_memory(buffer, size)
+        buffer.address = self._next_address
+        buffer.reserved = size
+        self._next_address += round_up(size + 1, self._chip.address_alignment)
         self.live[buffer.address] = buffer
         self.used += size
 
     def release(self, buffer: Buffer) -> None:
         del self.live[buffer.address]
         self.used -= buffer.reserved
-        buffer.freed, buffer.storage = True, None
+        buffer.freed = True
+        buffer.storage = None
 
     def find(self, address: int) -> Buffer | None:
+        """The live buffer that contains `address`, if there is one."""
         if address in self.live:
             return self.live[address]
-        starts = list(self.live)  # ascending, as they were dealt out
+        starts = list(self.live)  # ascending, since addresses only rise
         if not (after := bisect.bisect(starts, address)):
             return None
         buffer = self.live[starts[after - 1]]
         return buffer if address < buffer.address + buffer.nbytes else None
 
-    def _full(self, buffer: Buffer, size: int) -> OutOfMemoryError:
+    def _out_of_memory(self, buffer: Buffer, size: int) -> OutOfMemoryError:
         where = "the host" if buffer.device is None else f"device {buffer.device}"
         free = self._capacity - self.used
         return OutOfMemoryError(
@@ -72,8 +86,8 @@ class Allocator:
         )
 
 
-def _sizes(chip: Chip, nbytes: int, policy: MallocPolicy) -> list[int]:
-    """What the policy would reserve, in order of preference."""
+def _reserved_sizes(chip: Chip, nbytes: int, policy: MallocPolicy) -> list[int]:
+    """The numbers of bytes that the policy could reserve, in order of preference."""
     normal = round_up(nbytes, chip.malloc_granule_bytes) + chip.malloc_padding_bytes
     huge = round_up(normal, chip.huge_page_bytes)
     match policy:

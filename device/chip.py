@@ -14,20 +14,24 @@ from .errors import ArgumentError
 from .units import show_bytes
 
 Basis = Literal["documented", "measured", "fitted", "assumed"]
+"""Where the value of a constant comes from."""
+
+# The ranges that a profile's constants must lie in.
 Count = Annotated[int, Meta(ge=1, le=2**62)]
 Cores = Annotated[int, Meta(ge=1, le=4096)]
 Extra = Annotated[int, Meta(ge=0, le=10**12)]
 Rate = Annotated[float, Meta(ge=1e-6, le=1e12)]
-"""In GB/s, which is bytes a nanosecond, unless the name says otherwise."""
+"""A rate is in GB/s, or bytes per nanosecond, unless its name says otherwise."""
 
 Share = Annotated[float, Meta(ge=1e-6, le=1)]
 Amount = Annotated[float, Meta(ge=0, le=1e9)]
 
 _BUILT_IN = Path(__file__).with_name("chips")
-_MOST_BYTES, _MOST_DEPTH = 2**20, 32
-# tomllib takes time and memory by the square of a dotted key's parts.
+_MAX_FILE_BYTES = 2**20
+_MAX_DEPTH = 32
+# The time and memory that tomllib needs grow with the square of the parts of a dotted key.
 _DEEP_KEY = re.compile(
-    rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){{{_MOST_DEPTH}}}"""
+    rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){{{_MAX_DEPTH}}}"""
 )
 
 
@@ -35,15 +39,19 @@ class Factors(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omi
     """How one operator differs from the chip's typical one, as `npuloop calibrate` found."""
 
     rows: Extra = 0
-    """How many measurements on this very chip stand behind it."""
+    """How many measurements of this chip itself, not of a related one, the factors come from."""
     start: Rate = 1.0
+    """Scales the time to start the cores and to set up."""
     compute: Rate = 1.0
+    """Scales the compute cycles."""
     row: Rate = 1.0
+    """Scales the cost of each row and of each burst."""
     missed: Rate = 1.0
+    """Scales the share of the inputs that misses L2."""
 
 
 class Chip(Struct, frozen=True, kw_only=True):
-    """Each constant is explained beside its value in chips/base/910B2.toml."""
+    """The constants of one chip. Each is explained beside its value in chips/base/910B2.toml."""
 
     name: str
     family: str = ""
@@ -186,13 +194,16 @@ def built_in_chips() -> list[str]:
 
 
 def load_chip(chip: str | os.PathLike[str]) -> Chip:
-    """A built-in chip by name, or a profile by path."""
+    """Load a built-in chip by name, or a profile by path. Raises `ArgumentError` if that fails."""
     return _load(_locate(chip, Path()), ())
 
 
 def built_in_name(chip: str) -> str | None:
-    """Such as "910B2", or "base/910B2" for that chip before its operators were calibrated."""
-    base = "base/" * chip.startswith("base/")
+    """The standard spelling of a built-in chip's name, or None if there is no such chip.
+
+    The result is like "910B2", or "base/910B2" for that chip without its operators' calibration.
+    """
+    base = "base/" if chip.startswith("base/") else ""
     name = chip.removeprefix(base).strip().upper().removeprefix("ASCEND").lstrip(" _-")
     return base + name if name in built_in_chips() else None
 
@@ -210,11 +221,12 @@ def _locate(chip: object, folder: Path) -> Path:
 
 
 def _load(path: Path, extended_by: tuple[Path, ...]) -> Chip:
+    """Read a profile, on top of the one that it extends. `extended_by` led to this one."""
     try:
         if path.resolve() in extended_by:
             raise ValueError("it extends itself")
-        if len(extended_by) >= _MOST_DEPTH:
-            raise ValueError(f"expected a chain of at most {_MOST_DEPTH} profiles, found more")
+        if len(extended_by) >= _MAX_DEPTH:
+            raise ValueError(f"expected a chain of at most {_MAX_DEPTH} profiles, found more")
         table = _read(path)
         fields: dict[str, Any] = {"basis": {}, "operators": {}}
         if "extends" in table:
@@ -223,8 +235,9 @@ def _load(path: Path, extended_by: tuple[Path, ...]) -> Chip:
         fields["name"] = table.pop("name", path.stem)
         fields["family"] = table.pop("family", fields.get("family", ""))
         fields["operators"] |= msgspec.convert(table.pop("operators", {}), dict[str, Any])
-        for constant, (value, basis) in _marked(table).items():
-            fields[constant], fields["basis"][constant] = value, basis
+        for constant, (value, basis) in _constants_with_basis(table).items():
+            fields[constant] = value
+            fields["basis"][constant] = basis
         if missing := [constant for constant in _CONSTANTS if constant not in fields]:
             raise ValueError(
                 f"expected every constant, but {len(missing)} are missing, {missing[0]} first; "
@@ -240,16 +253,16 @@ def _load(path: Path, extended_by: tuple[Path, ...]) -> Chip:
 
 
 def _read(path: Path) -> dict[str, Any]:
-    if (size := path.stat().st_size) > _MOST_BYTES:
-        raise ValueError(f"expected at most {show_bytes(_MOST_BYTES)}, found {size} bytes")
+    if (size := path.stat().st_size) > _MAX_FILE_BYTES:
+        raise ValueError(f"expected at most {show_bytes(_MAX_FILE_BYTES)}, found {size} bytes")
     if deep := _DEEP_KEY.search(text := path.read_text("utf-8-sig")):
         line = text.count("\n", 0, deep.start()) + 1
-        raise ValueError(f"line {line}: expected a key of at most {_MOST_DEPTH} parts, found more")
+        raise ValueError(f"line {line}: expected a key of at most {_MAX_DEPTH} parts, found more")
     return tomllib.loads(text)
 
 
-def _marked(table: dict[str, Any]) -> dict[str, tuple[Any, str]]:
-    """Each constant's value and basis. One that stands under no heading is assumed."""
+def _constants_with_basis(table: dict[str, Any]) -> dict[str, tuple[Any, str]]:
+    """Each constant's value and basis. A constant under no heading counts as "assumed"."""
     constants: dict[str, tuple[Any, str]] = {}
     for key, value in table.items():
         if isinstance(value, dict) and key not in get_args(Basis):

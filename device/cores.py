@@ -1,4 +1,4 @@
-"""The core model for instructions: pipes run side by side, and cores share L2 and memory."""
+"""Times the instructions of a kernel: pipes run side by side, and cores share L2 and memory."""
 
 import itertools
 from collections import OrderedDict
@@ -14,14 +14,15 @@ PIPES = ("s", "v", "m", "mte1", "mte2", "mte3", "fix")
 
 
 Stage = tuple[str, int, str, float, float, int]
-"""A core's kind and number, a pipe, the start and end of some work in a task, and its site."""
+"""A busy period of a pipe: the core's kind and number, the pipe, the start and the end within the
+task, and the site."""
 
 
 class Traffic(Struct, frozen=True, gc=False):
     """What an instruction moves to or from device memory."""
 
     key: Hashable
-    """Equal for copies of the same bytes, by which L2 recognises them."""
+    """Copies of the same bytes have equal keys, which is how L2 recognises them."""
     bytes: int
     requests: int
     writes: bool
@@ -34,20 +35,23 @@ class Step(Struct, eq=False):
     name: str
     site: int
     ns: float
-    """How long it holds its pipe, with the memory to itself."""
+    """How long the step occupies its pipe, if no other step competes for the memory."""
     after: tuple["Step", ...]
+    """The steps that must end before this one starts."""
     issued_by: "Step | None"
-    """The scalar unit's last step before it, and then how long the issuing in between took."""
+    """The scalar unit's last step before it issued this one."""
     issue_ns: float
+    """The time that the scalar unit spent on issuing, from the end of `issued_by` to this step."""
     traffic: Traffic | None = None
     start: float = 0
     end: float = -1
-    """When it and all before it on its pipe are complete. Negative until it has been timed."""
+    """When this step and all before it on its pipe are complete. Negative until it is timed."""
     waiting: list[int] | None = None
+    """The numbers of the tracks that cannot be timed further until this step is."""
 
 
 Track = tuple[Hashable, list[Step]]
-"""The steps of one pipe, and the core whose port to the memory they use."""
+"""A core, and the steps of one of its pipes. The pipes of a core share its port to the memory."""
 
 
 def gm_traffic(
@@ -56,35 +60,46 @@ def gm_traffic(
     """The bytes and the requests of `rows` rows. A row that straddles lines fetches one more."""
     line = chip.line_bytes
     straddles = any(n % line and n % row for n in (start, pitch if rows > 1 else 0))
-    moved = row + line * straddles
+    moved = row + line if straddles else row
     if not cached:  # no cache holds the rest of a line for the neighbouring rows
         moved = max(moved, chip.uncached_burst_bytes)
     return rows * moved, rows * ceil_div(moved, chip.request_bytes)
 
 
 def vector_cycles(chip: Chip, repeats: int, each: float, dst: int, sources: Iterable[int]) -> float:
-    """A bank group serves one block a cycle, so operands that meet in one take turns."""
-    block, groups = chip.dma_block_bytes, chip.ub_bank_groups
-    reach, addresses = chip.vector_bytes // block, set(sources)
+    """The cycles of an instruction of `repeats` vectors, which take `each` cycles each.
+
+    `dst` and `sources` are addresses in UB. A bank group serves one block in a cycle, so operands
+    that need the same group take turns: a bank conflict.
+    """
+    block = chip.dma_block_bytes
+    groups = chip.ub_bank_groups
+    reach = chip.vector_bytes // block  # how many groups one vector covers
+    addresses = set(sources)
     apart = [(a // block - b // block) % groups for a, b in itertools.combinations(addresses, 2)]
     conflict = any(min(gap, groups - gap) < reach for gap in apart) or any(
         dst // chip.ub_bank_bytes == source // chip.ub_bank_bytes
         and 0 < (dst // block - source // block) % groups < reach
         for source in addresses
     )
-    return repeats * max(each, 2 * conflict) + chip.vector_start_cycles
+    return repeats * (max(each, 2) if conflict else each) + chip.vector_start_cycles
 
 
 class _Memory:
-    """L2, kept in order of use, and the memory behind it. They serve one copy at a time."""
+    """An L2 cache with LRU eviction, and the memory behind it. They serve one copy at a time."""
 
     def __init__(self, chip: Chip, tracks: list[Track]) -> None:
         self._chip = chip
         self._resident: OrderedDict[Hashable, tuple[int, float]] = OrderedDict()
-        self._reading: dict[Hashable, float] = {}
+        """The size of each entry of L2, and when it is filled. The oldest use comes first."""
+        self._uncached_until: dict[Hashable, float] = {}
+        """When the latest copy of each key that bypasses L2 ends."""
         self._ports: dict[Hashable, float] = {}
-        self._used = self.bytes = 0
-        self._free = 0.0
+        """When each core's port is free again."""
+        self._l2_used = 0
+        self._free_at = 0.0
+        self.bytes = 0
+        """The traffic that has reached device memory."""
         all_traffic = (step.traffic for _, steps in tracks for step in steps if step.traffic)
         touched = {traffic.key: traffic.bytes for traffic in all_traffic if traffic.cached}
         self._absorbs_writes = sum(touched.values()) <= chip.l2_bytes
@@ -92,54 +107,60 @@ class _Memory:
     def serve(
         self, core: Hashable, traffic: Traffic, start: float, ns: float
     ) -> tuple[float, float]:
-        """When the pipe is free again, and when the bytes have arrived."""
-        chip, size = self._chip, traffic.bytes
+        """Serve one copy. Returns when its pipe is free again, and when the bytes have arrived."""
+        chip = self._chip
+        size = traffic.bytes
         filled = self._look_up(traffic) if traffic.cached else None
         if filled is not None and not traffic.writes:
-            self._free = max(self._free, start) + size / chip.l2_gb_s
-            free = max(start + ns, self._free, filled)
+            self._free_at = max(self._free_at, start) + size / chip.l2_gb_s
+            free = max(start + ns, self._free_at, filled)
             return free, free + chip.dma_start_ns
-        # A core has only so many requests in flight beyond L2's reach, reads and writes together.
+        # A core can have only so many read misses and writes in flight, counted together.
         port = max(self._ports.get(core, 0), start) + traffic.requests * chip.request_ns
-        self._ports[core], free = port, max(start + ns, port)
+        self._ports[core] = port
+        free = max(start + ns, port)
         if not (traffic.writes and traffic.cached and self._absorbs_writes):
-            crowded = not traffic.cached and self._reading.get(traffic.key, 0) > start
+            crowded = not traffic.cached and self._uncached_until.get(traffic.key, 0) > start
             slowdown = chip.same_address_factor if crowded else 1
             slowdown *= chip.short_copy_factor if size < chip.full_rate_bytes else 1
             self.bytes += size
-            self._free = max(self._free, start) + size / chip.memory_gb_s * slowdown
-            # A write drains behind the core's back, for as long as L2 has room for it.
+            self._free_at = max(self._free_at, start) + size / chip.memory_gb_s * slowdown
+            # A write drains in the background, for as long as L2 has room for it.
             slack = chip.l2_bytes / chip.memory_gb_s if traffic.writes and traffic.cached else 0
-            free = max(free, self._free - slack)
+            free = max(free, self._free_at - slack)
         if traffic.cached:
             self._resident[traffic.key] = size, free
         else:
-            self._reading[traffic.key] = free
+            self._uncached_until[traffic.key] = free
         return free, free + (chip.dma_start_ns if traffic.writes else chip.memory_latency_ns)
 
     def _look_up(self, traffic: Traffic) -> float | None:
-        """When L2 has these bytes, if it has them. If not, it makes room for them."""
+        """On a hit, the time from which L2 has these bytes. On a miss, make room and give None."""
         if found := self._resident.get(traffic.key):
             self._resident.move_to_end(traffic.key)
             return found[1]
-        self._used += traffic.bytes
-        while self._used > self._chip.l2_bytes and self._resident:
-            self._used -= self._resident.popitem(last=False)[1][0]
+        self._l2_used += traffic.bytes
+        while self._l2_used > self._chip.l2_bytes and self._resident:
+            self._l2_used -= self._resident.popitem(last=False)[1][0]
         return None
 
 
 def schedule(chip: Chip, tracks: list[Track]) -> int:
     """Give every step its start and end. Returns the bytes that reached device memory."""
     memory = _Memory(chip, tracks)
-    positions, complete = [0] * len(tracks), [0.0] * len(tracks)
+    # For each track: its first step that is not timed yet, and the end of the steps before that.
+    positions = [0] * len(tracks)
+    complete = [0.0] * len(tracks)
     due = [(0.0, number) for number, (_, steps) in enumerate(tracks) if steps]
     while due:
         now, number = heappop(due)
         core, steps = tracks[number]
-        at, last_end = positions[number], complete[number]
+        at = positions[number]
+        last_end = complete[number]
         while at < len(steps):
             step = steps[at]
-            issuer, untimed = step.issued_by, None
+            issuer = step.issued_by
+            untimed = None
             start = step.issue_ns + (issuer.end if issuer else 0)
             for other in step.after:
                 if other.end < 0:
@@ -151,15 +172,17 @@ def schedule(chip: Chip, tracks: list[Track]) -> int:
                 untimed.waiting = [*(untimed.waiting or ()), number]
                 break
             start = step.start if step.start > start else start
-            if step.traffic and due and due[0][0] < start:  # someone else reaches the memory first
+            if step.traffic and due and due[0][0] < start:  # another track may use the memory first
                 heappush(due, (start, number))
                 break
             now = end = start + step.ns
             if step.traffic:
                 now, end = memory.serve(core, step.traffic, start, step.ns)
-            step.start, at = start, at + 1
+            at += 1
+            step.start = start
             step.end = last_end = end if end > last_end else last_end
             for waiter in step.waiting or ():
                 heappush(due, (start, waiter))
-        positions[number], complete[number] = at, last_end
+        positions[number] = at
+        complete[number] = last_end
     return memory.bytes

@@ -1,4 +1,4 @@
-"""What a task asks of the chip, and what copies and fills ask."""
+"""The time and the resources that a task needs, and those of copies, fills and collectives."""
 
 from typing import Literal
 
@@ -16,26 +16,31 @@ UNMEASURED = ("extrapolated", "uncalibrated", "estimated")
 
 
 class Cost(Struct, frozen=True, array_like=True, gc=False):
+    """The time and the resources that one task needs. `Span.cost` has it."""
+
     ns: int
-    """The duration with the chip to itself."""
+    """The duration, if the task has the chip to itself."""
     basis: Basis
-    """Whether the program stated the duration, or the model worked it out. An operator is
+    """Where the duration comes from: "given" by the program, or "modelled". An operator is
     "extrapolated" if it was measured only on related chips, and "uncalibrated" if on none.
     A torch operator that matches none of ours is "estimated" from its bytes and flops.
     Only a task of an imported profile is "measured"."""
     resource: Resource | None = None
+    """The kind of core or copy engine that the task occupies, if any."""
     units: int = 0
-    """How many of that resource's cores or engines it holds."""
+    """How many of that resource's cores or engines the task holds."""
     memory_bytes: int = 0
     """Traffic that reaches device memory, whose bandwidth running tasks share."""
     copied_bytes: int = 0
+    """The bytes that a copy or a collective moves."""
     peer: int | None = None
-    """The device at the other end of a link. Each pair has its own."""
+    """The device at the other end of a link. Each pair of devices has its own link."""
     vector_units: int = 0
     """The vector cores that a mixed kernel holds beside its cube cores."""
 
 
 def resources(chip: Chip) -> dict[Resource, int]:
+    """How many cores or engines of each kind a device has."""
     return {
         "cube": chip.cube_cores,
         "vector": chip.vector_cores,
@@ -50,6 +55,7 @@ def resources(chip: Chip) -> dict[Resource, int]:
 def copy_cost(
     chip: Chip, direction: Direction, nbytes: int, row_bytes: int, peer: int | None = None
 ) -> Cost:
+    """The cost of a copy of `nbytes`, in contiguous rows of `row_bytes`."""
     start_ns, rate = {
         "h2d": (chip.h2d_start_ns, chip.h2d_gb_s),
         "d2h": (chip.d2h_start_ns, chip.d2h_gb_s),
@@ -63,13 +69,13 @@ def copy_cost(
 
 
 def ring_cost(chip: Chip, steps: int, step_bytes: float) -> Cost:
-    """In each step, every rank passes a piece to the next over one link."""
+    """The cost of a ring collective. In each step, every rank sends to the next over one link."""
     ns = round(steps * (chip.link_start_ns + step_bytes / chip.link_gb_s))
     return Cost(ns, "modelled", copied_bytes=round(steps * step_bytes))
 
 
 def fill_cost(chip: Chip, nbytes: int, row_bytes: int, pinned: bool) -> Cost:
-    """A fill reads nothing, so only the memory limits it, or the link if it is the host's."""
+    """A fill reads nothing, so only the memory limits it, or the host link for pinned memory."""
     if pinned:
         return replace(copy_cost(chip, "d2h", nbytes, row_bytes), memory_bytes=0, copied_bytes=0)
     moved = _in_bursts(chip, nbytes, row_bytes)
@@ -77,6 +83,7 @@ def fill_cost(chip: Chip, nbytes: int, row_bytes: int, pinned: bool) -> Cost:
 
 
 def _in_bursts(chip: Chip, nbytes: int, row_bytes: int) -> int:
+    """The bytes that a strided copy is charged for: each short row costs a whole burst."""
     if row_bytes >= min(nbytes, chip.copy_burst_bytes):
         return nbytes
     return ceil_div(nbytes, row_bytes) * chip.copy_burst_bytes

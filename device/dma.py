@@ -18,7 +18,13 @@ from .units import round_up
 
 
 class Axis(NamedTuple):
-    """Strides run from start to start, in bytes."""
+    """One loop of a copy. Its strides run from the start of one step to the start of the next.
+
+    Attributes:
+        size: The number of steps.
+        gm: The stride in device memory, in bytes.
+        ub: The stride in UB, in bytes.
+    """
 
     size: int
     gm: int
@@ -26,36 +32,46 @@ class Axis(NamedTuple):
 
 
 class Descriptor(Struct, frozen=True):
-    """One instruction: the vendor's `DataCopyPad`."""
+    """One DMA instruction, the vendor's `DataCopyPad`. It moves rows of equal length."""
 
     gm_offset: int
+    """Where the first row starts in device memory, in bytes."""
     ub_offset: int
+    """Where the first row starts in UB, in bytes."""
     rows: int
+    """The number of rows."""
     row_bytes: int
+    """The length of a row."""
     gm_gap: int = 0
-    """Bytes from the end of one row to the start of the next."""
+    """The bytes in device memory from the end of one row to the start of the next."""
     ub_gap: int = 0
-    """Blocks from the end of one row's padding to the start of the next."""
+    """The 32-byte blocks in UB from the end of one row's padding to the start of the next row."""
     compact: bool = False
-    """Rows lie back to back in UB. Otherwise each is padded to blocks, which a load writes."""
+    """Whether rows lie back to back in UB. If not, each is padded to whole blocks, and a load
+    writes the padding too."""
     loops: tuple[Axis, ...] = ()
-    """Loop mode, innermost first."""
+    """The hardware loops around the rows, innermost first, on a chip that has loop mode."""
 
     def __str__(self) -> str:
-        gaps = f", gaps {self.gm_gap} B and {self.ub_gap} blocks" * (self.rows > 1)
+        gaps = f", gaps {self.gm_gap} B and {self.ub_gap} blocks" if self.rows > 1 else ""
+        compact = ", compact" if self.compact else ""
         loops = "".join(f", loop {_show(axis)}" for axis in self.loops)
         return (
             f"copy gm+{self.gm_offset} ub+{self.ub_offset}: {self.rows} x {self.row_bytes} B"
-            f"{gaps}{', compact' * self.compact}{loops}"
+            f"{gaps}{compact}{loops}"
         )
 
 
 class Transfer(Struct, frozen=True):
-    """A lowered copy: `body`, issued at each step of the software loops."""
+    """A copy as DMA instructions. `lower_copy` and `lower_tile` return one.
+
+    `len()` counts the instructions that are issued, iterating gives them, and `str()` shows them.
+    """
 
     body: tuple[Descriptor, ...]
+    """The instructions that are issued at each step of the software loops."""
     software_loops: tuple[Axis, ...] = ()
-    """Outermost first."""
+    """The loops that the scalar unit runs around `body`, outermost first."""
     squeeze: bool = False
     """Whether the vector unit must then squeeze the padding out of the rows."""
 
@@ -76,7 +92,9 @@ class Transfer(Struct, frozen=True):
             f"{'  ' * depth}for {_show(axis)}:" for depth, axis in enumerate(self.software_loops)
         ]
         lines += ["  " * len(self.software_loops) + str(each) for each in self.body]
-        return "\n".join(lines + ["squeeze the rows"] * self.squeeze) or "nothing to copy"
+        if self.squeeze:
+            lines.append("squeeze the rows")
+        return "\n".join(lines) or "nothing to copy"
 
 
 class MisalignedError(ArgumentError):
@@ -86,10 +104,10 @@ class MisalignedError(ArgumentError):
 def lower(
     chip: Chip, axes: Sequence[Axis], item: int, gm_offset: int, ub_offset: int, store: bool
 ) -> Transfer:
-    """Everything counts bytes. `item` is the size of an element."""
+    """Lower a strided copy. Strides and offsets count bytes, and `item` is an element's size."""
     if any(axis.size == 0 for axis in axes):
         return Transfer(())
-    # The order of a copy's elements is free, so walk UB forwards, whose rules are the stricter.
+    # Elements may be copied in any order. UB has the stricter rules, so walk it forwards.
     for axis in axes:
         if axis.ub < 0:
             gm_offset += axis.gm * (axis.size - 1)
@@ -111,13 +129,15 @@ def lower(
 def lower_tile(
     chip: Chip, item: int, rows: int, columns: int, ub_width: int, width: int, offset: int
 ) -> Transfer:
-    """The load of fused cube and vector code, which skips the analysis of axes.
+    """Lower a load as fused cube and vector code does, without the analysis of axes.
 
-    It brings in the tile at `offset` of a matrix that is `width` wide. Sizes count elements.
+    The load brings in the tile at `offset` of a matrix that is `width` wide. Sizes count elements.
     """
     block = chip.dma_block_bytes
     if width >= ub_width:  # it reads whole UB rows, even where the tile is narrower
-        row_bytes, gm_stride, ub_gap = ub_width * item, width * item, 0
+        row_bytes = ub_width * item
+        gm_stride = width * item
+        ub_gap = 0
     else:
         row_bytes = gm_stride = columns * item
         ub_gap = (ub_width - width) * item // block
@@ -128,20 +148,21 @@ def lower_tile(
 
 
 def _merged(axes: list[Axis]) -> list[Axis]:
-    """Innermost first. An axis joins the one inside it if it continues it at both ends."""
+    """Merge each axis that continues the one inside it in both GM and UB. Innermost comes first."""
     merged = axes[:1]
     for axis in axes[1:]:
         inner = merged[-1]
         if (axis.gm, axis.ub) == (inner.size * inner.gm, inner.size * inner.ub):
-            merged[-1] = inner._replace(size=inner.size * axis.size)
+            merged[-1] = Axis(inner.size * axis.size, inner.gm, inner.ub)
         else:
             merged.append(axis)
     return merged
 
 
 def _row_axis(chip: Chip, row_bytes: int, outer: list[Axis], store: bool) -> Axis | None:
-    """Which axis the instruction itself steps along, if any can."""
-    block, padded = chip.dma_block_bytes, round_up(row_bytes, chip.dma_block_bytes)
+    """The axis that becomes the instruction's rows, or None if its fields can express none."""
+    block = chip.dma_block_bytes
+    padded = round_up(row_bytes, block)
     least_gap = -row_bytes if chip.dma_rereads_rows and not store else 0
 
     def fits(axis: Axis) -> bool:
@@ -181,8 +202,9 @@ def _fits_loop_mode(chip: Chip, axis: Axis) -> bool:
 def _split(
     chip: Chip, first: Descriptor, rows: Axis | None, compact: bool | None = None
 ) -> Iterator[Descriptor]:
-    """`first` along `rows`, cut so that each piece is within the fields' ranges, and aligned."""
-    block, length = chip.dma_block_bytes, first.row_bytes
+    """Repeat the row `first` along `rows`, in aligned instructions whose fields are in range."""
+    block = chip.dma_block_bytes
+    length = first.row_bytes
     count, gm, ub = rows or Axis(1, length, round_up(length, block))
     longest = chip.dma_max_row_bytes // block * block
     if compact is None:
@@ -190,22 +212,26 @@ def _split(
     if length > chip.dma_max_row_bytes:
         if ub % block and count > 1:
             _check_alignment(chip, 0, length, [Axis(count, gm, ub)])
-        pieces, most, compact = range(0, length, longest), 1, False
+        pieces = range(0, length, longest)
+        max_rows = 1
+        compact = False
     else:
         aligned_every = block // math.gcd(ub, block)
-        most = chip.dma_max_rows
-        most -= most % aligned_every * (count > most)
-        pieces, longest = range(1), length
-    for row, start in itertools.product(range(0, count, most), pieces):
-        taken = min(most, count - row)
+        max_rows = chip.dma_max_rows
+        if count > max_rows:  # the next instruction must start on a block too
+            max_rows -= max_rows % aligned_every
+        pieces = range(1)
+        longest = length
+    for row, start in itertools.product(range(0, count, max_rows), pieces):
+        taken = min(max_rows, count - row)
         yield replace(
             first,
             gm_offset=first.gm_offset + row * gm + start,
             ub_offset=first.ub_offset + row * ub + start,
             rows=taken,
             row_bytes=min(longest, length - start),
-            gm_gap=(gm - length) * (taken > 1),
-            ub_gap=(ub - length) // block * (taken > 1),
+            gm_gap=gm - length if taken > 1 else 0,
+            ub_gap=(ub - length) // block if taken > 1 else 0,
             compact=compact,
         )
 

@@ -14,19 +14,27 @@ Array = NDArray[Any]
 
 
 class DataType(Enum):
-    """An `aclDataType`. `DataType(x)` finds one by number, name or numpy type."""
+    """An element type, the vendor's `aclDataType`. Its `value` is the vendor's number.
+
+    `DataType(x)` finds one by number, by name or by numpy type, such as `1`, "FLOAT16" or
+    `np.float16`. It raises `ArgumentError` if Ascend has no such type.
+    """
 
     size: int
     """What the vendor's `aclDataTypeSize` gives, which overstates sub-byte types."""
     bits: int
     """The true width of an element."""
     stored_bytes: int
+    """The bytes that an element takes in the simulator's own RAM, at least 1."""
     _label: str | None
 
     def __new__(cls, number: Any, size: int = 0, bits: int = 0, label: str | None = None) -> Self:
         member = object.__new__(cls)
-        member._value_, member._label = number, label
-        member.size, member.bits, member.stored_bytes = size, bits, max(bits // 8, 1)
+        member._value_ = number
+        member._label = label
+        member.size = size
+        member.bits = bits
+        member.stored_bytes = max(bits // 8, 1)
         return member
 
     UNDEFINED = -1, 0, 0, None
@@ -58,14 +66,16 @@ class DataType(Enum):
     FLOAT4_E2M1 = 40, 8, 4, "float4_e2m1fn"
     FLOAT4_E1M2 = 41, 8, 4, None
 
-    __hash__ = object.__hash__  # Enum's own is written in Python, and types key the plan caches
+    # Enum's own hash is slow, as it is written in Python, and the plan caches have types as keys.
+    __hash__ = object.__hash__
 
     @functools.cached_property
     def numpy(self) -> np.dtype[Any] | None:
-        """ml_dtypes takes longer to import than all the rest, so it waits until it is needed."""
+        """The matching numpy dtype, or None if no installed package has one."""
         if self._label is None or self._label in np.sctypeDict:
             return np.dtype(self._label) if self._label else None
-        module = "en_dtypes" if self is DataType.HIFLOAT8 else "ml_dtypes"  # the first is an extra
+        # ml_dtypes takes longer to import than all the rest, so it is imported only when needed.
+        module = "en_dtypes" if self is DataType.HIFLOAT8 else "ml_dtypes"  # en_dtypes is optional
         if not importlib.util.find_spec(module):
             return None
         found: np.dtype[Any] = np.dtype(getattr(importlib.import_module(module), self._label))
@@ -73,7 +83,10 @@ class DataType(Enum):
 
     @functools.cached_property
     def stored(self) -> np.dtype[Any]:
-        """How elements lie in host RAM. Sub-byte ones take a byte each, but are counted packed."""
+        """The numpy dtype that holds the elements in host RAM: `numpy`, or else uint8.
+
+        A sub-byte element takes a whole byte there, though device memory is counted packed.
+        """
         return np.dtype(np.uint8) if self.numpy is None else self.numpy
 
     @classmethod
@@ -81,13 +94,13 @@ class DataType(Enum):
         if isinstance(value, str) and (found := cls.__members__.get(value.upper())):
             return found
         try:
-            if value is not None:  # which numpy would take for float64
+            if value is not None:  # numpy would take None for float64
                 return (
                     _BY_LABEL[value]
                     if isinstance(value, str) and value in _BY_LABEL
-                    else _of(np.dtype(value))
+                    else _from_numpy(np.dtype(value))
                 )
-        except (TypeError, ValueError, KeyError, SyntaxError):  # the last is numpy's, for "01f4"
+        except (TypeError, ValueError, KeyError, SyntaxError):  # numpy raises the last for "01f4"
             pass
         raise ArgumentError(
             f"dtype: expected a type that Ascend has, such as float16 or int32, found {value!r}",
@@ -102,12 +115,12 @@ _BY_LABEL = {str(member): member for member in DataType}
 
 
 @functools.cache
-def _of(dtype: np.dtype[Any]) -> DataType:
+def _from_numpy(dtype: np.dtype[Any]) -> DataType:
     return _BY_LABEL[dtype.name]
 
 
 def fixed_width(dtype: Any) -> DataType:
-    """A type whose elements can be laid out in memory."""
+    """Find a `DataType`, and refuse one whose elements cannot be laid out in memory."""
     if not (found := dtype if type(dtype) is DataType else DataType(dtype)).bits:
         raise ArgumentError(
             f"dtype: expected a type of fixed width, found {found}", Code.UNSUPPORTED_DATA_TYPE

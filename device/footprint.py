@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 Offsets = NDArray[np.int64]
 Runs = tuple[Offsets, Offsets]
-"""Starts and stops, ascending and apart."""
+"""The starts and the stops of ranges of bytes, which ascend and do not touch."""
 Repeats = tuple[tuple[int, int], ...]
 
 MOST_RUNS = 2**20
@@ -27,21 +27,23 @@ class Footprint(Struct, frozen=True, gc=False):
     repeats: Repeats = ()
     """A (stride, count) pair for each axis that steps from run to run, finest first."""
     period: int = 0
-    """What divides all those strides."""
+    """The greatest common divisor of those strides."""
 
     @staticmethod
     def of(offset: int, shape: Sequence[int], strides: Sequence[int], item: int) -> "Footprint":
-        """`offset` and `strides` count bytes."""
+        """The footprint of a view. `offset`, `strides` and the element size `item` count bytes."""
         start, stop, run, repeats, period = pattern(shape, strides, item, 1)
         return Footprint(offset + start, offset + stop, run, repeats, period)
 
     @property
     def count(self) -> int:
+        """The number of runs."""
         return math.prod(count for _, count in self.repeats)
 
     def runs(self, bridge: int = 0) -> tuple[Offsets, int]:
         """Where each run starts, and their length. Gaps under `bridge` bytes count as covered."""
-        starts, run = np.array([self.start], np.int64), self.run
+        starts = np.array([self.start], np.int64)
+        run = self.run
         for stride, count in self.repeats:
             if len(starts) == 1 and stride - run < bridge:
                 run += stride * (count - 1)
@@ -50,7 +52,7 @@ class Footprint(Struct, frozen=True, gc=False):
         return starts, run
 
     def intervals(self) -> Runs:
-        """The runs, or their hull if there are more than `MOST_RUNS`."""
+        """The runs, or one range that covers them all if there are more than `MOST_RUNS`."""
         if not self.repeats or self.count > MOST_RUNS:
             return np.array([self.start]), np.array([self.stop])
         starts, run = self.runs()
@@ -61,7 +63,7 @@ class Footprint(Struct, frozen=True, gc=False):
             return False
         if not (self.repeats or other.repeats):
             return bool(self.run and other.run)
-        return _interlock(
+        return _patterns_overlap(
             other.start - self.start, self.run, self.repeats, other.run, other.repeats
         )
 
@@ -75,7 +77,8 @@ def pattern(
         return 0, 0, 0, (), 0
     axes = [(stride * unit, size) for stride, size in zip(strides, shape, strict=True) if size > 1]
     shift = sum(stride * (size - 1) for stride, size in axes if stride < 0)
-    run, repeats = item, list[tuple[int, int]]()
+    run = item
+    repeats: list[tuple[int, int]] = []
     for stride, size in sorted((abs(stride), size) for stride, size in axes):
         if not repeats and stride <= run:
             run += stride * (size - 1)
@@ -88,14 +91,19 @@ def pattern(
 
 
 @functools.lru_cache(maxsize=4096)
-def _interlock(shift: int, run: int, repeats: Repeats, other_run: int, others: Repeats) -> bool:
-    """numpy solves this exactly, from the strides alone: the stand-ins are never read."""
+def _patterns_overlap(
+    shift: int, run: int, repeats: Repeats, other_run: int, others: Repeats
+) -> bool:
+    """Whether two strided patterns share a byte, if the second starts `shift` after the first.
 
-    def stand_in(start: int, run: int, repeats: Repeats) -> NDArray[np.uint8]:
+    numpy solves this exactly, from the strides alone: the dummy arrays are never read.
+    """
+
+    def dummy(start: int, run: int, repeats: Repeats) -> NDArray[np.uint8]:
         strides, shape = zip((start, 2), *repeats, (1, run), strict=True)
         return as_strided(_ORIGIN, shape, strides)[1:]
 
-    return np.shares_memory(stand_in(0, run, repeats), stand_in(shift, other_run, others))
+    return np.shares_memory(dummy(0, run, repeats), dummy(shift, other_run, others))
 
 
 def merge(parts: Sequence[Runs]) -> Runs:
@@ -108,13 +116,14 @@ def merge(parts: Sequence[Runs]) -> Runs:
 
 
 def intersect(first: Runs, second: Runs) -> Runs:
+    """The bytes that are in both."""
     low = np.searchsorted(second[1], first[0], "right")
     counts = np.searchsorted(second[0], first[1], "left") - low
     mine = np.repeat(np.arange(len(low)), counts)
     theirs = np.arange(len(mine)) + np.repeat(low - (np.cumsum(counts) - counts), counts)
-    return np.maximum(first[0][mine], second[0][theirs]), np.minimum(
-        first[1][mine], second[1][theirs]
-    )
+    starts = np.maximum(first[0][mine], second[0][theirs])
+    stops = np.minimum(first[1][mine], second[1][theirs])
+    return starts, stops
 
 
 def gaps(wanted: Runs, covered: Runs) -> Runs:
@@ -123,4 +132,5 @@ def gaps(wanted: Runs, covered: Runs) -> Runs:
 
 
 def common(first: Footprint, second: Footprint) -> Runs:
+    """The bytes that both footprints cover."""
     return intersect(first.intervals(), second.intervals())

@@ -14,12 +14,13 @@ from .errors import ArgumentError, Code, TensorIndexError, whole_number
 
 Shape = tuple[int, ...]
 ShapeLike = int | Sequence[int]
-_MOST_AXES = 32  # as many as numpy can broadcast
+_MAX_AXES = 32  # as many as numpy can broadcast
 
 
 def to_shape(shape: ShapeLike, least: int = 0) -> Shape:
+    """Check a user's size or sequence of sizes, each `least` or more, and return it as a tuple."""
     sizes = shape if isinstance(shape, tuple | list) else (shape,)
-    whole_number(len(sizes), "the number of axes", 0, _MOST_AXES)
+    whole_number(len(sizes), "the number of axes", 0, _MAX_AXES)
     for size in sizes:
         if type(size) is not int or size < least:
             return tuple(whole_number(size, f"shape {shape!r}", least) for size in sizes)
@@ -27,7 +28,7 @@ def to_shape(shape: ShapeLike, least: int = 0) -> Shape:
 
 
 class Layout(Struct, frozen=True, gc=False):
-    """Strides and offset count elements, as the vendor's do."""
+    """The shape and place of a view. Strides and offset count elements, as the vendor's do."""
 
     shape: Shape
     strides: tuple[int, ...]
@@ -43,7 +44,7 @@ class Layout(Struct, frozen=True, gc=False):
 
     @property
     def row(self) -> int:
-        """How many elements in a row, taken in C order, are neighbours in memory."""
+        """How many consecutive elements, taken in C order, are neighbours in memory."""
         run = 1
         for size, stride in zip(reversed(self.shape), reversed(self.strides), strict=True):
             if size != 1 and stride != run:
@@ -56,18 +57,24 @@ class Layout(Struct, frozen=True, gc=False):
         return self.row >= self.size
 
     def index(self, key: Any) -> "Layout":
-        if type(key) is slice and key.step is None and (sizes := self.shape):  # as kernels slice
-            start, steps = 0 if key.start is None else key.start, self.strides
+        """Apply numpy's basic indexing. Raises `TensorIndexError` for any other key."""
+        # A fast path for the plain slices that kernels take.
+        if type(key) is slice and key.step is None and (sizes := self.shape):
+            steps = self.strides
+            start = 0 if key.start is None else key.start
             stop = sizes[0] if key.stop is None else key.stop
             if type(start) is type(stop) is int and 0 <= start < stop <= sizes[0]:
                 return Layout((stop - start, *sizes[1:]), steps, self.offset + steps[0] * start)
         shape: Shape = ()
-        strides, offset, axis = shape, self.offset, 0
-        for part in self._spell_out(key):
+        strides: tuple[int, ...] = ()
+        offset = self.offset
+        axis = 0
+        for part in self._expand_ellipsis(key):
             if part is None:
                 shape, strides = (*shape, 1), (*strides, 0)
                 continue
-            picked, stride = _pick(part, self.shape[axis]), self.strides[axis]
+            picked = _pick(part, self.shape[axis])
+            stride = self.strides[axis]
             axis += 1
             if isinstance(picked, range):
                 shape, strides = (*shape, len(picked)), (*strides, stride * picked.step)
@@ -76,9 +83,11 @@ class Layout(Struct, frozen=True, gc=False):
                 offset += stride * picked
         return Layout(shape + self.shape[axis:], strides + self.strides[axis:], offset)
 
-    def _spell_out(self, key: Any) -> Sequence[Any]:
-        """The key with no ellipsis."""
-        parts, given, ellipses = key if isinstance(key, tuple) else (key,), 0, []
+    def _expand_ellipsis(self, key: Any) -> Sequence[Any]:
+        """The parts of a key, with full slices in the place of an ellipsis."""
+        parts = key if isinstance(key, tuple) else (key,)
+        given = 0
+        ellipses = []
         for at, part in enumerate(parts):
             if part is Ellipsis:
                 ellipses.append(at)
@@ -111,7 +120,8 @@ class Layout(Struct, frozen=True, gc=False):
 
 @functools.lru_cache(maxsize=4096)
 def _dense_strides(shape: Shape) -> tuple[int, ...]:
-    strides, stride = [], 1
+    strides = []
+    stride = 1
     for size in reversed(shape):
         strides.append(stride)
         stride *= size or 1
@@ -122,10 +132,10 @@ def _dense_strides(shape: Shape) -> tuple[int, ...]:
 def _reshaped(old: Shape, strides: tuple[int, ...], new: Shape) -> tuple[Shape, tuple[int, ...]]:
     if -1 not in new and math.prod(new) == math.prod(old) and Layout(old, strides).contiguous:
         return new, _dense_strides(new)
-    # numpy knows when a reshape needs no copy. This stand-in's elements are never read.
-    stand_in = as_strided(np.empty(1, np.uint8), old, strides)
+    # numpy knows when a reshape needs no copy. This dummy array's elements are never read.
+    dummy = as_strided(np.empty(1, np.uint8), old, strides)
     try:
-        reshaped = stand_in.reshape(new, copy=False)
+        reshaped = dummy.reshape(new, copy=False)
     except ValueError as error:
         raise ArgumentError(
             f"reshape: no view of shape {new} exists for shape {old} "
@@ -136,6 +146,7 @@ def _reshaped(old: Shape, strides: tuple[int, ...], new: Shape) -> tuple[Shape, 
 
 
 def _pick(part: Any, size: int) -> int | range:
+    """The position or the positions that one part of a key selects on an axis of `size`."""
     try:
         if not isinstance(part, bool):
             return range(size)[part if isinstance(part, slice) else operator.index(part)]

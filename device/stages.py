@@ -1,4 +1,4 @@
-"""The core model for stage plans: load, compute and store run side by side on every core."""
+"""Times an operator from its stage plan: each core loads, computes and stores side by side."""
 
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
@@ -12,50 +12,69 @@ _PIPES = {"vector": ("mte2", "v", "mte3"), "cube": ("mte2", "m", "fix")}
 
 
 class StagePlan(Struct, frozen=True, kw_only=True):
-    """Each core makes `tiles` tiles: it loads and computes `steps` times, then stores once.
+    """The work of an operator on each core, from which the model finds its duration.
 
-    Inputs and outputs each have `buffers` buffers. A load needs a free input buffer, which the
-    compute that reads it gives back. A tile needs a free output buffer, which its store gives back.
-    A plan states causes. The chip's profile says what each of them costs.
+    Each core makes `tiles` tiles. For a tile, it loads and computes `steps` times, then stores
+    once. A load needs a free input buffer, which the compute that reads it gives back. A tile needs
+    a free output buffer, which its store gives back.
+
+    A plan gives only amounts of work, as keyword arguments. The chip's profile says what they cost.
     """
 
     unit: Literal["cube", "vector"]
+    """The kind of core that does the work."""
     cores: int
+    """How many cores share the work."""
     tiles: int
+    """The output tiles that each core makes."""
     steps: int = 1
+    """How many times a core loads and computes for one tile."""
     buffers: int = 2
+    """The number of input buffers, and also of output buffers."""
     load_bytes: float
+    """The bytes that one step loads."""
     cycles: float
+    """The cycles that one step computes for."""
     store_bytes: float
+    """The bytes that one tile stores."""
     read_bytes: int
-    """What all the cores read, if L2 starts empty and serves what it can."""
+    """The bytes that all cores read from memory, if L2 starts empty and serves what it can."""
     written_bytes: int
+    """The bytes that all cores write."""
     workspace_bytes: int = 0
+    """The temporary device memory that the operator needs."""
     setups: float = 0
-    """Steps of preparation beyond reading the tiling, such as a barrier between cores."""
+    """The steps of preparation beyond reading the tiling, such as a barrier between cores."""
     rows: float = 0
-    """In a step: rows that are handled one at a time."""
+    """The rows in one step that are handled one at a time."""
     bursts: float = 0
-    """In a step: short rows of a strided copy."""
+    """The short rows of a strided copy in one step."""
     scattered: float = 0
-    """In a step: elements that have no neighbour, so that each is a request of its own."""
+    """The elements in one step that have no neighbour, so that each is a request of its own."""
     emulated: float = 0
-    """In a step: scalar steps, on elements for which the 910B has no vector instruction."""
+    """The scalar operations in one step, for which the 910B has no vector instruction."""
     unaligned: bool = False
+    """Whether rows are not aligned, which slows a vector core's compute or a cube core's loads."""
 
 
 class _Prices(NamedTuple):
+    """What the work of a plan costs on a chip."""
+
     start_ns: float
     cycles: float
-    """Of a step, and likewise the next."""
+    """The compute of one step."""
     moving_ns: float
+    """The load of one step, if the memory keeps up."""
     memory_bytes: int
+    """The traffic of the whole operator that reaches device memory."""
     memory_ns: float
+    """How long the memory needs for that traffic."""
 
 
 def _as_plain_kernel(chip: Chip, plan: StagePlan) -> _Prices:
-    """Inputs are cold, and writes stay in L2 if everything that is touched fits there."""
-    touched, cube = plan.read_bytes + plan.written_bytes, plan.unit == "cube"
+    """Price a plan as a tile kernel: inputs miss L2, and writes stay in L2 if all data fits."""
+    touched = plan.read_bytes + plan.written_bytes
+    cube = plan.unit == "cube"
     traffic = plan.read_bytes if touched <= chip.l2_bytes else touched
     short = not cube and plan.store_bytes < chip.full_rate_bytes
     return _Prices(
@@ -69,8 +88,9 @@ def _as_plain_kernel(chip: Chip, plan: StagePlan) -> _Prices:
 
 
 def _as_measured(chip: Chip, plan: StagePlan, factors: Factors) -> _Prices:
-    """With the constants that `npuloop calibrate` fits to the vendor's own kernels."""
-    touched, cube = plan.read_bytes + plan.written_bytes, plan.unit == "cube"
+    """Price a plan with the constants that `npuloop calibrate` fits to the vendor's kernels."""
+    touched = plan.read_bytes + plan.written_bytes
+    cube = plan.unit == "cube"
     least = min(plan.read_bytes * chip.missed * factors.missed, touched)
     traffic = max(least, touched - chip.l2_kept * chip.l2_bytes)
     mixed = 2 * min(plan.read_bytes, plan.written_bytes) / max(touched, 1)
@@ -78,7 +98,9 @@ def _as_measured(chip: Chip, plan: StagePlan, factors: Factors) -> _Prices:
     memory_ns = traffic / rate * (1 + chip.turnaround * mixed)
 
     slowdown = (chip.cube_slowdown if cube else chip.vector_slowdown) * factors.compute
-    cycles = plan.cycles * max(slowdown, cube)  # the cube's cycles are exact, so none is faster
+    if cube:  # the cube's cycles are exact, so no kernel is faster
+        slowdown = max(slowdown, 1)
+    cycles = plan.cycles * slowdown
     cycles += plan.rows * chip.row_cycles * factors.row + plan.emulated * chip.emulated_cycles
     moving_ns = plan.load_bytes / (chip.cube_load_gb_s if cube else chip.vector_load_gb_s)
     if plan.unaligned and cube:
@@ -100,12 +122,15 @@ class Pipeline:
     """A stage plan on a chip: the instruction model of cores.py, in its steady state."""
 
     def __init__(self, chip: Chip, plan: StagePlan, factors: Factors | None) -> None:
-        """With no `factors`, it is a plain tile kernel."""
+        """With no `factors`, the plan is priced as a plain tile kernel."""
         prices = _as_measured(chip, plan, factors) if factors else _as_plain_kernel(chip, plan)
-        self.plan, self.memory_bytes, self._start = plan, prices.memory_bytes, prices.start_ns
+        self.plan = plan
+        self.memory_bytes = prices.memory_bytes
+        self._start = prices.start_ns
         self._compute = prices.cycles * 1000 / chip.clock_mhz
-        steps, l2_share = max(plan.tiles * plan.steps, 1), chip.l2_gb_s / plan.cores
-        # Stores drain through L2 behind the core's back, so a busy memory shows as slow loads.
+        steps = max(plan.tiles * plan.steps, 1)
+        l2_share = chip.l2_gb_s / plan.cores
+        # Stores drain through L2 in the background, so a busy memory shows as slow loads.
         memory_ns = prices.memory_ns / steps
         missed = min(plan.load_bytes, prices.memory_bytes / steps / plan.cores)
         port_ns = (missed + plan.store_bytes / plan.steps) / chip.request_bytes * chip.request_ns
@@ -115,7 +140,8 @@ class Pipeline:
             moving += latency
             memory_ns -= self._compute  # while one core computes, the memory serves the others
         else:  # the latency shows once, and then only if the buffers are too few to cover it
-            self._start += latency * bool(plan.tiles)
+            if plan.tiles:
+                self._start += latency
             moving = max(moving, (moving + latency + self._compute) / plan.buffers)
         self._load = max(moving, plan.load_bytes / l2_share, memory_ns)
         store_rate = chip.cube_store_gb_s if plan.unit == "cube" else chip.vector_store_gb_s
@@ -125,8 +151,9 @@ class Pipeline:
         self.ns = self._start + self._core_ns()
 
     def _core_ns(self) -> float:
-        """Where `stages` ends, in closed form."""
-        plan, load, compute, store = self.plan, self._load, self._compute, self._store
+        """The time from the first load to the last store of `stages`, in closed form."""
+        plan = self.plan
+        load, compute, store = self._load, self._compute, self._store
         if not plan.tiles:
             return 0
         if plan.buffers == 1:
@@ -138,6 +165,7 @@ class Pipeline:
         return first + (plan.tiles - 1) * period + store
 
     def on_all_cores(self) -> Iterator[Stage]:
+        """The busy periods of every core's pipes, for the trace."""
         stages = list(self.stages())
         return (
             (self.plan.unit, core, *each, 0) for core in range(self.plan.cores) for each in stages
@@ -148,7 +176,8 @@ class Pipeline:
         plan = self.plan
         loader, computer, storer = _PIPES[plan.unit]
         loaded = float(self._start)
-        computed, stored = [loaded] * plan.buffers, [loaded] * plan.buffers
+        computed = [loaded] * plan.buffers
+        stored = [loaded] * plan.buffers
         for _ in range(plan.tiles):
             for _ in range(plan.steps):
                 start = max(loaded, computed[-plan.buffers])

@@ -1,4 +1,8 @@
-"""The host RAM behind an allocation. It is poisoned, and so paid for, a page at a time."""
+"""The host RAM behind an allocation.
+
+Fresh memory is poisoned: filled with a byte that makes an uninitialized read easy to see. That is
+done one page at a time, on first use, so that untouched pages take no RAM.
+"""
 
 import mmap
 import sys
@@ -12,25 +16,29 @@ from .footprint import Footprint
 from .units import ceil_div
 
 _PAGE = 4096
-# Below this, keeping track of pages costs more than poisoning them all.
+# Below this size, keeping track of pages costs more than poisoning them all.
 _SMALL = 64 * _PAGE
-# From here on, malloc may refuse what the machine could not back, and its huge pages would make
-# scattered writes dear.
-_VAST = 2**28
+# From this size, use mmap. malloc may refuse more than the machine has, and its huge pages would
+# make scattered writes expensive.
+_MMAP_FROM = 2**28
 _MAP_NORESERVE = 0x4000  # Linux's value: the mmap module names it only from Python 3.13
 
 
 def _untouched(size: int, small: Callable[..., NDArray[np.uint8]] = np.empty) -> NDArray[np.uint8]:
-    if size >= _VAST and sys.platform == "linux":
+    """Bytes that take no RAM until they are written. `small` allocates them if mmap does not."""
+    if size >= _MMAP_FROM and sys.platform == "linux":
         return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE | _MAP_NORESERVE), np.uint8)
     return small(size, np.uint8)
 
 
 class Storage:
+    """The bytes of one allocation, and which of their pages are fresh: not yet poisoned."""
+
     __slots__ = ("_fresh", "_poison", "_size", "bytes")
 
     def __init__(self, size: int, poison: int) -> None:
-        self._size, self._poison = size, poison
+        self._size = size
+        self._poison = poison
         self._fresh: NDArray[np.bool_] | None = None
         if size < _SMALL:
             self.bytes = np.full(size, poison, np.uint8)
@@ -40,13 +48,14 @@ class Storage:
 
     @staticmethod
     def of(array: NDArray[Any]) -> "Storage":
+        """Use the memory of a contiguous array, with no copy."""
         storage = Storage(0, 0)
         storage.bytes = array.reshape(-1).view(np.uint8)
         return storage
 
     @staticmethod
     def of_zeros(size: int) -> "Storage":
-        """Read-only, and so never backed by RAM."""
+        """Zeros that are read-only, and so never take RAM."""
         zeros = Storage.of(_untouched(size, np.zeros))
         zeros.bytes.flags.writeable = False
         return zeros
@@ -56,7 +65,7 @@ class Storage:
         return self._fresh is not None
 
     def touch(self, footprint: Footprint, overwrite: bool) -> None:
-        """Poison the pages under `footprint` that nothing has touched yet."""
+        """Poison the fresh pages under `footprint`. `overwrite` promises to write all its bytes."""
         if self._fresh is None or not footprint.run:
             return
         if footprint.run == self._size:
@@ -64,7 +73,7 @@ class Storage:
             self._fresh = None
         elif not footprint.repeats:
             first, last = footprint.start // _PAGE, (footprint.stop - 1) // _PAGE
-            if overwrite:  # which needs poison only in the pages that it shares
+            if overwrite:  # only the pages that are partly overwritten need poison
                 self._fresh[ceil_div(footprint.start, _PAGE) : footprint.stop // _PAGE] = False
             fresh = self._fresh[first : last + 1]
             if not len(pages := fresh.nonzero()[0]):

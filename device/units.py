@@ -1,4 +1,4 @@
-"""Times and sizes: taking them from users, and writing them for people."""
+"""Times and sizes: checking, rounding and formatting them."""
 
 from .errors import ArgumentError, Code
 
@@ -7,6 +7,7 @@ _LONGEST_US = 10**15
 
 
 def to_ns(us: float, what: str) -> int:
+    """Convert a user's microseconds to nanoseconds. `what` names the argument in the error."""
     try:
         if 0 <= us <= _LONGEST_US:
             return us * 1000 if type(us) is int else round(float(us) * 1000)
@@ -35,6 +36,7 @@ def show_bytes(count: float) -> str:
 
 
 def _scaled(value: float, units: dict[str, int], digits: int) -> str:
+    """Format `value` in the largest unit that it reaches. `units` come largest first."""
     unit = next(unit for unit, size in units.items() if abs(value) >= size or size == 1)
     scaled = value / units[unit]
     return (
