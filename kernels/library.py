@@ -1,4 +1,4 @@
-"""Kernels to learn from."""
+"""Example kernels to learn from. Launch one as `library.add[blocks](x, y, z, tile)`."""
 
 from collections.abc import Iterator
 
@@ -14,7 +14,16 @@ __all__ = ["add", "matmul", "softmax", "total"]
 
 @kernel
 def add(core: Core, x: Tensor, y: Tensor, z: Tensor, tile: int, buffers: int = 2) -> None:
-    """`z = x + y`, for vectors."""
+    """Compute `z = x + y` for vectors, with loads, adds and stores overlapped.
+
+    Args:
+        core: The block's core, which the launch supplies.
+        x: A tensor with one axis.
+        y: A tensor with the shape and dtype of `x`.
+        z: The result, with the shape and dtype of `x`.
+        tile: The number of elements in a tile.
+        buffers: How many tiles of each tensor UB holds.
+    """
     qx = core.queue("vec_in", tile, x.dtype, buffers)
     qy = core.queue("vec_in", tile, y.dtype, buffers)
     qz = core.queue("vec_out", tile, z.dtype, buffers)
@@ -36,7 +45,16 @@ def add(core: Core, x: Tensor, y: Tensor, z: Tensor, tile: int, buffers: int = 2
 
 @kernel
 def softmax(core: Core, x: Tensor, y: Tensor, buffers: int = 2) -> None:
-    """Along each row of a matrix. A row must fit in UB. It reads scalars, so it needs values."""
+    """Compute the softmax of each row of a matrix.
+
+    The kernel reads scalars, so it does not run with `values=False`.
+
+    Args:
+        core: The block's core, which the launch supplies.
+        x: A float16 or float32 matrix.
+        y: The result, with the shape and dtype of `x`.
+        buffers: How many rows of each matrix UB holds. They must all fit.
+    """
     rows, width = x.shape
     inputs = core.queue("vec_in", width, x.dtype, buffers)
     outputs = core.queue("vec_out", width, x.dtype, buffers)
@@ -60,12 +78,25 @@ def softmax(core: Core, x: Tensor, y: Tensor, buffers: int = 2) -> None:
 
 @kernel
 async def total(core: Core, x: Tensor, partial: Tensor, out: Tensor, tile: int) -> None:
-    """`out[0] = x.sum()`: each block sums its share into `partial`, and block 0 adds those up."""
+    """Compute `out[0] = x.sum()` across cores.
+
+    Each block sums its share into `partial`. After a barrier, block 0 adds those sums up. The
+    barrier needs all blocks to run at once, so launch no more blocks than there are vector cores.
+
+    Args:
+        core: The block's core, which the launch supplies.
+        x: A float16 or float32 tensor with one axis.
+        partial: A workspace with the dtype of `x`, and at least one element for each block.
+        out: The result: one element, with the dtype of `x`.
+        tile: The number of elements in a tile.
+    """
     inputs = core.queue("vec_in", tile, x.dtype)
-    sums, one = core.local("ub", max(tile, core.count), x.dtype), core.local("ub", 1, x.dtype)
+    sums = core.local("ub", max(tile, core.count), x.dtype)
+    one = core.local("ub", 1, x.dtype)
     core.fill(sums, 0)
     for part in core.tiles(x.size, tile):
-        n, loading = part.stop - part.start, inputs.alloc()
+        n = part.stop - part.start
+        loading = inputs.alloc()
         core.copy(loading[:n], x[part])
         inputs.enque(loading)
         loaded = inputs.deque()
@@ -94,9 +125,19 @@ def matmul(
     k: int = 64,
     buffers: int = 2,
 ) -> None:
-    """`c = a @ b`, in tiles of `m` by `n`, stepping `k` along the inner axis.
+    """Compute `c = a @ b` on the cube cores, tile by tile.
 
     The defaults fill the 910B's buffers in half precision: for float32, halve `k`.
+
+    Args:
+        core: The block's core, which the launch supplies.
+        a: A matrix of float16, bfloat16, float32 or int8.
+        b: A matrix with the dtype of `a`.
+        c: The result: int32 if `a` is int8, and otherwise float16, bfloat16 or float32.
+        m: The rows of a tile of `c`.
+        n: The columns of a tile of `c`.
+        k: The length of a step along the inner axis.
+        buffers: How many tiles of `a`, and of `b`, L1 and L0 each hold.
     """
     for _ in matmul_tiles(core, a, b, c, m, n, k, buffers):
         pass
@@ -105,7 +146,7 @@ def matmul(
 def matmul_tiles(
     core: Core, a: Tensor, b: Tensor, c: Tensor, m: int, n: int, k: int, buffers: int = 2
 ) -> Iterator[None]:
-    """The body of `matmul`, which pauses when it has issued the store of each tile."""
+    """The body of `matmul`. It yields after issuing each tile's store, so fused code can follow."""
     a1, a0 = (core.queue(position, (m, k), a.dtype, buffers) for position in ("l1", "l0a"))
     b1, b0 = (core.queue(position, (k, n), b.dtype, buffers) for position in ("l1", "l0b"))
     results, across = (
@@ -114,7 +155,8 @@ def matmul_tiles(
     )
     for part in core.tiles(ceil_div(c.shape[0], m) * across, 1):
         top, left = part.start // across * m, part.start % across * n
-        tile, result = c[top : top + m, left : left + n], results.alloc()
+        tile = c[top : top + m, left : left + n]
+        result = results.alloc()
         for at in range(0, a.shape[1], k):
             operands = []
             sources = a[top : top + m, at : at + k], b[at : at + k, left : left + n]
@@ -126,7 +168,7 @@ def matmul_tiles(
                 l1.free(staged)
                 l0.enque(moved)
                 operands.append(l0.deque()[used])
-            core.barrier("m")  # which only small tiles need
+            core.barrier("m")  # only small tiles need this
             core.mmad(result[: tile.shape[0], : tile.shape[1]], operands[0], operands[1], at > 0)
             a0.free(operands[0])
             b0.free(operands[1])

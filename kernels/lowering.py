@@ -1,4 +1,4 @@
-"""DMA lowering for users, who count elements where the hardware counts bytes."""
+"""The public calls for DMA lowering. They count elements, where device/dma.py counts bytes."""
 
 import os
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from ..device.dtypes import fixed_width
 from ..device.errors import ArgumentError, Code, whole_number
 from ..device.layout import Layout, ShapeLike, to_shape
 
-_ANY = -(2**62)
+_MIN_STRIDE = -(2**62)
 
 
 def lower_copy(
@@ -24,8 +24,27 @@ def lower_copy(
     store: bool = False,
     chip: str | os.PathLike[str] = "910B2",
 ) -> dma.Transfer:
-    """The instructions that load a view into UB, or `store` it. Strides default to dense ones."""
-    sizes, bits = to_shape(shape), fixed_width(dtype).bits
+    """Find the DMA instructions that copy a strided view between device memory (GM) and UB.
+
+    Args:
+        shape: The shape of the view.
+        dtype: Its element type.
+        gm_strides: The strides in GM, in elements. By default, dense ones.
+        ub_strides: The strides in UB, in elements. By default, dense ones.
+        gm_offset: Where the view starts in GM, in elements.
+        ub_offset: Where the view starts in UB, in elements.
+        store: Whether the copy goes from UB to GM. By default it is a load into UB.
+        chip: The name of a built-in chip, or the path of a chip profile.
+
+    Returns:
+        A `Transfer`. Print it, or iterate over its instructions.
+
+    Raises:
+        ArgumentError: An argument is invalid, the destination has a stride of 0, or DMA cannot
+            produce the layout, such as a start or a row pitch in UB that is not on 32 bytes.
+    """
+    sizes = to_shape(shape)
+    bits = fixed_width(dtype).bits
     gm, ub = (_strides(given, sizes) for given in (gm_strides, ub_strides))
     offsets = [whole_number(offset, "lower_copy offset") for offset in (gm_offset, ub_offset)]
     if any(
@@ -38,8 +57,12 @@ def lower_copy(
         (n, a, b) for n, a, b in zip(sizes, gm, ub, strict=True) if not packed or (a, b) != (1, 1)
     ]
     item, gm_start, ub_start = (_bytes(count, bits) for count in (*(packed or [1]), *offsets))
-    in_bytes = [dma.Axis(n, *(_bytes(s * (n > 1), bits) for s in strides)) for n, *strides in axes]
-    in_bytes += [dma.Axis(0, 0, 0)] * (0 in sizes)
+    in_bytes = [
+        dma.Axis(n, _bytes(a, bits), _bytes(b, bits)) if n > 1 else dma.Axis(n, 0, 0)
+        for n, a, b in axes
+    ]
+    if 0 in sizes:  # the empty axis may be the packed one, which `axes` leaves out
+        in_bytes.append(dma.Axis(0, 0, 0))
     return dma.lower(load_chip(chip), in_bytes, item, gm_start, ub_start, store)
 
 
@@ -52,18 +75,32 @@ def lower_tile(
     gm_offset: int = 0,
     chip: str | os.PathLike[str] = "950PR",
 ) -> dma.Transfer:
-    """The load of a (rows, columns) tile of a matrix `width` wide, as code fused after a matmul
-    makes it, into UB rows that are `ub_width` wide."""
+    """Find the DMA instructions with which code fused after a matmul loads a tile into UB.
+
+    Args:
+        tile: The tile's (rows, columns).
+        dtype: Its element type.
+        width: The columns of the matrix that the tile is part of.
+        ub_width: The columns of a row in UB. The load fills whole rows even if the tile is
+            narrower. If the matrix is narrower too, the tile must span the whole matrix.
+        gm_offset: Where the tile starts in device memory, in elements.
+        chip: The name of a built-in chip, or the path of a chip profile.
+
+    Returns:
+        A `Transfer`. Its `squeeze` says whether the vector unit must then remove row padding.
+
+    Raises:
+        ArgumentError: An argument is invalid, the tile is wider than the matrix or the UB row, or
+            an element is not a whole number of bytes.
+    """
     if len(sizes := to_shape(tile, least=1)) != 2:
         raise ArgumentError(f"lower_tile: expected (rows, columns), found {tile!r}")
     for name, value in {"width": width, "ub_width": ub_width}.items():
         whole_number(value, f"lower_tile {name}", sizes[1])
     if width < ub_width:  # the tile is then the matrix's whole width
         whole_number(sizes[1], "lower_tile columns", width, width)
-    item, offset = (
-        _bytes(1, fixed_width(dtype).bits),
-        whole_number(gm_offset, "lower_tile gm_offset"),
-    )
+    item = _bytes(1, fixed_width(dtype).bits)
+    offset = whole_number(gm_offset, "lower_tile gm_offset")
     return dma.lower_tile(load_chip(chip), item, sizes[0], sizes[1], ub_width, width, offset)
 
 
@@ -72,7 +109,7 @@ def _strides(given: Sequence[int] | None, shape: tuple[int, ...]) -> tuple[int, 
         return Layout.dense(shape).strides
     if not isinstance(given, tuple | list) or len(given) != len(shape):
         raise ArgumentError(f"lower_copy: expected {len(shape)} strides, found {given!r}")
-    return tuple(whole_number(stride, "lower_copy stride", _ANY) for stride in given)
+    return tuple(whole_number(stride, "lower_copy stride", _MIN_STRIDE) for stride in given)
 
 
 def _bytes(elements: int, bits: int) -> int:

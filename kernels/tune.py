@@ -16,10 +16,12 @@ Setting = dict[str, Any]
 
 @dataclass(frozen=True)
 class Tuning:
+    """The result of `tune`. `str()` of it has a line for each setting."""
+
     ranked: list[tuple[Setting, Profile]]
-    """The fastest first."""
+    """Each setting that ran without a fault, and its profile. The fastest comes first."""
     dropped: list[tuple[Setting, str]]
-    """Each with the first line of its report."""
+    """Each setting that had a finding or a failed task, and the first line of that error."""
 
     def __str__(self) -> str:
         lines = [f"{setting}: {profile}" for setting, profile in self.ranked]
@@ -29,11 +31,22 @@ class Tuning:
 def tune(
     launch: Callable[..., Launch], space: Mapping[str, Iterable[Any]], **options: Any
 ) -> Tuning:
-    """Call `launch(**setting)` in a new simulation for each combination of `space`.
+    """Time a kernel with every combination of some parameters, each in a new simulation.
 
-    It makes its tensors, and returns the kernel's launch. `options` go to each `Simulation`.
+    Args:
+        launch: Called as `launch(**setting)` inside the simulation. It makes its tensors,
+            launches the kernel, and returns the `Launch`.
+        space: The values to try for each parameter, such as `{"tile": [512, 1024]}`.
+        **options: Passed to each `Simulation`. `trace` is off by default.
+
+    Returns:
+        The settings ranked by time, and those dropped for a `CheckError` or a `TaskError`.
+
+    Raises:
+        ArgumentError: `launch` did not return the `Launch` of a kernel that ran.
     """
-    ranked, dropped = [], []
+    ranked = []
+    dropped = []
     for values in itertools.product(*space.values()):
         setting = dict(zip(space, values, strict=True))
         try:

@@ -92,7 +92,9 @@ def describe(name, thing):
     }
     head = name + (signature(thing) if thing.__name__ in BUILT_BY_USERS else "")
     attributes = wrapped("  has", sorted(found.keys() - methods.keys()))
-    attributes += wrapped("  vector instructions", sorted(VECTOR)) * (thing is kernels.Core)
+    if thing is kernels.Core:  # these methods share one line, and have their own test
+        attributes += wrapped("  vector instructions", sorted(methods.keys() & VECTOR.keys()))
+        methods = {key: method for key, method in methods.items() if key not in VECTOR}
     return [head, *attributes, *(f"  .{key}{signature(methods[key])}" for key in sorted(methods))]
 
 

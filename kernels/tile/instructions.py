@@ -17,21 +17,27 @@ _NUMBERS = _FLOATS | {_I16, _I32}
 
 @dataclass(frozen=True, eq=False)
 class VectorInstruction:
+    """What one vector instruction computes, which dtypes it takes, and what it costs."""
+
     operands: int
+    """The number of sources."""
     function: Callable[..., Any]
+    """Computes the result from the sources, as numpy arrays."""
     dtypes: frozenset[DataType]
     rate: str = "plain"
-    """"plain", "slow" or "reduce": which of the chip's rates it runs at."""
+    """Which of the chip's rates the instruction runs at: "plain", "slow" or "reduce"."""
     result: str = "same"
-    """"same" as the operands, a "mask", one element for each "row", or "reshaped" from them."""
+    """The form of the result: the "same" as the sources, a bool "mask", one element for each "row",
+    "reshaped" from the source, or a "cast" to another dtype."""
     passes: int = 1
-    """A library function stands for several instructions. These counts are assumed."""
+    """How many plain instructions a library function stands for. These counts are assumed."""
 
     def takes(self, chip: Chip, dtype: DataType) -> bool:
+        """Whether `chip` has this instruction for `dtype`."""
         return dtype in self.dtypes or (dtype is _BF16 and chip.vector_has_bfloat16)
 
     def cycles(self, chip: Chip, item: int) -> float:
-        """For each vector."""
+        """The cycles for one full vector of elements that are `item` bytes wide."""
         if self.rate == "slow":
             return chip.vector_bytes / item / chip.vector_slow_lanes
         return chip.vector_reduce_cycles if self.rate == "reduce" else self.passes
@@ -41,6 +47,7 @@ def _reduction(function: Callable[..., Any]) -> VectorInstruction:
     return VectorInstruction(1, lambda x: function(x, axis=-1), _FLOATS, "reduce", "row")
 
 
+# Each of these is also a method of `Core`, in vector_methods.py.
 VECTOR = {
     "add": VectorInstruction(2, np.add, _NUMBERS),
     "sub": VectorInstruction(2, np.subtract, _NUMBERS),
@@ -82,25 +89,28 @@ _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "trunc": np.trunc,
     "odd": lambda x: np.trunc(x) + np.sign(x) * ((x != np.trunc(x)) & (np.trunc(x) % 2 == 0)),
 }
-_EXACT, _FIVE = frozenset({"none"}), frozenset(_ROUNDINGS) - {"odd"}
+_EXACT = frozenset({"none"})
+_ROUNDED = frozenset(_ROUNDINGS) - {"odd"}
+# The modes of each (source, target) pair of dtypes that the 910B can cast.
 _CASTS = {
     **dict.fromkeys([(_I8, _F16), (_U8, _F16), (_I16, _F32), (_F16, _F32), (_BF16, _F32)], _EXACT),
     **dict.fromkeys([(_I32, _I16), (_I32, _I64), (_I64, _I32)], _EXACT),
-    **dict.fromkeys([(_F16, _I8), (_F16, _U8), (_I16, _F16), (_I32, _F32)], _FIVE | _EXACT),
-    **dict.fromkeys([(_F16, _I16), (_F16, _I32), (_BF16, _I32), (_I64, _F32)], _FIVE),
-    **dict.fromkeys([(_F32, to) for to in (_BF16, _I16, _I32, _I64, _F32)], _FIVE),
+    **dict.fromkeys([(_F16, _I8), (_F16, _U8), (_I16, _F16), (_I32, _F32)], _ROUNDED | _EXACT),
+    **dict.fromkeys([(_F16, _I16), (_F16, _I32), (_BF16, _I32), (_I64, _F32)], _ROUNDED),
+    **dict.fromkeys([(_F32, to) for to in (_BF16, _I16, _I32, _I64, _F32)], _ROUNDED),
     (_F32, _F16): frozenset(_ROUNDINGS) | _EXACT,
 }
 
 
 def cast_modes(chip: Chip, source: DataType, target: DataType) -> frozenset[str]:
+    """The rounding modes of a cast. There are none if the chip has no such cast."""
     if chip.vector_has_bfloat16 and {source, target} == {_F16, _BF16}:
-        return _FIVE
+        return _ROUNDED
     return _CASTS.get((source, target), frozenset())
 
 
 def cast(values: Array, target: np.dtype[Any], mode: str) -> Array:
-    """Integers saturate. float32 to float32 rounds to a whole number."""
+    """Convert as the chip does: integers saturate, and float32 to float32 gives whole numbers."""
     if target.kind in "iu":
         limits = np.iinfo(target)
         if values.dtype.kind in "iu":
@@ -113,7 +123,8 @@ def cast(values: Array, target: np.dtype[Any], mode: str) -> Array:
         return values.astype(target)
     import ml_dtypes  # which is slow to import
 
-    exact, info = values.astype(np.float64), ml_dtypes.finfo(target)  # type: ignore[no-untyped-call]
+    exact = values.astype(np.float64)
+    info = ml_dtypes.finfo(target)  # type: ignore[no-untyped-call]
     exponents = np.maximum(np.frexp(exact)[1] - 1, info.minexp) - info.nmant
     spacing = 1.0 if target == values.dtype else np.ldexp(1.0, exponents)
     rounded: Array = np.where(

@@ -1,8 +1,10 @@
 """A core's own memories, tensors in them, and queues of such tensors."""
 
 import math
+import operator
 from collections import deque
-from typing import TYPE_CHECKING, Any, NoReturn
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 from msgspec import Struct
 
@@ -12,13 +14,11 @@ from ...device.errors import ArgumentError, Code
 from ...device.layout import Layout, Shape, ShapeLike, to_shape
 from ...device.memory import Buffer, View
 from ...device.units import round_up, show_bytes
+from .context import RunContext
 from .pipes import Flag, Pipes
 
-if TYPE_CHECKING:
-    from .run import Run
-
 _MEMORIES = {"vector": ("ub",), "cube": ("l1", "l0a", "l0b", "l0c")}
-# For each position: its memory, the pipe that fills it, and the pipe that uses it.
+# For each position of a queue: its memory, the pipe that fills it, and the pipe that reads it.
 _POSITIONS = {
     "vec_in": ("ub", "mte2", "v"),
     "vec_out": ("ub", "v", "mte3"),
@@ -31,103 +31,150 @@ _POSITIONS = {
 
 
 class Local:
-    """A tensor in a core's own memory, with numpy's basic indexing."""
+    """A tensor in a core's own memory, like Ascend C's `LocalTensor`.
+
+    `Core.local` and `Queue.alloc` give one. Numpy's basic indexing gives views of it.
+
+    Attributes:
+        memory: "ub", "l1", "l0a", "l0b" or "l0c".
+        address: Where the first element lies in that memory, in bytes.
+    """
 
     __slots__ = ("_base", "_view", "address", "memory")
 
     def __init__(self, memory: str, base: int, view: View) -> None:
-        self.memory, self._base, self._view = memory, base, view
+        self.memory = memory
+        self._base = base
+        self._view = view
         self.address = base + view.layout.offset * view.dtype.stored_bytes
 
     @property
     def shape(self) -> Shape:
+        """The size of each axis."""
         return self._view.layout.shape
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return self._view.layout.size
 
     @property
     def dtype(self) -> Any:
+        """The element type, as a numpy dtype."""
         return self._view.dtype.numpy
 
     @property
     def T(self) -> "Local":
-        return self._with(self._view.layout.transpose(range(len(self.shape))[::-1]))
+        """A view with the axes in reverse order. No element moves."""
+        return self._with_layout(self._view.layout.transpose(range(len(self.shape))[::-1]))
 
     def reshape(self, *shape: Any) -> "Local":
-        return self._with(self._view.layout.reshape(*shape))
+        """View the same elements in another shape.
+
+        Args:
+            *shape: The sizes, one by one or as a sequence. One of them may be -1.
+
+        Returns:
+            A view of the same memory.
+
+        Raises:
+            ArgumentError: The number of elements differs, or the new shape would need a copy.
+        """
+        return self._with_layout(self._view.layout.reshape(*shape))
 
     def __getitem__(self, key: Any) -> "Local":
         layout = self._view.layout
         is_prefix = type(key) is slice and key.start is key.step is None and type(key.stop) is int
         if is_prefix and layout.shape and key.stop == layout.shape[0]:  # every tile but the last
             return self
-        return self._with(layout.index(key))
+        return self._with_layout(layout.index(key))
 
-    def _with(self, layout: Layout) -> "Local":
+    def _with_layout(self, layout: Layout) -> "Local":
         return Local(self.memory, self._base, View(self._view.buffer, self._view.dtype, layout))
 
     def __repr__(self) -> str:
         return f"<Local {self._view.dtype}{list(self.shape)} at {self.memory}+{self.address}>"
 
 
+view_of: Callable[[Local], View] = operator.attrgetter("_view")
+"""The view behind a local tensor. Every instruction needs it, so it avoids a Python call."""
+
+
+def with_view(local: Local, view: View) -> Local:
+    """The local tensor for another view of the buffer of `local`."""
+    return Local(local.memory, local._base, view)
+
+
 class Memories:
-    def __init__(self, run: "Run", unit: str) -> None:
-        self._run, self._unit = run, unit
-        self.locals: list[Local] = []
+    """Allocates local tensors for one block, one after another in each memory."""
+
+    def __init__(self, context: RunContext, unit: str) -> None:
+        self._context = context
+        self._unit = unit
         self._used = dict.fromkeys(_MEMORIES[unit], 0)
+        self.locals: list[Local] = []
 
     def allocate(self, memory: str, shape: ShapeLike, dtype: Any, count: int) -> list[Local]:
+        """Allocate `count` tensors, named after the variable that the kernel's line assigns."""
         if memory not in self._used:
             raise ArgumentError(f"a {self._unit} core has {', '.join(self._used)}, not {memory!r}")
-        run, sizes, kind = self._run, to_shape(shape), DataType(dtype)
+        sizes = to_shape(shape)
+        kind = DataType(dtype)
         if kind.numpy is None or kind.bits < 8:
             raise ArgumentError(f"kernels do not model {kind}", Code.UNSUPPORTED_DATA_TYPE)
-        chip, site = run.chip, run.site()
-        each = _space(chip, memory, sizes, kind.stored_bytes)
-        used, capacity = self._used[memory], getattr(chip, f"{memory}_bytes")
-        if used + each * count > capacity:
-            run.stop(
+        context = self._context
+        site = context.site()
+        size = _padded_bytes(context.chip, memory, sizes, kind.stored_bytes)
+        used = self._used[memory]
+        capacity = getattr(context.chip, f"{memory}_bytes")
+        if used + size * count > capacity:
+            context.stop(
                 "out-of-bounds",
-                f"{memory.upper()} needs {show_bytes(used + each * count)} "
-                f"of {show_bytes(capacity)}: {count} x {show_bytes(each)} here",
+                f"{memory.upper()} needs {show_bytes(used + size * count)} "
+                f"of {show_bytes(capacity)}: {count} x {show_bytes(size)} here",
                 [("alloc", site)],
                 f"use fewer buffers, or tiles of at most {show_bytes((capacity - used) // count)}",
             )
-        self._used[memory] += each * count
-        name = run.sites[site].variable or memory
-        buffers = (Buffer(name + f".{n}" * (count > 1), None, sizes, kind) for n in range(count))
-        made = [
-            Local(memory, used + n * each, View(b, kind, b.whole)) for n, b in enumerate(buffers)
-        ]
-        if run.values:
-            for local in made:
-                local._view.buffer.values = local._view.array()
+        self._used[memory] += size * count
+        name = context.sites[site].variable or memory
+        made = []
+        for number in range(count):
+            buffer = Buffer(f"{name}.{number}" if count > 1 else name, None, sizes, kind)
+            view = View(buffer, kind, buffer.whole)
+            if context.values:
+                buffer.values = view.array()
+            made.append(Local(memory, used + number * size, view))
         self.locals += made
         return made
 
     def release(self) -> None:
-        """Give back the host's RAM, or a launch would hold that of all its blocks."""
-        if not self._run.is_watched:  # a fault's dump shows these memories
+        """Free the host RAM of a block that has ended, so that a launch does not hold it all."""
+        if not self._context.is_watched:  # an exception dump shows these memories
             for local in self.locals:
                 local._view.buffer.storage = local._view.buffer.values = None
 
 
-def _space(chip: Chip, memory: str, shape: Shape, item: int) -> int:
-    """The cube's memories hold whole fractals: 16 rows of one block, or 16 x 16 in L0C."""
-    block, side = chip.dma_block_bytes, chip.cube_block
+def _padded_bytes(chip: Chip, memory: str, shape: Shape, item: int) -> int:
+    """The room that a tensor takes.
+
+    UB holds whole blocks. The cube's memories hold whole fractals: 16 rows of one block, or
+    16 x 16 elements in L0C.
+    """
+    block = chip.dma_block_bytes
     if memory == "ub":
         return round_up(math.prod(shape) * item, block)
-    width = side if memory == "l0c" else block // item
+    height = chip.cube_block
+    width = height if memory == "l0c" else block // item
     if len(shape) < 2:
-        return round_up(math.prod(shape), side * width) * item
+        return round_up(math.prod(shape), height * width) * item
     ways = [shape[-2:], shape[:-3:-1]] if memory == "l0b" else [shape[-2:]]  # B, or B transposed
-    matrix = min(round_up(rows, side) * round_up(columns, width) for rows, columns in ways)
+    matrix = min(round_up(rows, height) * round_up(columns, width) for rows, columns in ways)
     return math.prod(shape[:-2]) * matrix * item
 
 
 class _Slot(Struct):
+    """One buffer of a queue, with the flags that say that it is filled, and that it is free."""
+
     local: Local
     ready: Flag
     freed: Flag
@@ -135,58 +182,90 @@ class _Slot(Struct):
 
 
 class Queue:
-    """Buffers that pass from one pipe to another and back. It copies nothing: it sets flags."""
+    """Buffers that pass from a producer pipe to a consumer pipe and back. `Core.queue` gives one.
+
+    A buffer goes round in this order: `alloc`, fill it, `enque`, `deque`, read it, `free`. The
+    queue copies nothing: it only sets flags and waits for them. A call that it cannot serve stops
+    the kernel with a `flag` finding.
+    """
 
     def __init__(
-        self, run: "Run", pipes: Pipes, memories: Memories, position: str, shape: ShapeLike,
-        dtype: Any, buffers: int,
+        self, context: RunContext, pipes: Pipes, memories: Memories, position: str,
+        shape: ShapeLike, dtype: Any, buffers: int,
     ) -> None:  # fmt: skip
         if position not in _POSITIONS:
             raise ArgumentError(
                 f"queue: expected one of {', '.join(_POSITIONS)}, found {position!r}"
             )
         memory, *ends = _POSITIONS[position]
-        self._run, self._pipes, self._site = run, pipes, run.site()
-        filler, user = map(pipes.pipe, ends)
+        self._context = context
+        self._pipes = pipes
+        self._site = context.site()
+        producer, consumer = map(pipes.pipe, ends)
         self._free: deque[_Slot] = deque()
         for local in memories.allocate(memory, shape, dtype, buffers):
             name = local._view.buffer.name
-            self._free.append(_Slot(local, Flag(filler, user, name), Flag(user, filler, name)))
+            ready = Flag(producer, consumer, name)
+            freed = Flag(consumer, producer, name)
+            self._free.append(_Slot(local, ready, freed))
         self._queued: deque[_Slot] = deque()
-        self._held: dict[Buffer, _Slot] = {}
+        self._handed_out: dict[Buffer, _Slot] = {}
 
     def alloc(self) -> Local:
-        """The next free buffer, which the filling pipe may use once its last user is done."""
+        """Take a free buffer. The producer pipe waits until the consumer has finished with it.
+
+        Returns:
+            The buffer that has been free for longest. There must be one.
+        """
         if not self._free:
             self._misuse("alloc finds no free buffer, and would spin", "free one, or add buffers")
         slot = self._free.popleft()
         if slot.was_used:
             self._pipes.wait_flag(slot.freed)
-        self._held[slot.local._view.buffer] = slot
+        self._handed_out[slot.local._view.buffer] = slot
         return slot.local
 
     def enque(self, local: Local) -> None:
-        self._queued.append(slot := self._release(local, "enque"))
+        """Queue a buffer. It is ready when the producer pipe has finished its work so far.
+
+        Args:
+            local: A buffer from this queue's `alloc` or `deque`, or a view of one.
+        """
+        slot = self._take_back(local, "enque")
+        self._queued.append(slot)
         self._pipes.set_flag(slot.ready, self._site)
 
     def deque(self) -> Local:
+        """Take a queued buffer. The consumer pipe waits until it is ready.
+
+        Returns:
+            The buffer that has been queued for longest. There must be one.
+        """
         if not self._queued:
             self._misuse("deque finds the queue empty", "enque a buffer first")
         slot = self._queued.popleft()
         self._pipes.wait_flag(slot.ready)
-        self._held[slot.local._view.buffer] = slot
+        self._handed_out[slot.local._view.buffer] = slot
         return slot.local
 
     def free(self, local: Local) -> None:
-        self._free.append(slot := self._release(local, "free"))
+        """Give a buffer back. It is free when the consumer pipe has finished its work so far.
+
+        Args:
+            local: A buffer from this queue's `alloc` or `deque`, or a view of one.
+        """
+        slot = self._take_back(local, "free")
+        self._free.append(slot)
         slot.was_used = True
         self._pipes.set_flag(slot.freed, self._site)
 
-    def _release(self, local: Local, call: str) -> _Slot:
-        if not (isinstance(local, Local) and (slot := self._held.pop(local._view.buffer, None))):
+    def _take_back(self, local: Local, call: str) -> _Slot:
+        slot = self._handed_out.pop(local._view.buffer, None) if isinstance(local, Local) else None
+        if slot is None:
             why = f"{call} is given {local!r}, which this queue has not handed out"
             self._misuse(why, "pass what its alloc or deque returned, once")
         return slot
 
     def _misuse(self, what: str, fix: str) -> NoReturn:
-        self._run.stop("flag", f"{self._pipes.label}: {what}", [("queue", self._run.site())], fix)
+        parties = [("queue", self._context.site())]
+        self._context.stop("flag", f"{self._pipes.label}: {what}", parties, fix)

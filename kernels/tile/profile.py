@@ -6,23 +6,29 @@ from dataclasses import dataclass
 from ...device.cores import Step
 from ...device.units import show_time
 
+Tracks = list[tuple[tuple[str, int], str, list[Step]]]
+"""For each pipe of each block: the physical core, the pipe's name, and its steps."""
+
 
 @dataclass(frozen=True)
 class Profile:
+    """The modelled times of one kernel, and how busy each pipe was. `Launch.profile` has it."""
+
     task_ns: int
-    """With the chip to itself."""
+    """The duration of the kernel's task, if it has the chip to itself."""
     core_ns: int
-    """The mean over the cores that it used."""
+    """The time from the first instruction to a core's end, as a mean over the cores used."""
     pipe_ns: dict[str, int]
     """Each pipe's busy time, stalls on memory included, as a mean over the cores that used it."""
 
     @property
     def ratios(self) -> dict[str, float]:
+        """Each pipe's busy time, as a fraction of `core_ns`."""
         return {pipe: ns / max(self.core_ns, 1) for pipe, ns in self.pipe_ns.items()}
 
     @property
     def bound(self) -> str | None:
-        """The busiest pipe."""
+        """The name of the busiest pipe, or None if no pipe did any work."""
         return max(self.pipe_ns, key=self.pipe_ns.__getitem__, default=None)
 
     def __str__(self) -> str:
@@ -30,9 +36,11 @@ class Profile:
         return f"{show_time(self.task_ns)} (modelled), bound by {self.bound}: {pipes}"
 
 
-def profile(tracks: list[tuple[tuple[str, int], str, list[Step]]], lead_ns: int) -> Profile:
+def profile(tracks: Tracks, lead_ns: int) -> Profile:
+    """Sum up steps that have been timed. `lead_ns` passes before the first instruction."""
     ends: dict[tuple[str, int], float] = {}
-    busy, users = Counter[str](), dict[str, set[tuple[str, int]]]()
+    busy = Counter[str]()
+    users: dict[str, set[tuple[str, int]]] = {}
     for core, pipe, steps in tracks:
         free = total = 0.0
         for step in steps:

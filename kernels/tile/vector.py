@@ -16,25 +16,29 @@ from ...device.units import ceil_div
 from ...scheduler.api.tensor import Tensor
 from ...scheduler.api.transfers import to_element
 from .instructions import VectorInstruction
-from .local import Local
+from .local import Local, view_of
 from .pipes import Instruction
 
 
 def prepare(
     chip: Chip, name: str, instruction: VectorInstruction, dst: Local, sources: Sequence[Any]
 ) -> Instruction:
-    tensors = _in_ub(name, instruction, dst, sources)
-    out, views = dst._view, tuple([each._view for each in tensors])
-    typed = views[name == "select" :] or (out,)  # a mask does not set the type
+    """Check the dtypes and shapes of a call, and make the instruction that performs it."""
+    tensors = _source_tensors(name, instruction, dst, sources)
+    out = view_of(dst)
+    views = tuple(map(view_of, tensors))
+    # The views that decide the dtype and the shape. The mask of `select` is not one of them.
+    typed = (views[1:] if name == "select" else views) or (out,)
     dtype, shape = typed[0].dtype, typed[0].layout.shape
     if not instruction.takes(chip, dtype):
         why = f"{name}: {chip.name} has no such instruction for {dtype}; cast first"
         raise ArgumentError(why, Code.UNSUPPORTED_DATA_TYPE)
     if instruction.result == "reshaped":
-        shape, typed = out.layout.shape, (out,)
-        if out.dtype is not dtype or not _reshapes(name, views[0].layout.shape, shape):
+        shape = out.layout.shape
+        typed = (out,)
+        if out.dtype is not dtype or not _can_become(name, views[0].layout.shape, shape):
             raise ArgumentError(f"{name}: {tensors[0]} cannot become {dst}")
-    elif not _agree(instruction, out, views, typed):
+    elif not _operands_match(instruction, out, views, typed):
         raise ArgumentError(
             f"{name}: nothing broadcasts or converts, but found {dst} and {tensors}"
         )
@@ -44,13 +48,13 @@ def prepare(
     addresses = [each.address for each in tensors]
     cycles = vector_cycles(chip, repeats, instruction.cycles(chip, item), dst.address, addresses)
     operands = [
-        each._view if isinstance(each, Local) else to_element(each, dtype.stored, name)
+        view_of(each) if isinstance(each, Local) else to_element(each, dtype.stored, name)
         for each in sources
     ]
 
     reduces = instruction.result == "row"
 
-    def run() -> None:
+    def compute() -> None:
         arrays = [each.array() if isinstance(each, View) else each for each in operands]
         if isinstance(instruction.function, np.ufunc):
             instruction.function(*arrays, out=out.array())
@@ -60,21 +64,28 @@ def prepare(
 
     if 0 in shape:
         return Instruction(name, 0)
-    return Instruction(name, cycles * 1000 / chip.clock_mhz, views, (out,), run, in_order=True)
+    return Instruction(name, cycles * 1000 / chip.clock_mhz, views, (out,), compute, in_order=True)
 
 
 def faults(
     chip: Chip, name: str, instruction: VectorInstruction, dst: Local, sources: Sequence[Any]
 ) -> Iterator[tuple[str, str, str]]:
-    """The kind, the words and the fix of each. A reduction writes single elements anywhere."""
-    block, reduces = chip.dma_block_bytes, instruction.result == "row"
+    """The kind, the text and the fix of each finding about a call's operands.
+
+    A reduction writes single elements, so its destination may lie anywhere.
+    """
+    block = chip.dma_block_bytes
+    reduces = instruction.result == "row"
     tensors = [each for each in sources if isinstance(each, Local)]
     for each in tensors if reduces else (dst, *tensors):
         if not _is_aligned(each, block, reduces):
-            fix = f"slice at multiples of {block // each._view.dtype.stored_bytes} elements"
+            fix = f"slice at multiples of {block // view_of(each).dtype.stored_bytes} elements"
             yield "misaligned", f"{name} needs rows on {block} bytes, but has {each}", fix
-    for each in () if reduces else tensors:
-        source, out = each._view, dst._view
+    if reduces:
+        return
+    out = view_of(dst)
+    for each in tensors:
+        source = view_of(each)
         if (
             source.buffer is out.buffer
             and not _coincide(source.layout, out.layout)
@@ -84,11 +95,12 @@ def faults(
             yield "pipe-race", what, "let them coincide exactly, or not at all"
 
 
-def _in_ub(
+def _source_tensors(
     name: str, instruction: VectorInstruction, dst: Any, sources: Sequence[Any]
 ) -> list[Local]:
+    """The sources that are not numbers. They and `dst` must be in UB."""
     tensors: list[Any] = [each for each in sources if isinstance(each, Local | Tensor)]
-    if len(sources) != instruction.operands or not (tensors or name == "fill"):
+    if not tensors and name != "fill":
         raise ArgumentError(f"{name}: expected a destination and {instruction.operands} operands")
     for each in (dst, *tensors):
         if not isinstance(each, Local) or each.memory != "ub":
@@ -96,9 +108,10 @@ def _in_ub(
     return tensors
 
 
-def _agree(
+def _operands_match(
     instruction: VectorInstruction, out: View, views: Sequence[View], typed: Sequence[View]
 ) -> bool:
+    """Whether all operands have the shapes and dtypes that the first of `typed` asks for."""
     dtype, shape = typed[0].dtype, typed[0].layout.shape
     reduces = instruction.result == "row"
     return (
@@ -110,7 +123,8 @@ def _agree(
     )
 
 
-def _reshapes(name: str, source: Shape, target: Shape) -> bool:
+def _can_become(name: str, source: Shape, target: Shape) -> bool:
+    """Whether a transpose or a broadcast can turn `source` into `target`."""
     if name == "transpose":
         return len(source) == 2 and source[::-1] == target
     sizes = zip(source, target, strict=False)
@@ -118,7 +132,7 @@ def _reshapes(name: str, source: Shape, target: Shape) -> bool:
 
 
 def _coincide(one: Layout, other: Layout) -> bool:
-    """The stride of an axis of one element says nothing."""
+    """Whether two layouts visit the same elements in the same order. Axes of size 1 are ignored."""
     steps = [
         [axis for axis in zip(each.shape, each.strides, strict=True) if axis[0] > 1]
         for each in (one, other)
@@ -127,7 +141,10 @@ def _coincide(one: Layout, other: Layout) -> bool:
 
 
 def _is_aligned(tensor: Local, block: int, by_rows: bool) -> bool:
-    layout, item = tensor._view.layout, tensor._view.dtype.stored_bytes
+    """Whether each row starts on a block. Rows that touch count as one, unless `by_rows`."""
+    view = view_of(tensor)
+    layout = view.layout
+    item = view.dtype.stored_bytes
     row = math.prod(layout.shape[-1:]) if by_rows else layout.row
     axes = zip(layout.shape, layout.strides, strict=True)
     steps = (stride * item for size, stride in axes if size > 1 and abs(stride) >= row)

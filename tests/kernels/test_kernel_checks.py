@@ -294,13 +294,13 @@ def random_kernel(core, x, seed):
             core.barrier(choose(["mte2", "mte3", "v"]))
 
 
-def test_accesses_that_are_only_noted_give_the_same_reports_as_a_search(monkeypatch):
+def test_accesses_on_the_fast_path_give_the_same_reports_as_a_search(monkeypatch):
     def all_reports():
         bodies = (lambda core, x, seed=seed: random_kernel(core, x, seed) for seed in range(120))
         return [sorted(reports(body, blocks=2)) for body in bodies]
 
     quick = all_reports()
-    monkeypatch.setattr(Checks, "_only_note", lambda *_: False)
+    monkeypatch.setattr(Checks, "_record_if_safe", lambda *_: False)
     assert quick == all_reports()
     assert sum(any("pipe-race" in report for report in found) for found in quick) > 40
 

@@ -1,4 +1,7 @@
+import inspect
+import pydoc
 import tracemalloc
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -6,7 +9,7 @@ import pytest
 
 import npuloop as npu
 from npuloop import ops
-from npuloop.kernels import kernel, library, tune
+from npuloop.kernels import Core, kernel, library, tune
 from npuloop.kernels.tile.instructions import VECTOR
 from npuloop.tools.bench import pipelines
 
@@ -85,6 +88,72 @@ def test_every_vector_instruction(dev, name):
     out = dev.empty(expected.shape, bool if expected.dtype == bool else "f4")
     apply[1](name, out, *map(dev.tensor, inputs[VECTOR[name].operands]))
     np.testing.assert_allclose(result(out), expected, 1e-6)
+
+
+@pytest.mark.parametrize("name", VECTOR)
+def test_a_vector_instruction_is_a_documented_method(name):
+    method = getattr(Core, name)
+    _, *parameters = inspect.signature(method).parameters.values()
+    assert len(parameters) == 1 + VECTOR[name].operands
+    for each in parameters:
+        assert each.kind is each.POSITIONAL_ONLY and each.annotation is not each.empty
+        assert f"\n    {each.name}: " in inspect.getdoc(method)
+    assert "Raises:\n    ArgumentError: " in inspect.getdoc(method)
+
+
+def test_help_shows_the_vector_instructions(dev):
+    cores = []
+    kernel(lambda core: cores.append(core))[1]()
+    dev.synchronize()
+    for subject in (Core, cores[0].add):
+        assert "Compute `dst = a + b`" in pydoc.render_doc(subject, renderer=pydoc.plaintext)
+    with pytest.raises(AttributeError, match=r"a core has no 'ad'; its vector instr.*'add'"):
+        cores[0].ad()
+
+
+def test_a_number_can_stand_for_either_source(dev):
+    @kernel
+    def body(core, out):
+        a, mask = core.local("ub", 8, "f4"), core.local("ub", 8, bool)
+        core.fill(a, np.float32(3))
+        core.sub(a, 10, a)
+        core.div(a, a, 2.0)
+        core.less(mask, 3, a)
+        core.select(a, mask, a, -1)
+        core.barrier()
+        core.copy(out[0], a)
+        core.barrier()
+        core.select(a, mask, 1, np.int8(2))
+        core.barrier()
+        core.copy(out[1], a)
+
+    body[1](out := dev.empty((2, 8), "f4"))
+    assert result(out).tolist() == [[3.5] * 8, [1] * 8]
+
+
+TYPED_KERNEL = """\
+import numpy as np
+from npuloop.kernels import Core
+
+def body(core: Core) -> None:
+    a = core.local("ub", 8, "f4")
+    core.add(a, a, a)
+    core.mul(a, 2, a[:8])
+    core.fill(a, np.float32(1))
+    core.ad(a, a, a)  # type: ignore[attr-defined]
+    core.add(a, a)  # type: ignore[call-arg]
+    core.exp(a, 1.0)  # type: ignore[arg-type]
+"""
+
+
+def test_a_type_checker_refuses_a_wrong_vector_instruction(tmp_path, monkeypatch):
+    """In strict mode, each `type: ignore` is itself an error unless its line has that error."""
+    mypy = pytest.importorskip("mypy.api")
+    (tmp_path / "typed.py").write_text(TYPED_KERNEL)
+    monkeypatch.setenv("MYPYPATH", str(Path(npu.__file__).parent.parent))
+    monkeypatch.chdir(tmp_path)
+    report, errors, status = mypy.run(["--strict", "--follow-imports=silent", "typed.py"])
+    assert status == 0, report + errors
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,74 @@
+"""What all the blocks of one kernel run share: its settings, and the reporting of its faults."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import NoReturn
+
+from ...device.errors import NpuError
+from ...device.memory import View
+from ...scheduler.api.device import Device
+from ...scheduler.check.findings import Finding
+from ...scheduler.core.task import Task
+from ...scheduler.debug.dumps.config import KERNEL_DATA
+
+_Parties = Sequence[tuple[str, int]]
+"""The lines that a finding names: the role of each, such as "read", and its site."""
+
+
+class KernelStopped(BaseException):
+    """Ends a kernel after a fatal fault, which has already been reported as a finding."""
+
+
+class RunContext:
+    """The settings and the findings of one run of a kernel."""
+
+    def __init__(self, device: Device, task: Task, dry: bool) -> None:
+        """A `dry` run only issues instructions: it computes no values and checks no accesses."""
+        host = self._host = device._host
+        self.device = device
+        self.task = task
+        self.chip = host.chip
+        self.values = host.values and not dry
+        """Whether instructions compute their results."""
+        self.checks_accesses = bool(host.checker) and not dry
+        self.ids = itertools.count(1)
+        """Instruction ids, which rise in the order of issue."""
+        self.sites = host.sites.table
+        self.caller = host.sites.caller
+        """Finds the kernel's current line, skipping a given number of frames."""
+        self.site = functools.partial(host.sites.caller, 2)
+        """Finds the kernel's current line, from any function of this package."""
+        dump = task.watch.dump if task.watch else None
+        printed_kinds = dump.kernel_data if dump else KERNEL_DATA
+        self.kernel_data = () if dry else printed_kinds
+        """The kinds of debug output to keep, such as "printf"."""
+        self.is_watched = dump is not None
+        """Whether a dump watches the task. Only then are `read` and `written` filled."""
+        self.read: set[View] = set()
+        self.written: set[View] = set()
+        self.stopped = ""
+        """Why the kernel ended early, if it did."""
+        self._findings: dict[tuple[str, int, int], Finding] = {}
+        """The findings so far, by their kind and their first and last sites."""
+
+    def count_if_repeated(self, kind: str, first: int, second: int, instruction_id: int) -> bool:
+        """If these two sites already have this finding, count it once more and return True."""
+        if found := self._findings.get((kind, first, second)):
+            found._again(instruction_id)
+        return found is not None
+
+    def fault(self, kind: str, headline: str, parties: _Parties, fix: str) -> None:
+        """Report a finding, unless checks are off or the program allows it. The kernel goes on."""
+        if self._host.checker and kind not in self.task.allowed:
+            named = [(role, self.task.name, self.sites[site]) for role, site in parties]
+            found = self._host.checker.findings.add(kind, headline, named, fix)
+            self._findings[kind, parties[0][1], parties[-1][1]] = found
+
+    def stop(self, kind: str, headline: str, parties: _Parties, fix: str) -> NoReturn:
+        """Report a finding and end the kernel. If it cannot be reported, fail the task."""
+        if not self._host.checker or kind in self.task.allowed:
+            raise NpuError(f"{headline}, at {self.sites[parties[0][1]].brief}; {fix}")
+        self.fault(kind, headline, parties, fix)
+        self.stopped = f"{kind}: {headline}"
+        raise KernelStopped
