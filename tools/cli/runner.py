@@ -23,7 +23,7 @@ from ...scheduler.api.simulation import Simulation
 from ...scheduler.check.findings import CheckError
 from ...scheduler.core.sites import is_library
 from ...scheduler.host.loop import VirtualLoop
-from ..pytorch.offer import offered
+from ..pytorch.import_hook import torch_npu_import_hook
 
 
 @dataclass
@@ -64,7 +64,7 @@ def _run_script(
         mock.patch.object(asyncio.events, "new_event_loop", _new_loop),
         mock.patch.object(asyncio, "new_event_loop", _new_loop),
         contextlib.chdir("."),
-        offered(),
+        torch_npu_import_hook(),
     ):
         try:
             with provided:

@@ -17,7 +17,7 @@ import pytest
 
 from ...device.errors import ArgumentError, TraceError, whole_number
 from ...scheduler.api.simulation import Simulation
-from ..pytorch.offer import offered
+from ..pytorch.import_hook import torch_npu_import_hook
 from .run import MarkedRun
 
 _RUN = pytest.StashKey[MarkedRun]()
@@ -56,7 +56,7 @@ def _options(node: pytest.Item) -> dict[str, Any] | None:
 def pytest_make_collect_report(collector: pytest.Collector) -> Generator[None, object, object]:
     """A module imports torch_npu before its markers exist, so its text has to say."""
     source = collector.path.read_bytes() if isinstance(collector, pytest.Module) else b""
-    with offered() if b"mark.npu" in source else contextlib.nullcontext():
+    with torch_npu_import_hook() if b"mark.npu" in source else contextlib.nullcontext():
         return (yield)
 
 

@@ -15,7 +15,7 @@ from ...scheduler.api.simulation import Simulation
 from ...scheduler.check import advice
 from ...scheduler.check.findings import Finding, Kinds, allowed, report
 from ...scheduler.host.loop import VirtualLoop
-from ..pytorch.offer import offered
+from ..pytorch.import_hook import torch_npu_import_hook
 
 _Outcome = tuple[Any, BaseException | None]
 
@@ -34,7 +34,7 @@ class MarkedRun:
         self._closing = False
         self._scope = contextlib.ExitStack()
         self._scope.callback(exploring.reset, exploring.set(explores))
-        self._scope.enter_context(offered())
+        self._scope.enter_context(torch_npu_import_hook())
         self._scope.enter_context(self.simulation)
 
     def as_plain_test(self, test: Callable[..., Any]) -> Callable[..., Any]:

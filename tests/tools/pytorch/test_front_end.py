@@ -215,7 +215,7 @@ def test_what_is_not_modelled_raises_when_it_is_called():
             function()
 
 
-def test_the_offer_ends_with_the_test(pytester):
+def test_the_import_hook_ends_with_the_test(pytester):
     pytester.makepyfile(
         """
         import importlib.util, sys, pytest

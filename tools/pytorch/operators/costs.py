@@ -1,4 +1,4 @@
-"""The time of an ATen operator: from our operator that matches it, or else an estimate."""
+"""The cost of an ATen operator: that of the matching npuloop operator, or else an estimate."""
 
 import contextlib
 import math
@@ -7,22 +7,24 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ... import ops
-from ...device.dtypes import DataType
-from ...device.errors import ArgumentError
-from ...device.stages import StagePlan
-from ...device.units import ceil_div
-from ...kernels.catalogue.matmul import cube_depth
-from ...kernels.engines.manager import Solution, engines_of
-from ...kernels.operators.operator import Operator
-from ...kernels.operators.problem import Problem, Spec, plain
-from ...kernels.operators.vector_plan import streamed
-from ...scheduler.host.runtime import Host
+from .... import ops
+from ....device.dtypes import DataType
+from ....device.errors import ArgumentError
+from ....device.stages import StagePlan
+from ....device.units import ceil_div
+from ....kernels.catalogue.matmul import cube_depth
+from ....kernels.engines.manager import Solution, engines_of
+from ....kernels.operators.operator import Operator
+from ....kernels.operators.problem import Problem, Spec, plain
+from ....kernels.operators.vector_plan import streamed
+from ....scheduler.host.runtime import Host
 
-_Named = dict[str, Any]
+_Arguments = dict[str, Any]
 _Call = tuple[Any, ...]
-"""One of our operators, and its arguments."""
-_SAME = {
+"""An npuloop operator, followed by its arguments."""
+
+# The npuloop names of the ATen operators that take the same operands in the same order.
+_ELEMENTWISE = {
     name: name
     for name in (
         "abs", "add", "cos", "div", "exp", "log", "maximum", "minimum", "mish", "mul", "relu",
@@ -32,14 +34,16 @@ _SAME = {
     "eq": "equal", "ne": "not_equal", "lt": "less", "le": "less_equal", "gt": "greater",
     "ge": "greater_equal",
 }  # fmt: skip
-_PASSES = 4
+_ESTIMATED_PASSES = 4
+"""How many vector instructions an estimate assumes for each element."""
 
 
-def _reduction(operator: Operator[Any]) -> Callable[[_Named, Spec], _Call]:
+def _reduction(operator: Operator[Any]) -> Callable[[_Arguments, Spec], _Call]:
     return lambda a, out: (operator, a["self"], a.get("dim") or None)
 
 
-_MATCHES: dict[str, Callable[[_Named, Spec], _Call]] = {
+# For other ATen operators: the matching call, from the arguments `a` and the first output.
+_MATCHES: dict[str, Callable[[_Arguments, Spec], _Call]] = {
     "mm": lambda a, out: (ops.matmul, a["self"], a["mat2"]),
     "addmm": lambda a, out: (ops.matmul, a["mat1"], a["mat2"], a["self"]),
     "bmm": lambda a, out: (ops.batch_matmul, a["self"], a["mat2"]),
@@ -66,16 +70,20 @@ _MATCHES: dict[str, Callable[[_Named, Spec], _Call]] = {
 
 
 def price(
-    host: Host, name: str, arguments: _Named, inputs: list[Spec], outputs: list[Spec]
+    host: Host, name: str, arguments: _Arguments, inputs: list[Spec], outputs: list[Spec]
 ) -> Solution:
-    """`arguments` has a `Spec` for each tensor on the device, and a number for each on the host."""
-    name, engines = name.removesuffix("_"), engines_of(host)
+    """Return the cost and the stages of a call of the ATen operator `name`.
+
+    `arguments` has a `Spec` for each tensor on the device, and a number for each on the host.
+    """
+    name = name.removesuffix("_")
+    engines = engines_of(host)
     with contextlib.suppress(ArgumentError, LookupError, AttributeError):
-        if name in _SAME:
+        if name in _ELEMENTWISE:
             operands = (
                 arguments[each] for each in ("condition", "self", "other") if each in arguments
             )
-            operator, *args = getattr(ops, _SAME[name]), *operands
+            operator, *args = getattr(ops, _ELEMENTWISE[name]), *operands
         else:
             operator, *args = _MATCHES[name](arguments, outputs[0])
         solution = engines.solve(operator, plain(args))
@@ -91,25 +99,32 @@ def price(
     return solution._replace(cost=replace(solution.cost, basis="estimated"))
 
 
-def _multiplications(name: str, a: _Named, outputs: list[Spec]) -> int:
-    """For the operators that run on the cube."""
+def _multiplications(name: str, arguments: _Arguments, outputs: list[Spec]) -> int:
+    """Count the multiplications of an operator that runs on the cube. Others have 0."""
     if name.startswith("convolution"):
-        by_position = (
-            (a["grad_output"] if "grad_output" in a else outputs[0])
-            if not a["transposed"]
-            else a["input"]
-        )
-        return int(by_position.size * math.prod(a["weight"].shape[1:]) * (1 + ("grad_output" in a)))
-    if "attention" in name and "query" in a:
-        return int(a["query"].size * a["key"].shape[-2] * (5 if "backward" in name else 2))
+        is_backward = "grad_output" in arguments
+        # Each element of this tensor takes one multiplication with each weight of a filter.
+        if arguments["transposed"]:
+            tensor = arguments["input"]
+        else:
+            tensor = arguments["grad_output"] if is_backward else outputs[0]
+        filter_size = math.prod(arguments["weight"].shape[1:])
+        return int(tensor.size * filter_size * (2 if is_backward else 1))
+    if "attention" in name and "query" in arguments:
+        matmuls = 5 if "backward" in name else 2
+        return int(arguments["query"].size * arguments["key"].shape[-2] * matmuls)
     return 0
 
 
 def _estimate(problem: Problem, multiplications: int) -> StagePlan:
-    """It moves each byte once, and does a few instructions on each element or its flops."""
-    plan, chip = streamed(problem, _PASSES, widens=True), problem.chip
+    """Plan an operator that has no match, and assume that it moves each byte once.
+
+    The cube does its `multiplications`. With none, each element takes a few vector instructions.
+    """
+    plan = streamed(problem, _ESTIMATED_PASSES, widens=True)
     if not multiplications:
         return plan
+    chip = problem.chip
     depth = cube_depth(chip, problem.inputs[0].dtype.stored_bytes)
     cycles = multiplications / chip.cube_block**2 / depth
     cores = min(chip.cube_cores, plan.cores)

@@ -1,4 +1,4 @@
-"""`torch.npu`, and what torch itself expects of a device's module."""
+"""The module that programs see as `torch.npu`, with what torch expects of a device's module."""
 
 import contextlib
 from collections.abc import Iterator
@@ -6,25 +6,23 @@ from types import SimpleNamespace
 
 import torch
 
-from ...scheduler.api.context import current, launcher, running
-from ...scheduler.api.functions import get_device
-from . import memory
-from .generator import get_rng_state, initial_seed, manual_seed, set_rng_state
-from .state import state
+from ....scheduler.api.context import current, launcher, running
+from ....scheduler.api.functions import get_device
+from ..backend import memory
+from ..backend.generator import get_rng_state, initial_seed, manual_seed, set_rng_state
+from ..backend.state import current_state
+from ..backend.unmodelled import fallback_getattr
+from .devices import Device, device_index
+from .graphs import NPUGraph, graph
 from .streams import (
-    Device,
     Event,
     ExternalEvent,
-    NPUGraph,
     Stream,
     current_stream,
     default_stream,
-    graph,
-    index_of,
     set_stream,
     stream,
 )
-from .unmodelled import missing_from
 
 __all__ = [
     "Event",
@@ -40,22 +38,23 @@ __all__ = [
     "set_rng_state",
     "set_stream",
     "stream",
-]  # fmt: skip
-manual_seed_all, StreamContext = manual_seed, stream
-__getattr__ = missing_from("torch.npu")
+]
+manual_seed_all = manual_seed
+StreamContext = stream
+__getattr__ = fallback_getattr("torch.npu")
 
 
 def is_available() -> bool:
-    """Outside a run there is no device, so other tests in the process see none."""
+    """Whether a run is in progress. Other tests in the same process thus see no device."""
     return bool(running.get() or launcher.get())
 
 
 is_initialized = is_available
-_initialized = True  # or checkpointing would not keep the device's random state
+_initialized = True  # without this, checkpointing would not save the device's random state
 
 
 def set_compile_mode(jit_compile: bool = False) -> None:
-    """Nothing is compiled, either way."""
+    """Accept the setting and ignore it, since no operator is compiled in either mode."""
 
 
 def init() -> None:
@@ -71,11 +70,11 @@ def device_count() -> int:
 
 
 def current_device() -> int:
-    return state().thread.device if is_available() else 0
+    return current_state().thread.device if is_available() else 0
 
 
 def set_device(device: Device) -> None:
-    state().thread.device = index_of(device)
+    current_state().thread.device = device_index(device)
 
 
 @contextlib.contextmanager
@@ -89,23 +88,24 @@ def device(device: Device) -> Iterator[None]:
 
 
 def synchronize(device: Device = None) -> None:
-    get_device(index_of(device)).synchronize()
+    get_device(device_index(device)).synchronize()
 
 
 def is_current_stream_capturing() -> bool:
-    return is_available() and state().stream()._worker.recording is not None
+    return is_available() and current_state().stream()._worker.recording is not None
 
 
 def graph_pool_handle() -> object:
+    """Return a token for a capture's `pool` argument. Graphs share no memory through it."""
     return object()
 
 
 def get_device_name(device: Device = None) -> str:
-    return state().host.chip.name
+    return current_state().host.chip.name
 
 
 def get_device_properties(device: Device = None) -> SimpleNamespace:
-    chip = state().host.chip
+    chip = current_state().host.chip
     cores = {"cube_core_num": chip.cube_cores, "vector_core_num": chip.vector_cores}
     return SimpleNamespace(name=chip.name, total_memory=chip.memory_bytes, **cores)
 
@@ -119,24 +119,24 @@ def get_amp_supported_dtype() -> list[torch.dtype]:
 
 
 def memory_allocated(device: Device = None) -> int:
-    return state().allocated[index_of(device)]
+    return current_state().allocated[device_index(device)]
 
 
 def max_memory_allocated(device: Device = None) -> int:
-    return state().peaks["allocated", index_of(device)]
+    return current_state().peaks["allocated", device_index(device)]
 
 
 def memory_reserved(device: Device = None) -> int:
-    return memory.reserved(state(), index_of(device))
+    return memory.reserved_bytes(current_state(), device_index(device))
 
 
 def max_memory_reserved(device: Device = None) -> int:
-    return state().peaks["reserved", index_of(device)]
+    return current_state().peaks["reserved", device_index(device)]
 
 
 def reset_peak_memory_stats(device: Device = None) -> None:
-    state().peaks["allocated", index_of(device)] = memory_allocated(device)
-    state().peaks["reserved", index_of(device)] = memory_reserved(device)
+    current_state().peaks["allocated", device_index(device)] = memory_allocated(device)
+    current_state().peaks["reserved", device_index(device)] = memory_reserved(device)
 
 
 def memory_stats(device: Device = None) -> dict[str, int]:
@@ -149,7 +149,8 @@ def memory_stats(device: Device = None) -> dict[str, int]:
 
 
 def mem_get_info(device: Device = None) -> tuple[int, int]:
-    total = state().host.chip.memory_bytes
+    """Return the free bytes and the total bytes of a device's memory."""
+    total = current_state().host.chip.memory_bytes
     return total - memory_reserved(device), total
 
 

@@ -1,0 +1,1 @@
+"""The base of the "npu" device: memory, random numbers, state and torch's private interfaces."""

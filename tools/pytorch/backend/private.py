@@ -1,0 +1,246 @@
+"""Every use of torch's private interfaces, tested on the versions in `SUPPORTED_VERSIONS`."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch.utils import backend_registration
+
+from ....device.errors import NpuError
+from .unmodelled import Unmodelled
+
+SUPPORTED_VERSIONS = ("2.13",)
+aten = torch.ops.aten
+Op: TypeAlias = torch._ops.OpOverload
+_C: Any = torch._C
+_CPU = _C.DispatchKeySet(_C.DispatchKey.CPU)
+# Shorter names for traces and findings.
+_DISPLAY_NAMES = {
+    "_local_scalar_dense": "item",
+    "_scaled_dot_product_flash_attention_for_cpu": "attention",
+    "_scaled_dot_product_flash_attention_for_cpu_backward": "attention_backward",
+}
+_libraries: list[torch.library.Library] = []
+"""Kept alive here, because torch drops a registration together with its library."""
+
+
+class Argument(NamedTuple):
+    """One parameter of an ATen operator."""
+
+    name: str
+    is_written: bool
+    is_out: bool
+    is_tensor: bool
+
+
+class Schema(NamedTuple):
+    """The parts of an ATen operator's schema that the front end needs."""
+
+    name: str
+    arguments: list[Argument]
+    returns: list[int | None]
+    """For each result, the position of the argument that it aliases, or None if it is new."""
+
+
+@functools.cache
+def schema_of(op: Op) -> Schema:
+    schema = op._schema
+    name = schema.name.partition("::")[2]
+    arguments = [
+        Argument(
+            each.name,
+            is_written=bool(each.alias_info and each.alias_info.is_write),
+            is_out=each.is_out,
+            is_tensor=str(each.type) == "Tensor",
+        )
+        for each in schema.arguments
+    ]
+    alias_sets = [each.alias_info and each.alias_info.before_set for each in schema.arguments]
+    returns = [
+        alias_sets.index(each.alias_info.before_set) if each.alias_info else None
+        for each in schema.returns
+    ]
+    return Schema(_DISPLAY_NAMES.get(name, name), arguments, returns)
+
+
+def register_backend(
+    module: ModuleType, launch: Callable[..., Any], kernels: dict[Op, Callable[..., Any]]
+) -> None:
+    """Make "npu" a device, with `module` as `torch.npu`.
+
+    The operators in `kernels` have functions of their own, and the rest go to `launch`. An operator
+    that has a CPU kernel is launched as one task, even if torch could decompose it.
+    """
+    if ".".join(torch.__version__.split(".")[:2]) not in SUPPORTED_VERSIONS:
+        supported = " or ".join(SUPPORTED_VERSIONS)
+        raise NpuError(f"the torch front end needs torch {supported}, found {torch.__version__}")
+    backend_registration._setup_privateuseone_for_python_backend("npu", module)
+
+    fallbacks = torch.library.Library("_", "IMPL")
+    _libraries.append(fallbacks)
+    fallbacks.fallback(launch, "PrivateUse1")
+    fallbacks.fallback(Unmodelled('torch.autocast("npu")'), "AutocastPrivateUse1")
+
+    library = torch.library.Library("aten", "IMPL")
+    _libraries.append(library)
+    for op, function in kernels.items():
+        library.impl(op, function, "PrivateUse1")
+    for key in ("Conjugate", "Negative"):  # their fallbacks would make a copy in order to copy
+        library.impl(COPY_FROM, torch.library.fallthrough_kernel, key)
+    registered = {op.name() for op in kernels}
+    for name in _C._dispatch_get_registrations_for_dispatch_key("CPU"):
+        if name.startswith("aten::") and name not in registered and _is_explicit_composite(name):
+            library.impl(name, functools.partial(_launch_by_name, launch, name), "PrivateUse1")
+    _keep_backward_on_calling_thread()
+
+
+def _is_explicit_composite(name: str) -> bool:
+    """Whether torch has a generic kernel for an operator, which it would prefer to our fallback."""
+    keys = "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"
+    return any(_C._dispatch_has_kernel_for_dispatch_key(name, key) for key in keys)
+
+
+def _keep_backward_on_calling_thread() -> None:
+    """Backward would otherwise run on one of torch's own threads, which knows no simulation."""
+    autograd: Any = torch.autograd
+    single_threaded = torch.autograd.set_multithreading_enabled(False)
+    torch.autograd.set_multithreading_enabled(True)  # making the decorator changed the setting
+    autograd._engine_run_backward = single_threaded(autograd._engine_run_backward)
+
+
+def set_storage_allocator(allocate: Callable[[Any, int], Any]) -> None:
+    """Have `allocate(device, nbytes)` make the bare NPU storages that deepcopy and load ask for.
+
+    torch would otherwise call the device's C++ allocator, which is a null pointer.
+    """
+
+    def new(kind: type, *args: Any, **named: Any) -> Any:
+        if named.get("device") is not None and torch.device(named["device"]).type == "npu":
+            return allocate(named["device"], *args or [0])
+        return _C.StorageBase.__new__(kind, *args, **named)
+
+    torch.UntypedStorage.__new__ = new
+
+
+def override_composite(op: Op, function: Callable[..., Any]) -> None:
+    """Replace `op` for NPU tensors, above autograd too. Call `register_backend` first."""
+    for key in ("PrivateUse1", "AutogradPrivateUse1"):
+        _libraries[-1].impl(op, function, key)
+
+
+def _launch_by_name(launch: Callable[..., Any], name: str, /, *args: Any, **named: Any) -> Any:
+    return launch(_op_named(name), *args, **named)
+
+
+@functools.cache
+def _op_named(name: str) -> Any:
+    packet, _, overload = name.removeprefix("aten::").partition(".")
+    return getattr(getattr(aten, packet), overload or "default")
+
+
+def redispatch_to_cpu(op: Op, /, *args: Any, **named: Any) -> Any:
+    """Run the CPU's kernel on NPU tensors. The kernel must touch only their metadata."""
+    return op.redispatch(_CPU, *args, **named)
+
+
+def device_storage(device: int, address: int, nbytes: int) -> Any:
+    """Make a storage whose pointer is a simulated address, which nothing ever dereferences."""
+    return _C._construct_storage_from_data_pointer(address, torch.device("npu", device), nbytes)
+
+
+def tensor_on_storage(storage: Any, dtype: torch.dtype, shape: Any, strides: Any) -> torch.Tensor:
+    """Make a plain tensor that starts at the beginning of an NPU storage."""
+    if not storage.device.index:
+        return set_storage(_C._acc.create_empty_tensor((0,), dtype), storage, 0, shape, strides)
+    # torch makes empty tensors only on device 0. A wrapper subclass can be on any device, and its
+    # alias is a plain tensor on the same one.
+    wrapper = torch.Tensor._make_wrapper_subclass(
+        _Wrapper, (0,), dtype=dtype, device=storage.device
+    )
+    with no_dispatch():
+        return set_storage(aten.alias(wrapper), storage, 0, shape, strides)
+
+
+def set_storage(
+    tensor: torch.Tensor, storage: Any, offset: int, shape: Any, strides: Any
+) -> torch.Tensor:
+    """Make `tensor` a view of `storage`, and return it."""
+    set_ = aten.set_.source_Storage_storage_offset
+    redispatch_to_cpu(set_, tensor, storage, offset, shape, strides)
+    return tensor
+
+
+class _Wrapper(torch.Tensor):
+    """A subclass that exists only so that `tensor_on_storage` can choose a device."""
+
+    __torch_function__ = _C._disabled_torch_function_impl
+
+    @classmethod
+    def __torch_dispatch__(cls, *args: Any, **named: Any) -> Any:
+        return NotImplemented
+
+
+def as_subclass(kind: type, tensor: torch.Tensor) -> Any:
+    """Return a tensor of the subclass `kind` on the same memory."""
+    with no_subclass_dispatch():
+        return torch.Tensor._make_subclass(kind, tensor)
+
+
+no_subclass_dispatch = _C._DisableTorchDispatch
+"""A scope in which `__torch_dispatch__` is not called."""
+no_torch_function = _C._disabled_torch_function_impl
+"""The `__torch_function__` of a subclass that wants none."""
+
+
+@contextlib.contextmanager
+def no_dispatch() -> Iterator[None]:
+    """Turn off torch's modes, subclasses, autocast and autograd, so that kernels run directly.
+
+    A task runs in the middle of whichever call advances the clock, and must not inherit its modes.
+    """
+    with (
+        _C.DisableTorchFunction(),
+        no_subclass_dispatch(),
+        _C._DisableAutocast(),
+        _C._AutoDispatchBelowADInplaceOrView(),
+    ):
+        yield
+
+
+def resolve_conj_and_neg(src: torch.Tensor, dst: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the two ends of an equivalent copy, with no conjugate or negative flag on either.
+
+    torch may only flag a view as conjugated or negated, and the view's bytes do not show that.
+    """
+    if dst.is_neg():
+        src, dst = torch._neg_view(src), torch._neg_view(dst)
+    if dst.is_conj():
+        src, dst = src.conj(), dst.conj()
+    if src.is_neg():
+        src = -torch._neg_view(src)
+    if src.is_conj():
+        src = src.conj().conj_physical()
+    return src, dst
+
+
+def fused_attention(*args: Any, **named: Any) -> Any:
+    """Call the operator of the CPU's fused attention, and return only its main output."""
+    return aten._scaled_dot_product_flash_attention_for_cpu(*args, **named)[0]
+
+
+ITEM = aten._local_scalar_dense.default
+COPY_FROM = aten._copy_from.default
+TO_COPY = aten._to_copy.default
+LSTM_CELL = aten._thnn_fused_lstm_cell.default
+GRU_CELL = aten._thnn_fused_gru_cell.default
+HAS_COMPATIBLE_SHALLOW_COPY_TYPE = aten._has_compatible_shallow_copy_type.default
+PAD_CIRCULAR = aten._pad_circular.default
+METADATA_OPS = (
+    aten.view.default, aten.as_strided.default, aten._reshape_alias.default, aten.unfold.default,
+    aten.view_as_real.default, aten.view_as_complex.default, aten.is_set_to.default,
+    aten.set_.source_Tensor, aten.set_.source_Storage_storage_offset, aten.set_.source_Storage,
+)  # fmt: skip
+"""The operators whose CPU kernels touch only a tensor's metadata, and so suit any device."""

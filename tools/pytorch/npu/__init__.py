@@ -1,0 +1,1 @@
+"""The `torch.npu` interface: devices, streams, events and graphs."""

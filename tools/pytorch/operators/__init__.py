@@ -1,0 +1,1 @@
+"""Runs ATen operators and copies as tasks on simulated streams."""

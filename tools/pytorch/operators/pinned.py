@@ -1,0 +1,139 @@
+"""Pinned CPU tensors, which tell the checker what the host reads and writes."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
+
+from ....device.memory import Indexed, View
+from ....scheduler.api.context import current
+from ..backend import private
+from ..backend.memory import as_npuloop, memory_of, new_pinned, view_of
+from .accesses import accesses_of
+from .arguments import bind, collect, map_nested
+
+_METADATA_ONLY = re.compile(r"\w+_like|new_\w+|is_pinned")
+"""The operators that look at a tensor's description, and not at its elements."""
+
+
+class Pinned(torch.Tensor):
+    """A CPU tensor in pinned memory, which reports each access by the host to the checker."""
+
+    __torch_function__ = private.no_torch_function
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), named: Any = None) -> Any:
+        named = named or {}
+        arguments = bind(op, args, named)
+        accesses = accesses_of(op, arguments)
+        name = private.schema_of(op).name
+        if _runs_on_host(op, arguments) and not (op.is_view or _METADATA_ONLY.fullmatch(name)):
+            for tensors, is_write in ((accesses.reads, False), (accesses.writes, True)):
+                for tensor in tensors:
+                    _report_access(tensor, name, is_write, accesses.indexed.get(id(tensor)))
+        with private.no_subclass_dispatch():
+            result = op(*args, **named)
+        return map_nested(result, _wrap_if_pinned)
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return as_npuloop(self).numpy() if memory_of(self) else _unwrap(self).numpy(force=force)
+
+    def tolist(self) -> Any:
+        _report_access(self, "tolist", is_write=False)
+        return _unwrap(self).tolist()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        _report_access(self, "array", is_write=False)
+        return np.array(self.numpy().view(np.ndarray), dtype, copy=copy)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        _report_access(self, "repr", is_write=False)
+        return repr(_unwrap(self))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.clone().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return self.clone()
+
+
+def _runs_on_host(op: private.Op, arguments: dict[str, Any]) -> bool:
+    """Whether the host does the accesses. If a device takes part, its task declares them."""
+    if any(each.device.type == "npu" for each in collect(list(arguments.values()))):
+        return False
+    is_upload = op is private.TO_COPY and getattr(arguments.get("device"), "type", "") == "npu"
+    return not is_upload
+
+
+def _unwrap(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a plain tensor on the same memory, which reports nothing."""
+    with private.no_dispatch():
+        return torch.empty(0, dtype=tensor.dtype).set_(tensor)
+
+
+def _wrap_if_pinned(tensor: torch.Tensor) -> torch.Tensor:
+    """Make a new view of pinned memory a `Pinned` too."""
+    is_new_view = type(tensor) is torch.Tensor and is_pinned(tensor)
+    return private.as_subclass(Pinned, tensor) if is_new_view else tensor
+
+
+def _report_access(
+    tensor: torch.Tensor, name: str, is_write: bool, slices: tuple[int, torch.Tensor] | None = None
+) -> None:
+    """Tell the checker that the host accesses a tensor, or only `slices`: an axis and indices."""
+    if (whole := memory_of(tensor)) is not None and (checker := whole._host.checker):
+        views: list[View] = [view_of(tensor)]
+        if slices:
+            axis, indices = slices
+            views = Indexed.parts(views[0], axis, _unwrap(indices).numpy())
+        with whole._host.lock:
+            for view in views:
+                checker.host_access(view.buffer, view.footprint(), is_write, name)
+
+
+def is_pinned(tensor: torch.Tensor, device: Any = None) -> bool:
+    """`Tensor.is_pinned`."""
+    return tensor.is_cpu and tensor.layout is torch.strided and memory_of(tensor) is not None
+
+
+def empty_like(tensor: torch.Tensor) -> torch.Tensor:
+    """Allocate an uninitialized pinned tensor with the shape, strides and dtype of another.
+
+    The checker is told that the host can reach these bytes unseen, as it can through a numpy view.
+    """
+    strides = torch.empty_like(tensor, device="meta").stride()
+    pinned: torch.Tensor = private.as_subclass(
+        Pinned, new_pinned(tensor.shape, strides, tensor.dtype)
+    )
+    if checker := current()._host.checker:
+        checker.expose(view_of(pinned).buffer)
+    return pinned
+
+
+def pin_memory(tensor: torch.Tensor, device: Any = None) -> torch.Tensor:
+    """`Tensor.pin_memory`."""
+    if not tensor.is_cpu:
+        raise RuntimeError(f"only dense CPU tensors can be pinned, but this is on {tensor.device}")
+    # A DataLoader's thread polls a pipe between these calls, and must not hold the clock meanwhile.
+    with current()._host.threads.errand():
+        return tensor if is_pinned(tensor) else empty_like(tensor).copy_(tensor)
+
+
+class PinMemoryMode(TorchFunctionMode):
+    """Serves `pin_memory=True` in factories. A Python backend has no allocator for torch to ask."""
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), named: Any = None
+    ) -> Any:
+        if not (named and named.get("pin_memory")) or isinstance(function, private.Op):
+            return function(*args, **named or {})
+        pageable = function(*args, **named | {"pin_memory": False})
+        with torch.no_grad():
+            if "empty" in function.__name__ and pageable.is_cpu:
+                pinned = empty_like(pageable)
+            else:
+                pinned = pin_memory(pageable)
+        return pinned.requires_grad_(pageable.requires_grad)
