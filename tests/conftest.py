@@ -1,6 +1,7 @@
 import inspect
 import itertools
 import json
+import sys
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,12 @@ import pytest
 import npuloop as npu
 from npuloop.tools.cli import main
 
+ROOT = Path(__file__).resolve().parent.parent
 ROUND = Path(__file__).with_name("round.toml")
+
+# `python -m pytest` puts the working directory on the import path. From the root, our top-level
+# folders would then hide installed packages of the same names, such as transformers' `kernels`.
+sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != ROOT]
 
 
 @pytest.fixture
