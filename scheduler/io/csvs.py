@@ -1,4 +1,4 @@
-"""Reading tables as people save them, and writing cells that stay text."""
+"""Reads CSV tables as spreadsheets save them, and escapes cells that look like formulas."""
 
 import csv
 import io
@@ -9,39 +9,45 @@ from typing import NamedTuple
 
 _FORMULA = re.compile(r"\s*[=+\-@](?![\d.]+$)")
 _MOST_MISSING_CELLS = 2**20
-"""Short rows are filled up, which under a very wide header would take memory without bound."""
+"""A limit on the padding of short rows, which a very wide header could make grow without bound."""
 
 
 class Record(NamedTuple):
+    """One row of a table."""
+
     line: int
+    """The number of the line in the file on which the row ends."""
     cells: list[str]
-    """As they were written."""
+    """The cells as they were written, padded or cut to the width of the header."""
     fields: dict[str, str]
-    """By the `key` of their columns, and stripped."""
+    """The cells by the `key` of their columns, unescaped and without surrounding spaces."""
 
 
 def key(column: str) -> str:
-    """A column's name, without its letter case or what stands between its words."""
+    """Normalise a column's name for look-up: lower case, with no spaces or underscores."""
     return re.sub(r"[\s_]+", "", column.lower())
 
 
 def read_csv(data: bytes) -> tuple[list[str], list[Record]]:
-    """The header, and the rows that are not empty. Raises ValueError."""
+    """Return the header and the rows that are not empty. Raises ValueError for a bad table."""
     try:
         rows = _rows(data.decode("utf-8-sig"))
     except UnicodeDecodeError as error:
         raise ValueError(f"expected UTF-8 text; save a table as CSV UTF-8 ({error})") from None
     _, columns = next(rows, (0, []))
-    keys, records, missing = list(map(key, columns)), list[Record](), 0
+    keys = list(map(key, columns))
     counts = Counter(keys)
     if twice := [name for name in columns if key(name) and counts[key(name)] > 1]:
         raise ValueError(f"the column {twice[0]!r} is there twice")
+    records: list[Record] = []
+    missing = 0
     for line, cells in rows:
         missing += max(len(keys) - len(cells), 0)
         if any(cells[len(keys) :]) or missing > _MOST_MISSING_CELLS:
+            hint = "" if records else "; the first line has to name the columns"
             raise ValueError(
-                f"line {line}: expected {len(keys)} cells, as in the first line, found {len(cells)}"
-                + "; the first line has to name the columns" * (not records)
+                f"line {line}: expected {len(keys)} cells, as in the first line, "
+                f"found {len(cells)}{hint}"
             )
         cells = (cells + [""] * len(keys))[: len(keys)]
         records.append(Record(line, cells, dict(zip(keys, map(_unguarded, cells), strict=True))))
@@ -49,6 +55,7 @@ def read_csv(data: bytes) -> tuple[list[str], list[Record]]:
 
 
 def _rows(text: str) -> Iterator[tuple[int, list[str]]]:
+    """Yield each row that is not empty, with its line. The first line decides the delimiter."""
     delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
     lines = io.StringIO(text, newline="")
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
@@ -59,9 +66,10 @@ def _rows(text: str) -> Iterator[tuple[int, list[str]]]:
 
 
 def guarded(cell: str) -> str:
-    """A spreadsheet would take it for a formula, unless an apostrophe comes first."""
+    """Put an apostrophe before a cell that a spreadsheet would otherwise take for a formula."""
     return f"'{cell}" if _FORMULA.match(cell) else cell
 
 
 def _unguarded(cell: str) -> str:
+    """Undo `guarded`, and strip the spaces around the cell."""
     return (cell[1:] if cell[:1] == "'" and _FORMULA.match(cell, 1) else cell).strip()

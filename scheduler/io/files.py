@@ -1,4 +1,4 @@
-"""Reading users' files within limits, and writing a file so that nobody finds half of one."""
+"""Reads users' files within size limits, and replaces files atomically."""
 
 import contextlib
 import gzip
@@ -19,16 +19,19 @@ from ...device.units import show_bytes
 _MOST_BYTES = {
     "a configuration": 2**24, "a table": 2**32, "a profile": 2**34, "a dump": 2**36,
 }  # fmt: skip
-_MOST_PIPED_BYTES = 2**28  # a pipe has to be held to be measured
-_MOST_EXPANSION = 200  # a bomb is near gzip's utmost, which is about 1,000
+_MOST_PIPED_BYTES = 2**28  # lower, since a pipe's size is known only after it is read into memory
+_MOST_EXPANSION = 200  # a decompression bomb is near gzip's highest ratio, about 1,000
 _MOST_JSON_DEPTH = 100
 _PIECE_BYTES = 2**20
-_ALWAYS_UNZIPPED_BYTES = 2**26
+_ALWAYS_UNZIPPED_BYTES = 2**26  # up to this size, a gzip may expand by any ratio
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 
 
 def read_within_limit(path: Path, what: str) -> bytes:
-    """`what` is a key of _MOST_BYTES. Raises ValueError."""
+    """Read a file or a pipe. `what` is a key of `_MOST_BYTES`, and sets the size limit.
+
+    Raises ValueError if the file is too large or cannot be read.
+    """
     most = _MOST_BYTES[what]
     try:
         with path.open("rb") as file:
@@ -45,7 +48,11 @@ def read_within_limit(path: Path, what: str) -> bytes:
 
 
 def read_unzipped(path: Path, what: str) -> bytes:
-    """A gzip is measured before it is held, since the size that it states wraps at 4 GiB."""
+    """Read a file as `read_within_limit` does, and decompress it if it is a gzip.
+
+    A first pass measures the contents without keeping them, because the size that a gzip states
+    wraps around at 4 GiB.
+    """
     if not (data := read_within_limit(path, what)).startswith(b"\x1f\x8b"):
         return data
     most = min(_MOST_BYTES[what], max(_ALWAYS_UNZIPPED_BYTES, _MOST_EXPANSION * len(data)))
@@ -68,11 +75,16 @@ def _too_large(what: str, most: int, found: str) -> ValueError:
 
 
 def json_text(data: bytes) -> str:
-    """Raises ValueError where a parser would recurse too far, which can crash the interpreter."""
-    depth, quotes, escape = 0, 0, b""
+    """Decode the bytes of a JSON document as text, after checking how deeply it is nested.
+
+    Raises ValueError where a parser would recurse too far, which can crash the interpreter.
+    """
+    depth = 0
+    quotes = 0  # an odd count means that the next piece starts inside a string
+    escape = b""  # a backslash that ended the piece before
     for at in range(0, len(data), _PIECE_BYTES):
         piece = (escape + data[at : at + _PIECE_BYTES]).replace(b"\\\\", b"").replace(b'\\"', b"")
-        escape = b"\\" * piece.endswith(b"\\")
+        escape = b"\\" if piece.endswith(b"\\") else b""
         parts = piece.translate(None, _NOT_STRUCTURE).split(b'"')
         brackets = np.frombuffer(b"".join(parts[quotes % 2 :: 2]), np.uint8)
         depths = np.cumsum(np.r_[depth, np.where(np.isin(brackets, list(b"[{")), 1, -1)])
@@ -80,19 +92,23 @@ def json_text(data: bytes) -> str:
             raise ValueError(
                 f"its JSON is nested far too deeply: expected at most {_MOST_JSON_DEPTH} levels"
             )
-        depth, quotes = depths[-1], quotes + len(parts) - 1
+        depth = depths[-1]
+        quotes += len(parts) - 1
     return data.decode("utf-8-sig")
 
 
 def keep_mode(older: Path, draft: Path) -> None:
-    """So that replacing a private file does not publish it."""
+    """Give `draft` the permissions of the file it will replace, so a private file stays private."""
     if older.is_file():
         draft.chmod(older.stat().st_mode | stat.S_IWUSR)
 
 
 @contextlib.contextmanager
 def replacing(path: Path, failure: type[NpuError]) -> Iterator[BinaryIO]:
-    """An older file stays until the new one is whole."""
+    """Open a temporary file for writing, which replaces `path` only once it is complete.
+
+    If the writing fails, an older file stays as it was, and `failure` is raised.
+    """
     draft = path.parent / f".{uuid.uuid4().hex}.part"
     try:
         with draft.open("wb") as file:

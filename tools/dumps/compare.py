@@ -14,31 +14,52 @@ from ...scheduler.debug.dumps.format import DumpedTensor
 from ...scheduler.debug.dumps.statistics import numbers, shown, statistics
 from .reading import Dumped, Source, read_dumps
 
-_TOLERANCES = {DataType.FLOAT16: 5e-3, DataType.BF16: 4e-2, DataType.DOUBLE: 1e-9}
-_USUAL_TOLERANCE, _OF_STATISTICS = 1e-4, 5e-3
-_MASKS = 1e4
-"""Larger magnitudes are taken for a mask's, which say nothing of the scale of the rest."""
-_COUNTS = ("Nan", "Negative Inf", "Positive Inf")
+# The default relative tolerances.
+_RTOL_BY_DTYPE = {DataType.FLOAT16: 5e-3, DataType.BF16: 4e-2, DataType.DOUBLE: 1e-9}
+_RTOL_OF_OTHER_DTYPES = 1e-4
+_RTOL_OF_STATISTICS = 5e-3
+_MASK_MAGNITUDE = 1e4
+"""Values this large are taken for a mask's, which say nothing about the scale of the others."""
+_MEASURES = ("Max", "Min", "Avg", "L2norm")
+_INFINITY_COUNTS = ("Negative Inf", "Positive Inf")
+_COUNTS = ("Nan", *_INFINITY_COUNTS)
+_MOST_LISTED = 5
+
+_Row = dict[str, Any]
+"""The shape and the statistics of one tensor, as `Dumped.statistics` gives them."""
 
 
 @dataclass(frozen=True)
 class Comparison:
+    """The result of `compare_dumps`. Print it for a short report.
+
+    Attributes:
+        first: The dump of the first operator that went wrong, or None if all are fine.
+        why: What is wrong with that operator, or "".
+        site: The location and the text of the line that launched it, or "" if they are unknown.
+        compared: How many operators were checked, up to and including that one.
+        unmatched: The names of the operators that only one of the two runs has.
+    """
+
     first: Dumped | None
-    """The operator at fault, if there is one."""
     why: str
     site: str
     compared: int
-    """How many operators were looked at, up to that one."""
     unmatched: list[str]
-    """Those that only one side has."""
 
     def __str__(self) -> str:
-        lone = ", ".join(self.unmatched[:5]) + ", ..." * (len(self.unmatched) > 5)
-        rest = f"\n{len(self.unmatched)} are on one side only: {lone}" * bool(self.unmatched)
-        if not self.first:
-            return f"All {self.compared} operators are fine.{rest}"
-        lines = [f"{self.first.name}, after {self.compared - 1} that are fine: {self.why}"]
-        return "\n  ".join(lines + [self.site] * bool(self.site) + [self.first.path]) + rest
+        if self.first:
+            text = f"{self.first.name}, after {self.compared - 1} that are fine: {self.why}"
+            if self.site:
+                text += f"\n  {self.site}"
+            text += f"\n  {self.first.path}"
+        else:
+            text = f"All {self.compared} operators are fine."
+        if self.unmatched:
+            names = ", ".join(self.unmatched[:_MOST_LISTED])
+            more = ", ..." if len(self.unmatched) > _MOST_LISTED else ""
+            text += f"\n{len(self.unmatched)} are on one side only: {names}{more}"
+        return text
 
 
 def compare_dumps(
@@ -47,30 +68,52 @@ def compare_dumps(
     rtol: float | None = None,
     atol: float | None = None,
 ) -> Comparison:
-    """The first operator whose outputs differ or are NaN. With one side, the first to overflow.
+    """Find the first operator whose outputs differ between two runs, or that overflows in one run.
 
-    By default `rtol` suits the narrower dtype, and `atol` is `rtol` of the mean magnitude.
+    Operators are paired by device, type and name. An output with a NaN always counts as wrong, and
+    so does a task that faulted. If either run dumped only statistics, those are compared.
+
+    Args:
+        reference: The dumps of the good run: a file, a folder or a `MemorySink`. With no `other`,
+            this is the run to search for an overflow.
+        other: The dumps of the run to check against `reference`.
+        rtol: The relative tolerance. The default suits the less precise of the two dtypes, and
+            integers must be equal.
+        atol: The absolute tolerance. The default is `rtol` times the reference's mean magnitude,
+            or for statistics its largest magnitude.
+
+    Returns:
+        The first operator that went wrong, if any, and why.
+
+    Raises:
+        ArgumentError: A tolerance is not a finite number of 0 or more, or a source is neither a
+            path nor a `MemorySink`.
+        DumpError: A dump cannot be read, or there are no outputs to compare.
     """
-    for tolerance in (rtol, atol):
-        if not (
-            tolerance is None or (isinstance(tolerance, int | float) and 0 <= tolerance < math.inf)
-        ):
-            raise ArgumentError(f"expected a tolerance of 0 or more, found {tolerance!r}")
-    left, right = (_by_name(side) for side in (reference, reference if other is None else other))
-    if len(left) == len(right) == 1 and not (next(iter(left))[1] and next(iter(right))[1]):
-        right = dict(zip(left, right.values(), strict=True))
+    _check_tolerance(rtol)
+    _check_tolerance(atol)
+    expected = _operator_dumps(reference)
+    actual = _operator_dumps(reference if other is None else other)
+    both_are_single = len(expected) == len(actual) == 1
+    if both_are_single and not all(each.type for each in (*expected.values(), *actual.values())):
+        # A renamed file has no type or name to be paired by.
+        actual = dict(zip(expected, actual.values(), strict=True))
     unmatched = [
-        each.name for key, each in (left | right).items() if key not in left or key not in right
+        each.name
+        for key, each in (expected | actual).items()
+        if key not in expected or key not in actual
     ]
-    compared, faults = 0, [each for each in read_dumps(other or reference) if each.is_fault]
+    faults = [each for each in read_dumps(other or reference) if each.is_fault]
     fault = min(faults, key=lambda each: each.task_id, default=None)
-    for key, found in right.items():
-        if key not in left or (fault and found.task_id > fault.task_id):
+    compared = 0
+    for key, found in actual.items():
+        if key not in expected or (fault and found.task_id > fault.task_id):
             continue
-        if (why := _fault(None if other is None else left[key], found, rtol, atol)) is not None:
+        why = _check_outputs(None if other is None else expected[key], found, rtol, atol)
+        if why is not None:
             compared += 1
-            if why:
-                return Comparison(found, why, _site(found), compared, unmatched)
+        if why:
+            return Comparison(found, why, _site(found), compared, unmatched)
     if fault:
         why = "it faulted: " + fault.read().message.partition("\n")[0]
         return Comparison(fault, why, _site(fault), compared + 1, unmatched)
@@ -81,113 +124,154 @@ def compare_dumps(
     return Comparison(None, "", "", compared, unmatched)
 
 
+def _check_tolerance(tolerance: object) -> None:
+    if tolerance is None:
+        return
+    if not (isinstance(tolerance, int | float) and 0 <= tolerance < math.inf):
+        raise ArgumentError(f"expected a tolerance of 0 or more, found {tolerance!r}")
+
+
 def _site(dumped: Dumped) -> str:
-    about = dumped.read().attributes if dumped.has_tensors else {}
-    return f"{about.get('site', '')}  {about.get('source', '')}".strip()
+    attributes = dumped.read().attributes if dumped.has_tensors else {}
+    return f"{attributes.get('site', '')}  {attributes.get('source', '')}".strip()
 
 
-def _by_name(source: Source) -> dict[tuple[Any, ...], Dumped]:
-    seen, named = Counter[tuple[Any, ...]](), {}
+def _operator_dumps(source: Source) -> dict[tuple[Any, ...], Dumped]:
+    """Key the dumps that are not of faults by device, type, name and occurrence of that name."""
+    occurrences = Counter[tuple[Any, ...]]()
+    dumps = {}
     for each in read_dumps(source):
         if not each.is_fault:
-            seen[key := (each.device, each.type, each.name)] += 1
-            named[*key, seen[key]] = each
-    return named
+            key = each.device, each.type, each.name
+            occurrences[key] += 1
+            dumps[*key, occurrences[key]] = each
+    return dumps
 
 
-def _fault(
+def _check_outputs(
     expected: Dumped | None, found: Dumped, rtol: float | None, atol: float | None
 ) -> str | None:
-    """Empty if it is fine, and None if it has nothing to be judged by."""
-    exact = found.has_tensors and (not expected or expected.has_tensors)
-    sides = [_outputs(side, exact) for side in (expected, found) if side]
-    rows = (
-        [statistics(each) | {"shape": each.array.shape} for each in sides[-1]]
-        if exact
-        else sides[-1]
-    )
-    if not all(sides) or not (
-        exact or any(row.keys() & set(STATISTICS) for side in sides for row in side)
-    ):
+    """Say what is wrong with an operator's outputs. With no `expected`, look for an overflow.
+
+    Return "" if the outputs are fine, and None if the dumps hold nothing to judge them by.
+    """
+    dumps = [expected, found] if expected else [found]
+    has_values = all(each.has_tensors for each in dumps)
+    sides: list[list[Any]]
+    if has_values:
+        sides = [_output_tensors(each) for each in dumps]
+        rows = [statistics(each) | {"shape": each.array.shape} for each in sides[-1]]
+    else:
+        sides = [_rows(each, "output") for each in dumps]
+        rows = sides[-1]
+        if not any(row.keys() & set(STATISTICS) for side in sides for row in side):
+            return None
+    if not all(sides):
         return None
-    if len(sides[0]) != len(sides[-1]):
-        return f"it has {len(sides[1])} outputs, not {len(sides[0])}"
-    for at, row in enumerate(rows):
-        share = f"of {math.prod(row['shape'])} elements"
+    expected_outputs, found_outputs = sides[0], sides[-1]
+    if len(expected_outputs) != len(found_outputs):
+        return f"it has {len(found_outputs)} outputs, not {len(expected_outputs)}"
+    for index, row in enumerate(rows):
         if count := row.get("Nan"):
-            return f"output {at} has NaN in {count:.0f} {share}"
-        if not expected and (count := _infinities(row)):
-            if not (inputs := [each for each in found.statistics() if each["role"] == "input"]):
-                return f"output {at} is infinite in {count:.0f} {share}; its inputs were not dumped"
-            if not any(map(_infinities, inputs)):
-                return f"output {at} overflows in {count:.0f} {share}"
-        if expected and (
-            why := (_differs if exact else _drifts)(sides[0][at], sides[1][at], rtol, atol)
-        ):
-            return f"output {at} {why}"
+            why = f"has NaN in {_share(count, row)}"
+        elif not expected:
+            why = _overflow(found, row)
+        elif has_values:
+            why = _value_difference(expected_outputs[index], found_outputs[index], rtol, atol)
+        else:
+            why = _statistic_difference(expected_outputs[index], row, rtol, atol)
+        if why:
+            return f"output {index} {why}"
     return ""
 
 
-def _infinities(row: dict[str, Any]) -> float:
-    return float(sum(row.get(name, 0) for name in _COUNTS[1:]))
+def _rows(dumped: Dumped, role: str) -> list[_Row]:
+    return [row for row in dumped.statistics() if row["role"] == role]
 
 
-def _outputs(dumped: Dumped, exact: bool) -> list[Any]:
-    """A kernel may write only part of an argument, and the poison in the rest is not its doing."""
-    if not exact:
-        return [row for row in dumped.statistics() if row["role"] == "output"]
+def _share(count: float, row: _Row) -> str:
+    return f"{count:.0f} of {math.prod(row['shape'])} elements"
+
+
+def _infinities(row: _Row) -> float:
+    return float(sum(row.get(name, 0) for name in _INFINITY_COUNTS))
+
+
+def _overflow(dumped: Dumped, output: _Row) -> str:
+    """Describe an output's infinities, or return "" if it has none or an input had some too."""
+    if not (count := _infinities(output)):
+        return ""
+    if not (inputs := _rows(dumped, "input")):
+        return f"is infinite in {_share(count, output)}; its inputs were not dumped"
+    return "" if any(map(_infinities, inputs)) else f"overflows in {_share(count, output)}"
+
+
+def _output_tensors(dumped: Dumped) -> list[DumpedTensor]:
+    """Return the outputs, with zeros in place of the floats that a kernel left unwritten.
+
+    A kernel may write only part of an argument. The rest keeps the poison value of fresh memory,
+    for which the kernel is not to blame.
+    """
     file = dumped.read()
-    for each in file.outputs if file.attributes.get("outputs") == "whole arguments" else ():
-        each.array = each.array.copy()
-        raw = each.array.reshape(-1).view(np.uint8).reshape(-1, each.array.itemsize)
-        raw[(raw == poison(each.dtype)).all(1) & ("float" in str(each.dtype))] = 0
+    if file.attributes.get("outputs") == "whole arguments":
+        for each in file.outputs:
+            each.array = each.array.copy()
+            raw = each.array.reshape(-1).view(np.uint8).reshape(-1, each.array.itemsize)
+            is_poison = (raw == poison(each.dtype)).all(1)
+            if "float" in str(each.dtype):
+                raw[is_poison] = 0
     return file.outputs
 
 
-def _differs(
+def _value_difference(
     expected: DumpedTensor, found: DumpedTensor, rtol: float | None, atol: float | None
 ) -> str:
+    """Describe how two tensors differ, or return "" if they agree within the tolerances."""
     if expected.array.shape != found.array.shape:
         return f"has shape {found.array.shape}, not {expected.array.shape}"
-    right, got = (
+    wanted, got = (
         each.array if (values := numbers(each)) is None else values for each in (expected, found)
     )
-    if {right.dtype.kind, got.dtype.kind} <= set("iub") and not (rtol or atol):
-        wrong: Array = right != got
+    if {wanted.dtype.kind, got.dtype.kind} <= set("iub") and not (rtol or atol):
+        wrong: Array = wanted != got
     else:
-        usual = max(_TOLERANCES.get(each.dtype, _USUAL_TOLERANCE) for each in (expected, found))
-        rtol, finite = usual if rtol is None else rtol, np.abs(right[np.isfinite(right)])
-        finite = finite[finite < _MASKS] if np.any(finite < _MASKS) else finite
-        typical = float(finite.mean()) if finite.size else 0
+        if rtol is None:
+            dtypes = expected.dtype, found.dtype
+            rtol = max(_RTOL_BY_DTYPE.get(dtype, _RTOL_OF_OTHER_DTYPES) for dtype in dtypes)
+        if atol is None:
+            atol = rtol * _typical_magnitude(wanted)
         with np.errstate(all="ignore"):
-            wrong = ~np.isclose(got, right, rtol, rtol * typical if atol is None else atol)
+            wrong = ~np.isclose(got, wanted, rtol, atol)
     if not wrong.any():
         return ""
-    at = tuple(map(int, np.unravel_index(wrong.argmax(), wrong.shape)))
-    pair = f"{shown(got[at].item())}, not {shown(right[at].item())}"
-    return f"differs in {wrong.sum()} of {wrong.size} elements: at {list(at)} it is {pair}"
+    first = tuple(map(int, np.unravel_index(wrong.argmax(), wrong.shape)))
+    pair = f"{shown(got[first].item())}, not {shown(wanted[first].item())}"
+    return f"differs in {wrong.sum()} of {wrong.size} elements: at {list(first)} it is {pair}"
 
 
-def _drifts(
-    expected: dict[str, Any], found: dict[str, Any], rtol: float | None, atol: float | None
+def _typical_magnitude(values: Array) -> float:
+    """Return the mean magnitude of the finite values, without a mask's if there are others."""
+    magnitudes = np.abs(values[np.isfinite(values)])
+    if np.any(magnitudes < _MASK_MAGNITUDE):
+        magnitudes = magnitudes[magnitudes < _MASK_MAGNITUDE]
+    return float(magnitudes.mean()) if magnitudes.size else 0
+
+
+def _statistic_difference(
+    expected: _Row, found: _Row, rtol: float | None, atol: float | None
 ) -> str:
+    """Describe the first statistic that differs, or return "". Counts must be exactly equal."""
     if expected["shape"] != found["shape"]:
         return f"has shape {found['shape']}, not {expected['shape']}"
-    rtol = _OF_STATISTICS if rtol is None else rtol
-    scale = max(abs(expected.get(name, 0)) for name in ("Max", "Min"))
-    for name in ("Max", "Min", "Avg", "L2norm", *_COUNTS):
-        if (
-            name in ("Max", "Min")
-            and name in expected
-            and not found.keys() & {"Max", "Min", "Avg", "L2norm"}
-        ):
-            return "has no finite element"
+    if expected.keys() & {"Max", "Min"} and not found.keys() & set(_MEASURES):
+        return "has no finite element"
+    if rtol is None:
+        rtol = _RTOL_OF_STATISTICS
+    if atol is None:
+        atol = rtol * max(abs(expected.get(name, 0)) for name in ("Max", "Min"))
+    for name in (*_MEASURES, *_COUNTS):
         if name in expected and name in found:
-            slack = (
-                0
-                if name in _COUNTS
-                else rtol * abs(expected[name]) + (rtol * scale if atol is None else atol)
-            )
-            if abs(found[name] - expected[name]) > slack:
+            tolerance = 0 if name in _COUNTS else rtol * abs(expected[name]) + atol
+            if abs(found[name] - expected[name]) > tolerance:
                 return f"has {name} {shown(found[name])}, not {shown(expected[name])}"
     return ""

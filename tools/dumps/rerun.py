@@ -1,4 +1,4 @@
-"""Runs a task that faulted again, alone, from its exception dump."""
+"""Repeats a task that faulted, from its exception dump."""
 
 import inspect
 from typing import Any
@@ -20,14 +20,27 @@ from .reading import Source, read_dumps
 
 
 def rerun(source: Source, function: Any = None, **options: Any) -> list[Array]:
-    """Raises as the task did, or gives its outputs: for a kernel, all its tensors.
+    """Run a task that faulted again, alone in a new simulation, from its exception dump.
 
-    `source` is the file, or a folder or sink whose latest fault is taken. A dump holds no code, so
-    pass as `function` any operator, kernel or `run` function of your own, or its corrected version.
+    If the task fails again, this raises what the task raised.
+
+    Args:
+        source: The exception dump, or a folder or a `MemorySink` whose latest fault is taken.
+        function: Your own operator, kernel or `run` function, or its corrected version. A dump
+            holds no code, so only a built-in can be run without this.
+        **options: Options for `Simulation`. The default chip is the dump's if that is a built-in
+            one, and otherwise the 910B2.
+
+    Returns:
+        The task's outputs. For a kernel, these are all of its tensors.
+
+    Raises:
+        DumpError: `source` has no exception dump that npuloop wrote with tensors, or `function` is
+            missing, is of the wrong kind, or cannot be called with what the dump holds.
+        ArgumentError: `source` is neither a path nor a `MemorySink`, or an option is invalid.
     """
-    if not (
-        faults := [each for each in read_dumps(source) if each.is_fault or each.path == str(source)]
-    ):
+    faults = [each for each in read_dumps(source) if each.is_fault or each.path == str(source)]
+    if not faults:
         raise DumpError(f"expected an exception dump in {source}, found none")
     file = faults[-1].read()
     if "argument_bytes" not in file.attributes or not (file.inputs or file.outputs):
@@ -42,31 +55,41 @@ def rerun(source: Source, function: Any = None, **options: Any) -> list[Array]:
 
 
 def _built_in(file: DumpFile) -> Any:
-    about = file.attributes
-    found = getattr(library if "unit" in about else ops, about.get("type", ""), None)
-    if not (about.get("built_in") and isinstance(found, Operator | Kernel)):
-        raise DumpError(f"{about.get('type')!r} is not a built-in: call rerun(path, its_function)")
+    """Return the built-in kernel or operator that a dump names. Only a kernel has a "unit"."""
+    attributes = file.attributes
+    found = getattr(library if "unit" in attributes else ops, attributes.get("type", ""), None)
+    if not (attributes.get("built_in") and isinstance(found, Operator | Kernel)):
+        raise DumpError(
+            f"{attributes.get('type')!r} is not a built-in: call rerun(path, its_function)"
+        )
     return found
 
 
 def _launch(file: DumpFile, function: Any, tensors: list[Tensor]) -> list[Tensor]:
-    about, device = file.attributes, get_device()
-    if "arguments" not in about:
+    """Queue the dumped task on `tensors`, its inputs, and return the tensors of its results."""
+    attributes = file.attributes
+    device = get_device()
+    if "arguments" not in attributes:  # an opaque task, from `stream.task`
         outputs = [device.tensor(each.array, f"output{n}") for n, each in enumerate(file.outputs)]
-        device.default_stream.task(about.get("type", "task"), 0, tensors, outputs, function)
+        device.default_stream.task(attributes.get("type", "task"), 0, tensors, outputs, function)
         return outputs
-    if not isinstance(function, kind := Kernel if "unit" in about else Operator):
-        raise DumpError(f"expected the {kind.__name__} {about.get('type')!r}, found {function!r}")
+    kind = Kernel if "unit" in attributes else Operator
+    if not isinstance(function, kind):
+        raise DumpError(
+            f"expected the {kind.__name__} {attributes.get('type')!r}, found {function!r}"
+        )
     try:
-        arguments = from_text(about["arguments"], tensors)
+        arguments = from_text(attributes["arguments"], tensors)
         if isinstance(function, Kernel):
-            (args, options), blocks = arguments, int(about["block_dim"])
+            blocks = int(attributes["block_dim"])
+            args, options = arguments
         else:
             bound = inspect.BoundArguments(function.__signature__, arguments)
-            tiling = from_text(about["tiling"], ())
-            args, options = bound.args, bound.kwargs | {"tiling": tiling and Tiling(**tiling)}
+            tiling = from_text(attributes["tiling"], ())
+            args = bound.args
+            options = bound.kwargs | {"tiling": tiling and Tiling(**tiling)}
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        raise DumpError(f"cannot call {about.get('type')!r} again: {error}") from None
+        raise DumpError(f"cannot call {attributes.get('type')!r} again: {error}") from None
     if isinstance(function, Kernel):
         function[blocks](*args, **options)
         return tensors

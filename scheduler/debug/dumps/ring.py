@@ -1,4 +1,4 @@
-"""What a launch leaves behind for the day that it faults."""
+"""A ring buffer for the records of launches, which an exception dump needs if one faults."""
 
 from collections import deque
 from typing import Generic, TypeVar
@@ -8,21 +8,26 @@ _FIRST_INDEX = 0x2000
 
 
 class Ring(Generic[_Record]):
-    """New records overwrite the oldest. An index only grows, so it never finds another's record."""
+    """A buffer of fixed capacity, in which new records overwrite the oldest.
+
+    Indices are never reused, so an old index cannot find a newer record.
+    """
 
     def __init__(self, capacity: int) -> None:
-        self._room, self._oldest = capacity, _FIRST_INDEX
+        self._free = capacity
+        self._oldest_index = _FIRST_INDEX
         self._records: deque[tuple[_Record, int]] = deque()
 
     def add(self, record: _Record, size: int = 1) -> int:
-        index = self._oldest + len(self._records)
+        """Store a record that takes `size` units of the capacity, and return its index."""
+        index = self._oldest_index + len(self._records)
         self._records.append((record, size))
-        self._room -= size
-        while self._room < 0:
-            self._room += self._records.popleft()[1]
-            self._oldest += 1
+        self._free -= size
+        while self._free < 0:
+            self._free += self._records.popleft()[1]
+            self._oldest_index += 1
         return index
 
     def find(self, index: int) -> _Record | None:
-        """None if it has been overwritten."""
-        return self._records[index - self._oldest][0] if index >= self._oldest else None
+        """Return the record with this index, or None if it has been overwritten."""
+        return self._records[index - self._oldest_index][0] if index >= self._oldest_index else None

@@ -1,11 +1,11 @@
-"""The header of a dump file: those of its protobuf fields that we read or write."""
+"""The protobuf schema of a dump file's header, with only the fields that we read or write."""
 
 import functools
 from typing import Any
 
 from ....device.errors import DumpError
 
-# A field's number, and its type. One that ends in "[]" repeats.
+# Each field has its number and its type. A type that ends in "[]" marks a repeated field.
 _TENSOR = {"data_type": (1, "int32"), "format": (2, "int32"), "shape": (3, "Shape")}
 _MESSAGES = {
     "Shape": {"dim": (1, "uint64[]")},
@@ -29,6 +29,7 @@ _MESSAGES = {
 
 @functools.cache
 def header_type() -> Any:
+    """Build the protobuf class of the header. Raises DumpError if protobuf is not installed."""
     try:
         from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
     except ImportError:
@@ -39,8 +40,10 @@ def header_type() -> Any:
         for field, (number, kind) in fields.items():
             label = "LABEL_REPEATED" if kind.endswith("[]") else "LABEL_OPTIONAL"
             kind = kind.removesuffix("[]")
-            nested = {"type": "TYPE_MESSAGE", "type_name": f".dump.{kind}"}
-            typed = nested if kind in _MESSAGES else {"type": f"TYPE_{kind.upper()}"}
+            if kind in _MESSAGES:
+                typed = {"type": "TYPE_MESSAGE", "type_name": f".dump.{kind}"}
+            else:
+                typed = {"type": f"TYPE_{kind.upper()}"}
             message.field.add(name=field, number=number, label=label, **typed)
     pool = descriptor_pool.DescriptorPool()
     pool.Add(file)

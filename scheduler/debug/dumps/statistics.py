@@ -1,4 +1,4 @@
-"""A tensor's statistics, and the vendor's CSV of them."""
+"""Computes a tensor's statistics, and writes them as the vendor's CSV."""
 
 import contextlib
 from collections.abc import Iterable
@@ -7,20 +7,24 @@ from typing import Any
 import numpy as np
 
 from ....device.dtypes import Array, Format, packed_bytes
-from .config import STATISTICS
+from .config import DEFAULT_STATISTICS, STATISTICS
 from .format import DumpedTensor, DumpFile
 
-_HEAD = ("Input/Output", "Index", "Data Size", "Data Type", "Format", "Shape")
-COLUMNS = dict(zip(
-    STATISTICS,
-    ("Max Value", "Min Value", "Avg Value", "Nan Count", "Negative Inf Count", "Positive Inf Count",
-     "l2norm"),
-    strict=True,
-))  # fmt: skip
+_FIRST_COLUMNS = ("Input/Output", "Index", "Data Size", "Data Type", "Format", "Shape")
+COLUMNS = {
+    "Max": "Max Value",
+    "Min": "Min Value",
+    "Avg": "Avg Value",
+    "Nan": "Nan Count",
+    "Negative Inf": "Negative Inf Count",
+    "Positive Inf": "Positive Inf Count",
+    "L2norm": "l2norm",
+}
+"""The heading of each statistic in the vendor's CSV."""
 
 
 def numbers(tensor: DumpedTensor) -> Array | None:
-    """Its elements in a type that numpy can compute with, if they are numbers that it knows."""
+    """Return the elements in a type that numpy can compute with, or None if it lacks their type."""
     array = tensor.array
     if tensor.dtype.numpy is None:
         return None
@@ -31,39 +35,51 @@ def numbers(tensor: DumpedTensor) -> Array | None:
 
 
 def statistics(tensor: DumpedTensor) -> dict[str, Any]:
-    """The counts cover what is not finite, and the rest leave it out."""
+    """Return a tensor's statistics by name, or none if its elements are not real numbers.
+
+    NaNs and infinities are counted, and are left out of the other statistics.
+    """
     if (values := numbers(tensor)) is None or values.dtype.kind == "c":
         return {}
+    found: dict[str, Any] = {
+        "Nan": int(np.isnan(values).sum()),
+        "Negative Inf": int((values == -np.inf).sum()),
+        "Positive Inf": int((values == np.inf).sum()),
+    }
     finite = values[np.isfinite(values)]
-    counts = np.isnan(values), values == -np.inf, values == np.inf
-    found: dict[str, Any] = dict(
-        zip(STATISTICS[3:], (int(each.sum()) for each in counts), strict=False)
-    )
     if finite.size:
         with np.errstate(all="ignore"):
-            found |= {"Max": finite.max().item() + 0, "Min": finite.min().item() + 0}
-            found |= {"Avg": float(finite.mean()), "L2norm": float(np.linalg.norm(finite))}
+            # Adding 0 turns a bool into an int, and -0.0 into 0.0.
+            found["Max"] = finite.max().item() + 0
+            found["Min"] = finite.min().item() + 0
+            found["Avg"] = float(finite.mean())
+            found["L2norm"] = float(np.linalg.norm(finite))
     return found
 
 
 def shown(value: Any) -> str:
+    """Format a statistic or an element, with nine significant digits for a float."""
     return f"{value:.9g}" if isinstance(value, float) else str(value)
 
 
 def format_name(number: int) -> str:
+    """Return the name of a memory format, or its number if `Format` does not list it."""
     with contextlib.suppress(ValueError):
         return Format(number).name
     return str(number)
 
 
 def to_csv(file: DumpFile, chosen: Iterable[str]) -> bytes:
+    """Return a table with a row for each tensor, and a column for each chosen statistic."""
     names = [name for name in STATISTICS if name in chosen]
-    count_at = 3 if names == list(STATISTICS[:-1]) else 0
+    # "Count" comes after "Avg" with the default statistics, and first with any other choice.
+    count_at = 3 if names == list(DEFAULT_STATISTICS) else 0
     columns = [COLUMNS[name] for name in names]
-    rows = [[*_HEAD, *columns[:count_at], "Count", *columns[count_at:]]]
+    rows = [[*_FIRST_COLUMNS, *columns[:count_at], "Count", *columns[count_at:]]]
     for role, tensors in (("Input", file.inputs), ("Output", file.outputs)):
         for number, tensor in enumerate(tensors):
-            found, array = statistics(tensor), tensor.array
+            found = statistics(tensor)
+            array = tensor.array
             cells = [shown(found.get(name, "")) for name in names]
             rows.append([
                 role, str(number), str(packed_bytes(array.size, tensor.dtype)),

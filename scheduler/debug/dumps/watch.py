@@ -9,7 +9,7 @@ import numpy as np
 
 from ....device.memory import View
 from ...core.task import Task
-from .config import FAULTS, Dump
+from .config import FAULTS, Dump, passes_filters
 from .format import DumpedTensor, DumpFile
 from .statistics import numbers, to_csv
 
@@ -98,9 +98,8 @@ class Watch:
             *(view.buffer.name for view in (self.operands or _operands(task))[1]),
         ]
         is_tile_kernel = task.gate is not None and task.gate is task.call_of
-        return self.dump._takes(names, self._step, isinstance(task.call_of, Chosen)) and not (
-            is_tile_kernel and self.dump.level == "op"
-        )
+        passes = passes_filters(self.dump, names, self._step, isinstance(task.call_of, Chosen))
+        return passes and not (is_tile_kernel and self.dump.level == "op")
 
     def _tensors(
         self, task: Task, views: Sequence[View] | None = None
