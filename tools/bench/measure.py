@@ -1,4 +1,4 @@
-"""Every figure is a ratio to a baseline that is measured in the same run."""
+"""Times benchmarks and reports them. Every figure is a ratio to a baseline from the same run."""
 
 import gc
 import statistics
@@ -12,10 +12,12 @@ from ...device.units import show_bytes, show_time
 from ..views.terminal import table
 
 Timed = Callable[[], float]
-"""Does some work, and gives the seconds that count."""
+"""A function that does some work, and returns the seconds that the measured part took."""
 
 
 class Figure(NamedTuple):
+    """One row of the report. Its two values are in seconds, unless `in_bytes` is set."""
+
     work: str
     baseline: float
     measured: float
@@ -25,6 +27,8 @@ class Figure(NamedTuple):
 
 
 def timed(work: Callable[[], object]) -> Timed:
+    """Wrap `work` in a function that runs it and returns the CPU time that it took."""
+
     def cpu_seconds() -> float:
         gc.collect()
         start = time.process_time()
@@ -35,17 +39,22 @@ def timed(work: Callable[[], object]) -> Timed:
 
 
 def medians(rounds: int, *works: Timed) -> list[float]:
-    """Interleaved, so that a machine that speeds up or slows down affects all alike."""
+    """Return the median time of each work.
+
+    The works take turns, so that a machine that speeds up or slows down affects them all alike.
+    """
     samples = [[work() for work in works] for _ in range(rounds)]
     return [statistics.median(column) for column in zip(*samples, strict=True)]
 
 
 def report(figures: list[Figure]) -> Table:
+    """Tabulate the figures, and mark each ratio that is over its limit."""
     grid = table("work / its baseline", ">baseline", ">npuloop", ">ratio", ">limit", "")
     for work, baseline, measured, limit, in_bytes in figures:
         sizes = (
             show_bytes(int(x)) if in_bytes else show_time(x * 1e9) for x in (baseline, measured)
         )
         ratio = measured / baseline
-        grid.add_row(work, *sizes, f"{ratio:.2f}", f"{limit:g}", "missed" * (ratio > limit))
+        verdict = "missed" if ratio > limit else ""
+        grid.add_row(work, *sizes, f"{ratio:.2f}", f"{limit:g}", verdict)
     return grid

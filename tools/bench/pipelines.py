@@ -1,10 +1,14 @@
-"""Published kernels of known structure, rebuilt. docs/kernels.md gives the sources of the times."""
+"""Rebuilds published kernels of known structure, to compare modelled times with published ones.
+
+docs/kernels.md gives the sources of the published times.
+"""
 
 import itertools
 import statistics
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from typing import NamedTuple
 
 from rich.console import Group, RenderableType
 
@@ -15,7 +19,8 @@ from ...scheduler.api.simulation import Simulation
 from ...scheduler.api.tensor import Tensor
 from ..views.terminal import table
 
-HALF, FLOAT = "float16", "float32"
+HALF = "float16"
+FLOAT = "float32"
 
 
 def _matrix(*shape: int, dtype: str = HALF) -> Tensor:
@@ -28,7 +33,8 @@ def _add(
 ) -> None:
     qx = core.queue("vec_in", tile, HALF, buffers)
     core.local("ub", shift, "uint8")
-    qy, qz = core.queue("vec_in", tile, HALF, buffers), core.queue("vec_out", tile, HALF, buffers)
+    qy = core.queue("vec_in", tile, HALF, buffers)
+    qz = core.queue("vec_out", tile, HALF, buffers)
     rows = list(core.tiles(8192, 1))
     first, last = rows[0].start * 8192, rows[-1].stop * 8192
     for at in range(first, last, tile):
@@ -36,7 +42,8 @@ def _add(
         for queue, source in ((qx, x), (qy, y)):
             core.copy((loading := queue.alloc())[:n], source[at : at + n], l2=l2)
             queue.enque(loading)
-        a, b, c = qx.deque(), qy.deque(), qz.alloc()
+        a, b = qx.deque(), qy.deque()
+        c = qz.alloc()
         core.add(c[:n], a[:n], b[:n])
         qz.enque(c)
         qx.free(a)
@@ -46,21 +53,21 @@ def _add(
 
 
 def add(cores: int, tile: int, buffers: int, l2: bool = True, shift: int = 0) -> Launch:
+    """Add two large matrices. `shift` bytes between the input queues move them to other banks."""
     return _add[cores](*(_matrix(8192 * 8192) for _ in range(3)), tile, buffers, l2, shift)
 
 
 def _loads(core: Core, x: Tensor, tile: tuple[int, int], pattern: str) -> None:
-    buffer, (rows, columns) = (
-        core.local("ub" if core.unit == "vector" else "l1", tile, HALF),
-        x.shape,
-    )
-    band, shared = rows // core.count, pattern in ("same order", "rotated")
+    buffer = core.local("ub" if core.unit == "vector" else "l1", tile, HALF)
+    rows, columns = x.shape
+    band = rows // core.count
+    shared = pattern in ("same order", "rotated")
     bands = range(core.count) if shared else [0]
-    firsts = [(n + core.index * (pattern != "same order")) % core.count * band for n in bands]
+    first_band = 0 if pattern == "same order" else core.index
+    firsts = [(first_band + n) % core.count * band for n in bands]
     parts = 4 if pattern == "quarters" else 1
-    for part, _ in itertools.product(
-        range(parts), range(4 if pattern in ("quarters", "x4") else 1)
-    ):
+    repeats = 4 if pattern in ("quarters", "x4") else 1
+    for part, _ in itertools.product(range(parts), range(repeats)):
         lefts = range(part * columns // parts, (part + 1) * columns // parts, tile[1])
         tops = (top for first in firsts for top in range(first, first + band, tile[0]))
         for top, left in itertools.product(tops, lefts):
@@ -74,6 +81,14 @@ def _loads(core: Core, x: Tensor, tile: tuple[int, int], pattern: str) -> None:
 def loads(
     unit: str, cores: int, shape: tuple[int, int], tile: tuple[int, int], pattern: str = "once"
 ) -> Launch:
+    """Load a matrix tile by tile into "ub" or "l1". Its rows form one band for each core.
+
+    The `pattern` says what each core loads:
+
+    - "once": its own band. "x4": its own band, four times.
+    - "quarters": each quarter of its band's columns four times, and then the next quarter.
+    - "same order": every band, from the first. "rotated": every band, from its own.
+    """
     chosen = kernel(unit="cube")(_loads) if unit == "l1" else kernel(_loads)
     return chosen[cores](_matrix(*shape), tile, pattern)
 
@@ -89,13 +104,15 @@ def _mmad(
     passes: int,
     depths: tuple[int, int],
 ) -> None:
-    n, k, size = 256, 64, 8192
+    n, k = 256, 64
+    size = 8192
     l1 = [
         core.queue("l1", (side, depth * k), HALF)
         for side, depth in zip((m, n), depths, strict=True)
     ]
     l0 = core.queue("l0a", (m, k), HALF), core.queue("l0b", (n, k), HALF)
-    results, down = core.queue("l0c", (m, n), FLOAT, 1), size // passes // block[0]
+    results = core.queue("l0c", (m, n), FLOAT, 1)
+    down = size // passes // block[0]  # how many blocks lie above one another in a pass
     left = core.index // down * block[1]
     firsts = (each * size // passes + core.index % down * block[0] for each in range(passes))
     for first in firsts:
@@ -103,7 +120,9 @@ def _mmad(
             range(first, first + block[0], m), range(left, min(left + block[1], size), n)
         )
         for top, column in corners:
-            sources, result, held = (a[top : top + m], b[column : column + n]), results.alloc(), {}
+            sources = a[top : top + m], b[column : column + n]
+            result = results.alloc()
+            held = {}
             for step in range(size // k):
                 for side, depth in enumerate(depths):
                     if step % depth == 0:
@@ -128,6 +147,11 @@ def _mmad(
 def mmad(
     cores: int, m: int, block: tuple[int, int], passes: int, depths: tuple[int, int]
 ) -> Launch:
+    """Multiply two large matrices. In each pass, a core computes one `block` of the result.
+
+    `m` is the height of a tile. `depths` says, for each operand, how many steps along k one load
+    into L1 covers.
+    """
     return _mmad[cores](*(_matrix(8192, 8192) for _ in range(3)), m, block, passes, depths)
 
 
@@ -135,18 +159,23 @@ def mmad(
 def _in_ub(
     core: Core, names: list[str], size: int, dtype: str, places: list[int], count: int
 ) -> None:
-    ub = core.local("ub", 147_456 // (item := 4 if dtype == FLOAT else 2), dtype)
+    """Repeat vector instructions. `places` are byte offsets: the destination, then the sources."""
+    item = 4 if dtype == FLOAT else 2
+    ub = core.local("ub", 147_456 // item, dtype)
     dst, *sources = (ub[place // item :][:size] for place in places)
     for _, name in itertools.product(range(count), names):
         getattr(core, name)(dst, *sources)
 
 
 def banks(dst: int, second: int) -> Launch:
+    """Measure bank conflicts: add, with the destination and the second source at these offsets."""
     return _in_ub[1](["add"], 4096, FLOAT, [dst, 0, second], 1000)
 
 
 def vector(*names: str) -> Launch:
-    return _in_ub[1](list(names), 256, HALF, [1024, 0, 512][: 2 + (len(names) == 1)], 10_000)
+    """Repeat one vector instruction that has two sources, or several that have one each."""
+    places = [1024, 0, 512] if len(names) == 1 else [1024, 0]
+    return _in_ub[1](list(names), 256, HALF, places, 10_000)
 
 
 @kernel(unit="mix")
@@ -183,6 +212,7 @@ async def _steps(core: Core, a: Tensor, b: Tensor, c: Tensor, steps: int, hands_
 
 
 def steps(count: int, hands_off: bool = True) -> Launch:
+    """Run `count` matmul steps on the cube. With `hands_off`, the vector cores then do an add."""
     c = _matrix(128, 128, dtype=FLOAT)
     return _steps[1](_matrix(128, 4096), _matrix(4096, 128), c, count, hands_off)
 
@@ -190,15 +220,22 @@ def steps(count: int, hands_off: bool = True) -> Launch:
 @kernel(unit="cube")
 def _on_the_cube(core: Core, x: Tensor, path: str, window: int) -> None:
     l1 = core.local("l1", 131_072, HALF)
-    l0a, l0c = core.local("l0a", 8192, HALF), core.local("l0c", (128, 128), FLOAT)
+    l0a = core.local("l0a", 8192, HALF)
+    l0c = core.local("l0c", (128, 128), FLOAT)
     for n in range(20_480 if path == "l0a" else 1280):
         if path == "l1":
             core.copy(l1, x[core.index * window + n % window])
+        elif path == "l0a":
+            core.copy(l0a, l1[:8192])
         else:
-            core.copy(*((l0a, l1[:8192]) if path == "l0a" else (x, l0c)))
+            core.copy(x, l0c)
 
 
 def cube_path(path: str, cores: int = 1, window: int = 1280) -> Launch:
+    """Repeat one copy on cube cores: GM to "l1", L1 to "l0a", or L0C to "gm".
+
+    For "l1", each core cycles through its own `window` rows of the source.
+    """
     x = _matrix(128, 128, dtype=FLOAT) if path == "gm" else _matrix(cores * window, 131_072)
     return _on_the_cube[cores](x, path, window)
 
@@ -212,11 +249,24 @@ def _through(core: Core, x: Tensor, y: Tensor) -> None:
 
 
 def through() -> Launch:
+    """Copy a matrix from GM to GM, one row at a time through UB."""
     return _through[1](_matrix(5120, 32_768), _matrix(5120, 32_768))
 
 
-_SQUARE, _ODD, _B1, _B3, _950 = (12288, 12288), (12288, 12287), "910B1", "910B3", "950PR"
-CASES: dict[str, tuple[str, float, Callable[[], Launch]]] = {
+class Case(NamedTuple):
+    """A published measurement, and the function that launches our version of its kernel."""
+
+    chip: str
+    published_us: float
+    launch: Callable[[], Launch]
+
+
+_SQUARE = (12288, 12288)
+_ODD = (12288, 12287)
+_B1 = "910B1"
+_B3 = "910B3"
+_950 = "950PR"
+_TABLE: dict[str, tuple[str, float, Callable[[], Launch]]] = {
     "add1_b1": (_B1, 6909.6, partial(add, 1, 4096, 1)),
     "add2_b1": (_B1, 306.58, partial(add, 48, 4096, 1)),
     "add4_b1": (_B1, 264.02, partial(add, 48, 16384, 2)),
@@ -267,10 +317,14 @@ CASES: dict[str, tuple[str, float, Callable[[], Launch]]] = {
         for count, us in {1: 3.82, 2: 4.58, 3: 5.46, 4: 6.24, 8: 9.54, 16: 15.96}.items()
     },
 }
+CASES = {name: Case(*row) for name, row in _TABLE.items()}
 
 
 def predict_us(case: str) -> float:
-    """The bank cases give only the vector pipe's time. Some cases race on purpose."""
+    """Return the modelled time of a case, which for a bank case is only the vector pipe's.
+
+    The checker is off, because some cases race on purpose.
+    """
     chip, _, launch = CASES[case]
     with Simulation(chip, values=False, check="off", trace=False):
         launched = launch()
@@ -279,11 +333,14 @@ def predict_us(case: str) -> float:
 
 
 def report(cases: list[str]) -> RenderableType:
-    grid, errors = table("case", ">published us", ">modelled us", ">error"), []
+    """Tabulate the published and the modelled time of each case."""
+    grid = table("case", ">published us", ">modelled us", ">error")
+    errors = []
     with ProcessPoolExecutor(2) as pool:
         for case, predicted in zip(cases, pool.map(predict_us, cases), strict=True):
-            errors.append(predicted / CASES[case][1] - 1)
-            grid.add_row(case, f"{CASES[case][1]:.1f}", f"{predicted:.1f}", f"{errors[-1]:+.1%}")
+            published = CASES[case].published_us
+            errors.append(predicted / published - 1)
+            grid.add_row(case, f"{published:.1f}", f"{predicted:.1f}", f"{errors[-1]:+.1%}")
     sizes = [abs(error) for error in errors]
     return Group(
         grid,

@@ -1,4 +1,4 @@
-"""What ten times as much of one thing costs, in time and in memory."""
+"""Measures how time and memory grow with ten times as many tasks, tensors, streams and so on."""
 
 import functools
 import tracemalloc
@@ -23,9 +23,10 @@ async def _live_tensors(count: int) -> None:
 
 
 async def _streams(count: int) -> None:
-    """Each forks from one stream, writes its own rows, and joins it again."""
+    """Fork `count` streams from the default one. Each writes its own rows, and then joins it."""
     device = get_device()
-    main, rows = device.default_stream, device.empty((count, 8, 64), "float32")
+    main = device.default_stream
+    rows = device.empty((count, 8, 64), "float32")
     sides = [device.stream() for _ in range(count)]
     for side, own in zip(sides, rows, strict=True):  # type: ignore[call-overload]
         side.wait(main)
@@ -53,7 +54,8 @@ def _explaining(spans: int) -> Work:
     return trace_of(spans).explain
 
 
-_SIZES: dict[str, tuple[Callable[[int], Work], int]] = {
+# For each case: a function that prepares the work for a given count, and the smaller count.
+_CASES: dict[str, tuple[Callable[[int], Work], int]] = {
     "tasks": (functools.partial(_running, tasks_that_write), 4000),
     "live tensors": (functools.partial(_running, _live_tensors), 2000),
     "streams": (functools.partial(_running, _streams), 150),
@@ -71,7 +73,7 @@ def _peak_bytes(work: Work) -> int:
 
 
 def figures(rounds: int) -> Iterator[Figure]:
-    for name, (prepare, count) in _SIZES.items():
+    for name, (prepare, count) in _CASES.items():
         works = prepare(count), prepare(10 * count)
         small, large = medians(rounds, *map(timed, works))
         yield Figure(f"{10 * count:,} {name} / a tenth", small, large, 13)

@@ -1,4 +1,4 @@
-"""npuloop's own speed, beside SimPy, numpy and the time that it simulates."""
+"""Measures npuloop's own speed against SimPy, numpy and the time that it simulates."""
 
 import dataclasses
 import functools
@@ -21,16 +21,19 @@ from ...scheduler.api.simulation import Simulation
 from ..demos import llm
 from .measure import Figure, Timed, medians, timed
 
-_STREAMS, _STEPS = 8, 5000
-_TILES, TILE = 2048, 8192
-_TOKENS, _SIDE = 200, 2048
+_STREAMS = 8
+_STEPS = 5000
+_TILES = 2048
+TILE = 8192
+_TOKENS = 200
+_MATRIX_SIDE = 2048
 
 
 def _duration_us(step: int, stream: int) -> int:
     return 100 + 7 * stream + step % 13
 
 
-def _bare_queues() -> None:
+def _simpy_queues() -> None:
     """The baseline: the same tasks in SimPy, with no host, values, checks or trace."""
     world = simpy.Environment()
     queues = [simpy.Store(world) for _ in range(_STREAMS)]
@@ -49,6 +52,7 @@ def _bare_queues() -> None:
 
 
 async def _opaque_tasks() -> None:
+    """Queue tasks that take time and touch no memory."""
     device = get_device()
     streams = [device.stream() for _ in range(_STREAMS)]
     for step in range(_STEPS):
@@ -58,6 +62,7 @@ async def _opaque_tasks() -> None:
 
 
 async def tasks_that_write(count: int) -> None:
+    """Queue `count` tasks, each of which writes its own row of one tensor."""
     device = get_device()
     streams = [device.stream() for _ in range(_STREAMS)]
     rows = device.empty((count, 64), "float32")
@@ -71,7 +76,7 @@ def _scheduling(rounds: int) -> Iterator[Figure]:
     count = _STREAMS * _STEPS
     bare, traced, checked, writing = medians(
         rounds,
-        timed(_bare_queues),
+        timed(_simpy_queues),
         timed(lambda: Simulation(check="off").run(_opaque_tasks)),
         timed(lambda: Simulation().run(_opaque_tasks)),
         timed(lambda: Simulation().run(tasks_that_write, count)),
@@ -82,7 +87,7 @@ def _scheduling(rounds: int) -> Iterator[Figure]:
 
 
 def _on_device(launch: Callable[..., object], *arrays: Array) -> Timed:
-    """Only the launch and its task are timed, not the uploads."""
+    """Time `launch` on device copies of `arrays`. The launch and its task count; uploads do not."""
 
     def seconds() -> float:
         with Simulation():
@@ -94,7 +99,7 @@ def _on_device(launch: Callable[..., object], *arrays: Array) -> Timed:
 
 
 def _tile_add(rounds: int) -> Iterator[Figure]:
-    """Both write into memory that is already in use, so that page faults hide nothing."""
+    """Compare a tile kernel with numpy. Both write to used memory, so page faults hide nothing."""
     x, y, z = np.ones((3, _TILES * TILE), np.float32)
     launch = functools.partial(library.add[48], tile=TILE)
     plain, tiled = medians(rounds, timed(lambda: np.add(x, y, out=z)), _on_device(launch, x, y, z))
@@ -107,14 +112,14 @@ def _softmax(x: Array, y: Array) -> Any:
 
 
 def _operators(rounds: int) -> Iterator[Figure]:
-    tall = np.random.default_rng(0).standard_normal((2, 8 * _SIDE, _SIDE), np.float32)
+    tall = np.random.default_rng(0).standard_normal((2, 8 * _MATRIX_SIDE, _MATRIX_SIDE), np.float32)
     cases: dict[str, tuple[Callable[..., Any], Callable[..., Any], Array]] = {
         "add": (np.add, ops.add, tall),
         "add with out": (lambda x, y: np.add(x, y, out=x), lambda x, y: ops.add(x, y, out=x), tall),
         "exp": (lambda x, _: np.exp(x), lambda x, _: ops.exp(x), tall),
         "softmax": (_softmax, lambda x, _: ops.softmax(x), tall),
         "reduce_sum": (lambda x, _: x.sum(-1), lambda x, _: ops.reduce_sum(x, -1), tall),
-        "matmul": (np.matmul, ops.matmul, tall[:, :_SIDE]),
+        "matmul": (np.matmul, ops.matmul, tall[:, :_MATRIX_SIDE]),
     }
     for name, (plain, ours, arrays) in cases.items():
         baseline, measured = medians(
@@ -125,12 +130,17 @@ def _operators(rounds: int) -> Iterator[Figure]:
 
 
 def _decoding(rounds: int) -> Iterator[Figure]:
-    """The small model's kernels are short, so the host's launches set the simulated time."""
+    """Compare wall time with simulated time for a small model.
+
+    Its kernels are short, so the host's launches decide the simulated time.
+    """
     config = dataclasses.replace(llm.TINY, layers=8, context=_TOKENS)
-    weights, simulated = llm.random_weights(config), []
+    weights = llm.random_weights(config)
+    simulated = []
 
     def wall_seconds() -> float:
-        sim, start = Simulation(values=False), time.perf_counter()
+        sim = Simulation(values=False)
+        start = time.perf_counter()
         sim.run(llm.decode, config, weights, range(_TOKENS), "eager")
         simulated.append(sim.now_ns / 1e9)
         return time.perf_counter() - start
@@ -140,7 +150,7 @@ def _decoding(rounds: int) -> Iterator[Figure]:
 
 
 def _importing(rounds: int) -> Iterator[Figure]:
-    """Each in a new process, with bytecode cached as it is in an installed package."""
+    """Time each import in a new process, with bytecode cached as in an installed package."""
 
     def cpu_seconds(statement: str) -> float:
         script = (
@@ -153,9 +163,9 @@ def _importing(rounds: int) -> Iterator[Figure]:
         environment = os.environ | {"PYTHONPYCACHEPREFIX": cache, "PYTHONDONTWRITEBYTECODE": ""}
         cpu_seconds("; ".join(statements))
         works = (functools.partial(cpu_seconds, each) for each in statements)
-        theirs, ours, used = medians(rounds, *works)
-    yield Figure("import npuloop / numpy, anyio and msgspec", theirs, ours, 1.5)
-    yield Figure("  and its Simulation", theirs, used, 1.5)
+        dependencies, ours, with_simulation = medians(rounds, *works)
+    yield Figure("import npuloop / numpy, anyio and msgspec", dependencies, ours, 1.5)
+    yield Figure("  and its Simulation", dependencies, with_simulation, 1.5)
 
 
 def figures(rounds: int) -> Iterator[Figure]:

@@ -1,4 +1,4 @@
-"""How fast a large trace loads and is analysed, beside msgspec decoding it and nothing else."""
+"""Measures loading and summarising a large trace, against only decoding it with msgspec."""
 
 import tempfile
 from collections.abc import Iterator
@@ -12,11 +12,16 @@ from ...scheduler.trace.model import Span
 from ...scheduler.trace.trace import Trace
 from .measure import Figure, medians, timed
 
-_SPANS, _STREAMS = 1_000_000, 8
+_SPANS = 1_000_000
+_STREAMS = 8
 
 
 def trace_of(spans: int) -> Trace:
-    """Each step makes a call and a task, and every tenth a record and a wait with their calls."""
+    """Return the trace of a run with about this many spans.
+
+    Each step makes a call and a task. Every tenth also makes a record and a wait, each with its
+    call, so ten steps make 24 spans.
+    """
 
     async def main() -> None:
         streams = [get_device().stream() for _ in range(_STREAMS)]
@@ -34,7 +39,8 @@ def trace_of(spans: int) -> Trace:
 
 def figures(rounds: int) -> Iterator[Figure]:
     with tempfile.TemporaryDirectory() as folder:
-        trace, path = trace_of(_SPANS), Path(folder, "large.npt")
+        trace = trace_of(_SPANS)
+        path = Path(folder, "large.npt")
         trace.save(path)
         encoded = msgspec.msgpack.encode(trace._body.spans)
         del trace

@@ -1,4 +1,4 @@
-"""Bundled programs. Each shows its result on a console, and returns the trace to keep."""
+"""The programs of `npuloop demo`. Each `show` prints its result, and returns the trace to save."""
 
 from . import kernel, llm, race, serve
 

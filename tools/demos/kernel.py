@@ -10,11 +10,14 @@ from npuloop.kernels import library
 
 from ..views.timeline import Timeline
 
-TILES, TILE = 8, 4096
+TILES = 8
+TILE = 4096
 
 
 def show(console: Console, options: dict[str, Any]) -> npu.Trace:
-    values, times = np.arange(TILES * TILE, dtype=np.float32), []
+    """Run the kernel both ways, check its sums, and draw its pipes."""
+    values = np.arange(TILES * TILE, dtype=np.float32)
+    times = []
     for buffers, title in ((1, "One buffer: each load waits for the add"), (2, "Two buffers")):
         with npu.Simulation(pipes=True, **options) as sim:
             dev = npu.get_device()

@@ -19,6 +19,8 @@ from ..views.timeline import Timeline
 
 @dataclass(frozen=True)
 class Config:
+    """The sizes of a model. `hidden` is the width of its MLP, and `context` its most tokens."""
+
     layers: int
     width: int
     heads: int
@@ -28,6 +30,7 @@ class Config:
     dtype: str
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Return the shape of each weight, by name."""
         layers, width, hidden = self.layers, self.width, self.hidden
         return {
             "embedding": (self.vocabulary, width), "head": (width, self.vocabulary),
@@ -39,10 +42,12 @@ class Config:
 
 TINY = Config(2, 64, 4, 128, 96, 16, "float32")
 LARGE = Config(32, 4096, 32, 11008, 32000, 1024, "float16")
-PROMPT, STEPS = 7, 12
+PROMPT = 7  # the first token
+STEPS = 12
 
 
 def random_weights(config: Config) -> dict[str, Array]:
+    """Return repeatable random weights, and as "angles" the rotary embedding's cos and sin."""
     random = np.random.default_rng(0)
     weights = {
         name: random.normal(0, 2 / shape[-2] ** 0.5, shape)
@@ -55,8 +60,11 @@ def random_weights(config: Config) -> dict[str, Array]:
 
 
 class Model:
+    """The weights, the KV cache and the working buffers of a transformer on the device."""
+
     def __init__(self, config: Config, weights: dict[str, Array]) -> None:
-        dev, self.config = npu.get_device(), config
+        self.config = config
+        dev = npu.get_device()
         self.stream = dev.stream("decode")
         self.weights = {name: dev.tensor(array, name) for name, array in weights.items()}
         self.token, self.position = (dev.tensor(np.array([n])) for n in (PROMPT, 0))
@@ -67,10 +75,14 @@ class Model:
         self.attended = dev.empty((1, 1, *head), config.dtype, "attended")
         self.logits = dev.empty((1, config.vocabulary), config.dtype, "logits")
         self.groups: list[Any] = []
+        """Each layer's attention in the captured graph, as a task group that can be updated."""
 
     def step(self, position: int, capturing: bool = False) -> None:
-        """Queue the making of the next token, from the last one."""
-        s, w, qkv, hidden = self.stream, self.weights, self.qkv, self.config.hidden
+        """Queue the operators that compute the next token from the last one."""
+        s = self.stream
+        w = self.weights
+        qkv = self.qkv
+        hidden = self.config.hidden
         x = ops.embedding(w["embedding"], self.token, stream=s)
         angles = ops.gather(w["angles"], self.position, dim=1, stream=s)
         normed = ops.rms_norm(x, w["norms"][0], stream=s)
@@ -79,7 +91,8 @@ class Model:
             ops.rotary_embedding(qkv[:2], angles[0], angles[1], out=qkv[:2], stream=s)
             with s.task_group() if capturing else contextlib.nullcontext() as group:
                 self.attend(layer, position)
-            self.groups += [group] * capturing
+            if capturing:
+                self.groups.append(group)
             mixed = ops.matmul(self.attended.reshape(1, -1), w["mix"][layer], stream=s)
             normed, x = ops.add_rms_norm(mixed, x, w["norms"][2 * layer + 1], stream=s)
             up = ops.matmul(normed, w["up"][layer], stream=s)
@@ -91,8 +104,9 @@ class Model:
         ops.add(self.position, 1, out=self.position, stream=s)
 
     def attend(self, layer: int, position: int) -> None:
-        """The only part whose addresses and shapes change from token to token."""
-        s, cache = self.stream, self.cache[layer, :, :, : position + 1]
+        """Queue one layer's attention: the only part whose addresses and shapes vary by token."""
+        s = self.stream
+        cache = self.cache[layer, :, :, : position + 1]
         ops.copy(self.qkv[1:], out=cache[:, :, position:], stream=s)
         ops.attention(self.qkv[0], cache[0], cache[1], out=self.attended, stream=s)
 
@@ -100,8 +114,12 @@ class Model:
 async def decode(
     config: Config, weights: dict[str, Array], positions: range, mode: str
 ) -> tuple[list[int], Array]:
-    """The tokens, and the logits of the last."""
-    model, tokens = Model(config, weights), []
+    """Generate a token at each position. Return the tokens, and the logits of the last one.
+
+    `mode` is "eager", "graph" or "fused graph".
+    """
+    model = Model(config, weights)
+    tokens = []
     stream = model.stream
     if mode != "eager":
         with stream.capture() as graph:
@@ -123,14 +141,16 @@ async def decode(
 
 
 def reference(config: Config, weights: dict[str, Array], steps: int) -> tuple[list[int], Array]:
-    """The same in numpy and float64, with no cache: each step goes over the whole sequence."""
-    w, tokens = {name: array.astype(np.float64) for name, array in weights.items()}, [PROMPT]
+    """Decode in numpy and float64, with no cache: each step goes over the whole sequence."""
+    w = {name: array.astype(np.float64) for name, array in weights.items()}
+    tokens = [PROMPT]
 
     def norm(x: Array, number: int) -> Any:
         return x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-6) * w["norms"][number]
 
     for length in range(1, steps + 1):
-        x, (cos, sin) = w["embedding"][tokens], w["angles"][:, :length]
+        x = w["embedding"][tokens]
+        cos, sin = w["angles"][:, :length]
         for layer in range(config.layers):
             qkv = (norm(x, 2 * layer) @ w["qkv"][layer]).reshape(length, 3, config.heads, -1)
             q, k, v = qkv.transpose(1, 2, 0, 3)
@@ -147,7 +167,7 @@ def reference(config: Config, weights: dict[str, Array], steps: int) -> tuple[li
 
 
 def large_step(mode: str, **options: Any) -> npu.Simulation:
-    """With no values, the weights need only have shapes."""
+    """Simulate the large model's last token. With no values, its weights need only shapes."""
     zero = np.zeros((), LARGE.dtype)
     weights = {name: np.broadcast_to(zero, shape) for name, shape in LARGE.shapes().items()}
     sim = npu.Simulation(values=False, **options)
@@ -156,13 +176,13 @@ def large_step(mode: str, **options: Any) -> npu.Simulation:
 
 
 def show(console: Console, options: dict[str, Any]) -> npu.Trace:
-    weights, grid = (
-        random_weights(TINY),
-        table("model", "run as", ">a token", ">kernels", ">memory"),
-    )
+    """Decode in each mode, check the tokens against numpy, and compare the times."""
+    weights = random_weights(TINY)
+    grid = table("model", "run as", ">a token", ">kernels", ">memory")
     tokens, logits = reference(TINY, weights, STEPS)
 
     def report(config: Config, mode: str, sim: npu.Simulation) -> npu.Trace:
+        """Add a row for a run's last token, and return that token's part of the trace."""
         last = sim.trace.select(name="token")[-1]
         step = sim.trace._of(
             [s for s in sim.trace.spans if last.start_ns <= s.start_ns < last.end_ns]

@@ -1,4 +1,4 @@
-"""A double buffer with no back edge: the bug, its report, and the fixed run."""
+"""A double buffer whose uploads do not wait for compute: the bug, its report, and the fix."""
 
 from typing import Any
 
@@ -30,13 +30,14 @@ async def pipeline(fixed: bool) -> list[float]:
 
 
 def show(console: Console, options: dict[str, Any]) -> npu.Trace:
+    """Run the pipeline without the wait and with it, and print the findings of each run."""
     for title, fixed in (("The bug: nothing holds an upload back", False), ("With the fix", True)):
         sim = npu.Simulation(check="collect", **options)
         results = sim.run(pipeline, fixed)
         console.rule(title, align="left")
         console.print(Timeline(sim.trace), "")
         right = results == [10.0 * step for step in range(STEPS)]
-        luck = ", but only because compute happened to be fast" * bool(sim.findings)
+        luck = ", but only because compute happened to be fast" if sim.findings else ""
         console.print(f"The results, {results}, are {f'right{luck}' if right else 'wrong'}.\n")
         for finding in sim.findings:
             console.print(f"{finding}\n", style="red", soft_wrap=True)

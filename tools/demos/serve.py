@@ -13,7 +13,10 @@ from ...device.dtypes import Array
 from ...device.units import show_time
 from ..views.timeline import Timeline
 
-REQUESTS, ROWS, WIDTH, HIDDEN = 8, 6144, 256, 256
+REQUESTS = 8
+ROWS = 6144
+WIDTH = 256
+HIDDEN = 256
 BATCH = (ROWS, WIDTH)
 
 
@@ -34,6 +37,7 @@ class Server:
             self.free_slots.put_nowait((dev.empty(BATCH, np.float32, "x"), dev.event()))
 
     async def answer(self, batch: npu.Tensor) -> Array:
+        """Wait for a free slot, then upload the batch, compute, and download the result."""
         x, consumed = await self.free_slots.get()
         self.upload.memcpy(x, batch)
         self.compute.wait(self.upload)
@@ -57,18 +61,21 @@ async def serve(weights: list[Array], requests: list[Array], overlap: bool) -> l
 
 
 def in_numpy(x: Array, w1: Array, b1: Array, w2: Array) -> Array:
+    """Compute the answer that the server should give."""
     h = x @ w1 + b1
     y: Array = 0.5 * h * (1 + np.tanh(0.7978845608 * (h + 0.044715 * h * h * h))) @ w2
     return y
 
 
 def show(console: Console, options: dict[str, Any]) -> npu.Trace:
+    """Serve the same requests both ways, check the answers, and draw both timelines."""
     normal = np.random.default_rng(0).standard_normal
     weights = [
         normal(shape, np.float32) / 16 for shape in ((WIDTH, HIDDEN), HIDDEN, (HIDDEN, WIDTH))
     ]
     requests = [normal(BATCH, np.float32) for _ in range(REQUESTS)]
-    traces, answers = [], []
+    traces = []
+    answers = []
     for overlap in (False, True):
         sim = npu.Simulation(**options)
         answers.append(sim.run(serve, weights, requests, overlap))
