@@ -30,9 +30,10 @@ _CUT_SHORT = (
 
 
 def write(path: Path, header: Header, body: Block) -> None:
+    """Write a whole trace. An older file is replaced only once the new one is complete."""
     spans = body.spans
     with replacing(path, TraceError) as file:
-        file.write(_opening(header))
+        file.write(_file_start(header))
         file.write(_frame(msgspec.structs.replace(body, spans=spans[:SPANS_IN_BLOCK])))
         for start in range(SPANS_IN_BLOCK, len(spans), SPANS_IN_BLOCK):
             file.write(_frame(Block(spans=spans[start : start + SPANS_IN_BLOCK])))
@@ -40,35 +41,41 @@ def write(path: Path, header: Header, body: Block) -> None:
 
 
 class Spool:
-    """A trace that is written while its run goes on, beside any older one until it is whole."""
+    """A trace file that is written block by block while its run goes on.
+
+    If the path already holds a file, the new trace is written to PATH.part until it is complete.
+    """
 
     def __init__(self, path: Path, header: Header) -> None:
         self._target = path = path.resolve()
         self.path = path.with_name(f"{path.name}.part") if path.is_file() else path
         self.failure: TraceError | None = None
-        """A write that fails ends the file there, and leaves the run to go on."""
-        with self._noting_failure():
-            self.path.write_bytes(_opening(header))
+        """The error of a failed write. The file ends there, but the run goes on."""
+        with self._recording_failure():
+            self.path.write_bytes(_file_start(header))
             keep_mode(path, self.path)
-            self._left_as = self._state()
+            self._state_after_write = self._file_state()
         if self.failure:
             raise self.failure
 
     def add(self, block: Block | None) -> None:
-        with self._noting_failure():
+        """Append a block, or the end mark if `block` is None."""
+        with self._recording_failure():
             if not self.failure:
                 self._expect_untouched()
                 with self.path.open("ab") as file:
                     file.write(_frame(block))
-                self._left_as = self._state()
+                self._state_after_write = self._file_state()
 
     def finish(self) -> None:
+        """Mark the end of the trace, and move the file to its final path."""
         self.add(None)
         if not self.failure:
-            with self._noting_failure():
+            with self._recording_failure():
                 self.path = self.path.replace(self._target)
 
     def read(self) -> tuple[Header, Block]:
+        """Read back what has been written so far."""
         if self.failure:
             raise self.failure
         try:
@@ -77,16 +84,16 @@ class Spool:
             raise TraceError(f"cannot read {self.path}: {error.strerror}") from None
         return read(self.path)
 
-    def _state(self) -> tuple[int, int, int]:
+    def _file_state(self) -> tuple[int, int, int]:
         status = self.path.stat()
         return status.st_ino, status.st_size, status.st_mtime_ns
 
     def _expect_untouched(self) -> None:
-        if self._state() != self._left_as:
+        if self._file_state() != self._state_after_write:
             raise OSError(0, "something else has written it since this run did")
 
     @contextlib.contextmanager
-    def _noting_failure(self) -> Iterator[None]:
+    def _recording_failure(self) -> Iterator[None]:
         try:
             yield
         except (OSError, UnicodeError) as error:
@@ -94,7 +101,7 @@ class Spool:
             self.failure = TraceError(f"cannot write {self.path}: {why}")
 
 
-def _opening(header: Header) -> bytes:
+def _file_start(header: Header) -> bytes:
     return _PREAMBLE.pack(_SIGNATURE, VERSION) + _frame(header)
 
 
@@ -103,8 +110,11 @@ def _frame(content: Header | Block | None) -> bytes:
     return _FRAME.pack(len(payload), zlib.crc32(payload)) + payload
 
 
-def is_ours(path: Path) -> bool:
-    """What cannot be opened at all counts, so that `read` says why."""
+def is_npuloop_trace(path: Path) -> bool:
+    """Tell whether `read` should open this path, and not an importer of profiles.
+
+    A file that cannot be opened at all counts as a trace, so that `read` reports the reason.
+    """
     try:
         with path.open("rb") as file:
             start = file.read(len(_SIGNATURE))
@@ -114,20 +124,22 @@ def is_ours(path: Path) -> bool:
 
 
 def read(path: Path) -> tuple[Header, Block]:
+    """Read a trace file, with all its blocks joined into one."""
     try:
         with path.open("rb") as file:
             _check_preamble(file.read(_PREAMBLE.size))
-            return _joined(_frames(file))
+            return _join_frames(_read_frames(file))
     except OSError as error:
         raise TraceError(f"cannot read {path}: {error.strerror}") from None
     except (ValueError, RecursionError, msgspec.DecodeError) as error:
         raise TraceError(f"cannot read {path}: {error}") from None
 
 
-def _joined(frames: Iterator[bytes]) -> tuple[Header, Block]:
+def _join_frames(frames: Iterator[bytes]) -> tuple[Header, Block]:
     if (frame := next(frames, None)) is None:
         raise ValueError("the trace is cut short: expected a whole header")
-    header, body = msgspec.msgpack.decode(frame, type=Header), Block()
+    header = msgspec.msgpack.decode(frame, type=Header)
+    body = Block()
     for frame in frames:
         if frame:
             block = msgspec.msgpack.decode(frame, type=Block)
@@ -135,8 +147,12 @@ def _joined(frames: Iterator[bytes]) -> tuple[Header, Block]:
                 getattr(body, table).extend(getattr(block, table))
     _check_references(body)
     body.memory.sort(key=attrgetter("ns"))
-    notes, body.notes = header.notes + body.notes + [_CUT_SHORT] * bool(frame), []
-    cut_short = header.cut_short or bool(frame)
+    notes = header.notes + body.notes
+    body.notes = []
+    lacks_end_mark = bool(frame)
+    if lacks_end_mark:
+        notes.append(_CUT_SHORT)
+    cut_short = header.cut_short or lacks_end_mark
     return msgspec.structs.replace(header, notes=notes, cut_short=cut_short), body
 
 
@@ -148,8 +164,8 @@ def _check_preamble(preamble: bytes) -> None:
         raise ValueError(f"expected trace format {VERSION}, found {version}; upgrade npuloop")
 
 
-def _frames(file: BinaryIO) -> Iterator[bytes]:
-    """The whole ones. The last is empty, unless the file was cut short."""
+def _read_frames(file: BinaryIO) -> Iterator[bytes]:
+    """Yield the payload of each whole frame. The last is empty, unless the file was cut short."""
     size = os.fstat(file.fileno()).st_size
     while (start := file.tell()) + _FRAME.size <= size:
         length, checksum = _FRAME.unpack(file.read(_FRAME.size))
@@ -163,7 +179,8 @@ def _frames(file: BinaryIO) -> Iterator[bytes]:
 
 
 def _check_references(body: Block) -> None:
-    lanes, sites = len(body.lanes), len(body.sites)
+    lanes = len(body.lanes)
+    sites = len(body.sites)
     for span in body.spans:
         if not (0 <= span.lane < lanes and 0 <= span.site < sites and span.start_ns <= span.end_ns):
             raise ValueError(

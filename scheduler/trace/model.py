@@ -19,37 +19,74 @@ WAITS = frozenset({"wait", "await", "blocked"})
 
 
 class Site(Struct, frozen=True, array_like=True):
-    """A line of the user's program."""
+    """A line of the user's program. `str(site)` gives "file:line".
+
+    Attributes:
+        file: The path of the source file, or "<unknown>".
+        line: The line number, or 0 if it is unknown.
+        text: The source code of the line.
+        variable: The variable to which the line assigns the call's result, if there is one.
+        replayed_at: For a task of a graph, the index of the site that replayed it. Otherwise 0.
+    """
 
     file: str
     line: int
     text: str
     variable: str
-    """What the line assigns the call's result to, if anything."""
     replayed_at: int = 0
-    """For a task of a graph, the number of the site that replayed it."""
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}"
 
     @property
     def brief(self) -> str:
+        """The file's name without its folder, and the line number, as in "serve.py:12"."""
         return f"{PurePath(self.file).name}:{self.line}"
 
 
 class Lane(Struct, frozen=True, array_like=True):
-    """A row of the timeline: a stream, a host task, a core's pipe, or blocking copies."""
+    """A row of the timeline: a stream, a host task, a core's pipe, or blocking copies.
+
+    Attributes:
+        name: The name of the stream, host task, thread or pipe.
+        kind: "stream", "host", "pipe", or "blocking" for the blocking copies of a device.
+        device: The index of the device, or None for a lane of the host.
+        priority: A stream's priority.
+        on_loop: Whether the lane is a task of the event loop, which runs one task at a time.
+    """
 
     name: str
     kind: Literal["stream", "host", "pipe", "blocking"]
     device: int | None = None
     priority: int = 0
     on_loop: bool = False
-    """Whether it is a task of the event loop, which runs one at a time."""
 
 
 class Span(Struct, frozen=True, array_like=True, gc=False):
-    """An interval on a lane. docs/traces.md lists the kinds and the causes."""
+    """An interval of time on a lane: a device task, a host call, a wait or a range.
+
+    docs/traces.md lists the kinds and the causes.
+
+    Attributes:
+        id: A number that is unique in the trace.
+        name: The name of the task, call or range.
+        kind: What the span is, such as "kernel", "copy", "wait" or "host".
+        lane: An index into `Trace.lanes`.
+        start_ns: When the span started.
+        end_ns: When the span ended.
+        site: An index into `Trace.sites`, for the line that made the call.
+        stream: The name of a task's stream. It is None for a blocking copy, and for other spans.
+        queued_ns: When a task was queued. For an await, when its timer or wait was set up.
+        ready_ns: When a task reached the head of its stream. For an await, when its timer or
+            wait fired.
+        cause: What the span last waited for, such as "event" or "cores".
+        after: The ids of the spans behind that cause.
+        parent: The id of the host call that queued a task, or of the task that a pipe works for.
+        cost: What a task asks of the chip. Every device task has a cost, and no other span has.
+        detail: An operator's inputs and outputs.
+        inferred: Whether `after` is a guess from the times in a profile.
+        turns: For an await, the turns of the event loop that its wake-up took beyond the first.
+    """
 
     id: int
     name: str
@@ -62,44 +99,49 @@ class Span(Struct, frozen=True, array_like=True, gc=False):
     queued_ns: int | None = None
     ready_ns: int | None = None
     cause: str | None = None
-    """What it was last waiting for."""
     after: tuple[int, ...] = ()
-    """The ids of the spans behind that cause."""
     parent: int | None = None
-    """The id of the host call that queued a task, or of the task that a pipe works for."""
     cost: Cost | None = None
-    """Every task of a device has one, and no other span."""
     detail: str = ""
-    """An operator's inputs and outputs."""
     inferred: bool = False
-    """Whether `after` is a guess from the times in a profile."""
     turns: int = 0
-    """For an await, the turns of the loop that its wake-up took beyond the first."""
 
     @property
     def duration_ns(self) -> int:
+        """The time from the span's start to its end."""
         return self.end_ns - self.start_ns
 
 
 class MemoryChange(Struct, frozen=True, array_like=True, gc=False):
+    """An allocation or a release of device memory.
+
+    Attributes:
+        ns: When the change happened.
+        device: The index of the device.
+        bytes: The size: positive for an allocation, and negative for a release.
+        name: The name of the tensor or buffer.
+    """
+
     ns: int
     device: int
     bytes: int
-    """Reserved if positive, given back if negative."""
     name: str
 
 
 class Header(Struct, frozen=True):
+    """The facts about a whole run, which a trace file holds in its first frame."""
+
     chip: dict[str, object]
     """The whole profile, as plain data, so that old traces still open when profiles grow."""
     devices: int
     seed: int
     source: str = ""
-    """For an imported profile, what kind of file it was."""
+    """For an imported profile, the kind of file that it came from. Empty for a simulation."""
     times: str = "simulated"
     origin_ns: int = 0
     """The profiler's own clock at time 0."""
     totals: dict[str, int] = {}
+    """The totals that a profiler wrote, in nanoseconds and under its own names."""
     changes: list[str] = []
     """What a what-if has changed."""
     notes: list[str] = []
@@ -107,7 +149,15 @@ class Header(Struct, frozen=True):
 
 
 class Report(Struct, frozen=True):
-    """A finding of the run."""
+    """A finding of the run, in the form that a trace stores.
+
+    Attributes:
+        kind: The kind of finding, such as "race".
+        severity: "error" or "advice".
+        sites: The lines of the program that are involved, each as "file:line".
+        fix: What to change in the program.
+        text: The whole report, as it is printed.
+    """
 
     kind: str
     severity: str
@@ -117,7 +167,10 @@ class Report(Struct, frozen=True):
 
 
 class Block(Struct):
-    """A stretch of a run. Its spans refer only to lanes and sites in it or in earlier blocks."""
+    """The records of a part of a run, or of all of it.
+
+    A block's spans refer only to the lanes and sites of the same block or of earlier blocks.
+    """
 
     lanes: list[Lane] = field(default_factory=list)
     sites: list[Site] = field(default_factory=list)
@@ -125,4 +178,4 @@ class Block(Struct):
     memory: list[MemoryChange] = field(default_factory=list)
     findings: list[Report] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    """Those that came after the header was written. Reading moves them there."""
+    """Notes that came after the header was written. Reading a file moves them to the header."""

@@ -1,4 +1,4 @@
-"""What `npuloop predict` and `npuloop calibrate` do. Each says whether it left rows out."""
+"""The work of `npuloop predict` and `npuloop calibrate`."""
 
 import csv
 import json
@@ -19,18 +19,22 @@ from ..accuracy.pricing import Pricing, accuracies
 from ..accuracy.table import Row, read_table
 from ..views.terminal import console, printable, table
 
-_ADDED = ("predicted_us", "basis")
+_ADDED_COLUMNS = ("predicted_us", "basis")
 _MOST_REMARKS = 20
 
 
 def predict(path: Path, chip: str | None) -> bool:
+    """Print a table with its predicted times, and return whether any row could not be priced."""
     source = read_table(path)
     if chip:
-        load_chip(chip)
-    pricing = Pricing(source.rows, lambda row: chip or _named_chip(row))
-    kept = [at for at, name in enumerate(source.columns) if name.strip().lower() not in _ADDED]
-    writer, results = csv.writer(sys.stdout, lineterminator="\n"), []
-    writer.writerow([*(guarded(source.columns[at]) for at in kept), *_ADDED])
+        load_chip(chip)  # so that an unknown chip is an error before any row is priced
+    pricing = Pricing(source.rows, lambda row: chip or _chip_of_row(row))
+    kept = [
+        at for at, name in enumerate(source.columns) if name.strip().lower() not in _ADDED_COLUMNS
+    ]
+    results = []
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow([*(guarded(source.columns[at]) for at in kept), *_ADDED_COLUMNS])
     for row, key, solution in pricing.rows:
         added = (f"{solution.cost.ns / 1000:.3f}", solution.cost.basis) if solution else ("", "")
         writer.writerow([*(guarded(row.cells[at]) for at in kept), *added])
@@ -38,28 +42,38 @@ def predict(path: Path, chip: str | None) -> bool:
             ratio = solution.cost.ns / 1000 / row.duration_us
             results.append((pricing.chips[key].name, row.op, ratio))
     sys.stdout.flush()
-    _report("Error against duration_us. Rows that the profile was fitted to flatter it.", results)
-    return _remark(pricing)
+    _print_errors(
+        "Error against duration_us. Rows that the profile was fitted to flatter it.", results
+    )
+    return _print_remarks(pricing)
 
 
 def calibrate(
     path: Path, output: Path | None, chip: str | None, fresh: bool, folds: int | None
 ) -> bool:
+    """Write profiles that are fitted to a table, and return whether any row could not be priced."""
     rows = read_table(path).rows
-    named = {_key(row.chip, False) for row in rows}
-    alone = chip and _key(chip, False) not in named
-    if chip and load_chip(chip) and alone and len(named) > 1:
-        raise ArgumentError(f"--chip: expected one of the table's, {', '.join(sorted(named))}")
-    pricing = Pricing(rows, lambda row: _key(chip if chip and alone else _named_chip(row), fresh))
+    table_chips = {_profile_key(row.chip, fresh=False) for row in rows}
+    chip_for_all_rows = None  # --chip, if the table does not name it
+    if chip:
+        load_chip(chip)  # so that an unknown chip is an error before any row is priced
+        if _profile_key(chip, fresh=False) not in table_chips:
+            if len(table_chips) > 1:
+                known = ", ".join(sorted(table_chips))
+                raise ArgumentError(f"--chip: expected one of the table's, {known}")
+            chip_for_all_rows = chip
+    pricing = Pricing(rows, lambda row: _profile_key(chip_for_all_rows or _chip_of_row(row), fresh))
     measured = [(each.row, sample) for each in pricing.rows if (sample := each.sample)]
     if not (samples := [sample for _, sample in measured]):
-        _remark(pricing)
+        _print_remarks(pricing)
         raise ArgumentError(f"{path}: expected rows of cube or vector operators with a duration_us")
     counts = Counter(sample.chip for sample in samples)
-    targets = _targets([_key(chip, fresh)] if chip else sorted(counts), pricing, output, path)
+    targets = _output_paths(
+        [_profile_key(chip, fresh)] if chip else sorted(counts), pricing, output, path
+    )
     fitted = fit(pricing.chips, samples)
     for key, target in targets.items():
-        text = _profile(key, pricing.chips[key], fitted[key], counts[key], target)
+        text = _profile_toml(key, pricing.chips[key], fitted[key], counts[key], target)
         if target:
             with replacing(target, ArgumentError) as file:
                 file.write(text.encode())
@@ -72,7 +86,7 @@ def calibrate(
         title = "Error on the rows that were fitted. For an honest figure, add --folds 5."
         predicted = [priced_ns(fitted[sample.chip], sample) for sample in samples]
     pairs = zip(measured, predicted, strict=True)
-    _report(title, [(fitted[s.chip].name, row.op, ns / s.ns) for (row, s), ns in pairs])
+    _print_errors(title, [(fitted[s.chip].name, row.op, ns / s.ns) for (row, s), ns in pairs])
     for each in pricing.rows:
         if each.solution and not each.sample:
             why = (
@@ -83,23 +97,27 @@ def calibrate(
             pricing.remarks[f"not fitted: {why}"].append(each.row.where)
     for target in filter(None, targets.values()):
         print(f"Wrote {target}", file=sys.stderr)
-    return _remark(pricing)
+    return _print_remarks(pricing)
 
 
-def _named_chip(row: Row) -> str:
+def _chip_of_row(row: Row) -> str:
     if not row.chip:
         raise ArgumentError(f"{row.where}: expected a chip, in a column of that name or as --chip")
     return row.chip
 
 
-def _key(chip: str, fresh: bool) -> str:
+def _profile_key(chip: str, fresh: bool) -> str:
+    """Return the name or path that loads a chip. With `fresh`, a built-in chip is uncalibrated."""
     name = built_in_name(chip)
-    return f"base/{name.removeprefix('base/')}" if name and fresh else name or chip
+    if name and fresh:
+        return f"base/{name.removeprefix('base/')}"
+    return name or chip
 
 
-def _targets(
+def _output_paths(
     keys: list[str], pricing: Pricing, output: Path | None, source: Path
 ) -> dict[str, Path | None]:
+    """Return the file to write for each chip, or None for standard output."""
     if output and output.is_dir():
         targets: dict[str, Path | None] = {key: output / f"{Path(key).stem}.toml" for key in keys}
     elif len(keys) == 1:
@@ -114,7 +132,8 @@ def _targets(
     return targets
 
 
-def _profile(key: str, start: Chip, fitted: Chip, rows: int, target: Path | None) -> str:
+def _profile_toml(key: str, start: Chip, fitted: Chip, rows: int, target: Path | None) -> str:
+    """Return a profile that extends the starting one, and holds only what the fit changed."""
     parent = built_in_name(key) or os.path.relpath(key, target.parent if target else None)
     lines = [
         f"# Written by `npuloop calibrate`, from {rows} measurements of this chip.",
@@ -122,9 +141,9 @@ def _profile(key: str, start: Chip, fitted: Chip, rows: int, target: Path | None
         f"extends = {json.dumps(parent, ensure_ascii=False)}",
         "\n[fitted]",
         *(
-            f"{n} = {getattr(fitted, n):g}"
-            for n in CONSTANTS
-            if getattr(fitted, n) != getattr(start, n)
+            f"{constant} = {getattr(fitted, constant):g}"
+            for constant in CONSTANTS
+            if getattr(fitted, constant) != getattr(start, constant)
         ),
         "\n[operators]",
     ]
@@ -135,7 +154,8 @@ def _profile(key: str, start: Chip, fitted: Chip, rows: int, target: Path | None
     return "\n".join([*lines, ""])
 
 
-def _report(title: str, results: Sequence[tuple[str, str, float]]) -> None:
+def _print_errors(title: str, results: Sequence[tuple[str, str, float]]) -> None:
+    """Print the accuracy of results. Each is a chip, an operator, and predicted / measured time."""
     grid = table("chip", "op", ">rows", ">median", ">p90", ">bias")
     for each in accuracies(results):
         figures = str(each.rows), f"{each.median:.1%}", f"{each.p90:.1%}", f"{each.bias:+.1%}"
@@ -144,10 +164,11 @@ def _report(title: str, results: Sequence[tuple[str, str, float]]) -> None:
         console(stderr=True).print(title, grid, sep="\n")
 
 
-def _remark(pricing: Pricing) -> bool:
+def _print_remarks(pricing: Pricing) -> bool:
+    """Print the commonest remarks on rows, and return whether any row could not be priced."""
     remarks = sorted(pricing.remarks.items(), key=lambda remark: -len(remark[1]))
     for what, places in remarks[:_MOST_REMARKS]:
-        more = f" and {len(places) - 1} more" * (len(places) > 1)
+        more = f" and {len(places) - 1} more" if len(places) > 1 else ""
         print(printable(f"{places[0]}{more}: {what}"), file=sys.stderr)
     if rest := sum(len(places) for _, places in remarks[_MOST_REMARKS:]):
         print(f"and {rest} more rows, for other reasons", file=sys.stderr)

@@ -38,7 +38,7 @@ def demo(
     """Run a bundled program, show its timeline and save its trace."""
     if name not in demos.DEMOS:
         raise ArgumentError(f"unknown demo {name!r}: expected {' or '.join(demos.DEMOS)}")
-    save(demos.DEMOS[name](console(), _given(chip=chip)), output or Path(f"{name}.npt"))
+    save(demos.DEMOS[name](console(), _given_options(chip=chip)), output or Path(f"{name}.npt"))
 
 
 @app.command()
@@ -60,8 +60,8 @@ def run(
     jobs: Annotated[int, Option(min=1, help="Processes to explore with.")] = 1,
 ) -> None:
     """Run a script. The options are the defaults of any Simulation that it opens."""
-    defaults = _given(chip=chip, devices=devices, seed=seed, values=values, pipes=pipes)
-    defaults |= _given(check=check, strict=strict, cancel_at=cancel_at, dump=dump)
+    defaults = _given_options(chip=chip, devices=devices, seed=seed, values=values, pipes=pipes)
+    defaults |= _given_options(check=check, strict=strict, cancel_at=cancel_at, dump=dump)
     Simulation(**defaults)  # so that a bad option is bad usage, not the program's failure
     if explore or cancel:
         if output or dump or seed is not None or cancel_at is not None:
@@ -141,11 +141,13 @@ def bench(
     return console().print(measure.report(figures))
 
 
-def _given(**options: Any) -> dict[str, Any]:
+def _given_options(**options: Any) -> dict[str, Any]:
+    """Return the options that the user gave, so that the others keep their defaults."""
     return {name: value for name, value in options.items() if value is not None}
 
 
 def main(arguments: list[str] | None = None) -> int:
+    """Run the command with these arguments, or with the process's own, and return its status."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")

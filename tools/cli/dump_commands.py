@@ -1,6 +1,7 @@
-"""`npuloop dump`: reading our dumps and the vendor's."""
+"""`npuloop dump`: the commands that read npuloop's dumps and the vendor's."""
 
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,7 +9,9 @@ import numpy as np
 import typer
 from typer import Argument, Option
 
+from ...device.dtypes import Array
 from ...device.errors import DumpError
+from ...scheduler.debug.dumps.format import DumpedTensor, DumpFile
 from ...scheduler.debug.dumps.statistics import numbers, shown
 from ...scheduler.io.files import replacing
 from ..dumps.compare import compare_dumps
@@ -18,21 +21,19 @@ from .trace_commands import Json
 
 app = typer.Typer(help="List, show, convert and compare dumps.")
 DumpPath = Annotated[Path, Argument(metavar="PATH", help="A dump file, or a folder of them.")]
-_FIGURES = ("Min", "Max", "Avg", "Nan", "Negative Inf", "Positive Inf")
+_STATISTICS = ("Min", "Max", "Avg", "Nan", "Negative Inf", "Positive Inf")
 
 
 @app.command("list")
 def list_dumps(path: DumpPath, json: Json = False) -> None:
     """List dumps in the order they were taken."""
     if json:
-        return print_json([_fields(each) for each in _found(path)])
+        return print_json([_public_fields(each) for each in _dumps_in(path)])
     grid = table("name", "type", ">device", ">stream", ">task", "holds", "file")
-    for each in _found(path):
+    for each in _dumps_in(path):
         ids = ("" if id is None else str(id) for id in (each.device, each.stream_id, each.task_id))
-        holds = "a fault" if each.is_fault else "tensors" if each.has_tensors else "statistics"
-        grid.add_row(
-            printable(each.name), printable(each.type), *ids, holds, printable(_short(each, path))
-        )
+        file = printable(_relative_path(each, path))
+        grid.add_row(printable(each.name), printable(each.type), *ids, _content(each), file)
     return console().print(grid)
 
 
@@ -43,28 +44,21 @@ def show(
     json: Json = False,
 ) -> None:
     """Show the tensors of a dump, or of every dump in a folder."""
-    chosen = [each for each in _found(path) if name in (None, each.name, each.type)]
+    chosen = [each for each in _dumps_in(path) if name in (None, each.name, each.type)]
     if not chosen:
         raise DumpError(f"no dump in {path} is named {name!r}; `npuloop dump list` has the names")
     if json:
         return print_json(
-            [_about(each) | _fields(each) | {"tensors": each.statistics()} for each in chosen]
+            [
+                _fault_and_attributes(each) | _public_fields(each) | {"tensors": each.statistics()}
+                for each in chosen
+            ]
         )
     for each in chosen:
-        grid = table("tensor", "type", ">min", ">max", ">mean", ">NaN", ">-inf", ">+inf")
-        for row in each.statistics():
-            figures = (shown(float(f"{row[n]:.5g}")) if n in row else "" for n in _FIGURES)
-            kind = printable(f"{row['dtype']}{list(row['shape'])} {row['format']}")
-            grid.add_row(printable(f"{row['role']} {row['index']}"), kind, *figures)
-        about = [
-            f"{key}: {line}" for key, text in _about(each).items() for line in text.splitlines()
-        ]
-        console().print(*map(printable, (each.path, *about)), grid, "", sep="\n")
+        _print_statistics(each)
         if len(chosen) == 1 and each.has_tensors:
-            file = each.read()
-            for role, tensors in (("input", file.inputs), ("output", file.outputs)):
-                for index, tensor in enumerate(tensors):
-                    print(f"{role} {index}\n{np.array2string(tensor.array, threshold=64)}")
+            for role, index, tensor in _tensors(each.read()):
+                print(f"{role} {index}\n{np.array2string(tensor.array, threshold=64)}")
     return None
 
 
@@ -75,22 +69,18 @@ def convert(
 ) -> None:
     """Write each tensor as FILE.input.0.npy and so on. Types that numpy lacks are widened."""
     count = 0
-    for each in filter(lambda each: each.has_tensors, _found(path)):
-        file, stem = each.read(), output / _short(each, path)
+    for each in filter(lambda each: each.has_tensors, _dumps_in(path)):
+        file = each.read()
+        stem = output / _relative_path(each, path)
         try:
             stem.parent.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise DumpError(f"cannot write in {output}: {error.strerror}") from None
-        for role, tensors in (("input", file.inputs), ("output", file.outputs)):
-            for index, tensor in enumerate(tensors):
-                array, count = tensor.array, count + 1
-                if array.dtype.isbuiltin != 1 and (values := numbers(tensor)) is not None:
-                    name = str(tensor.dtype)
-                    array = values.astype(
-                        "i1" if "int" in name else "c8" if "complex" in name else "f4"
-                    )
-                with replacing(stem.with_name(f"{stem.name}.{role}.{index}.npy"), DumpError) as out:
-                    np.save(out, array, allow_pickle=False)
+        for role, index, tensor in _tensors(file):
+            array = _in_numpy_dtype(tensor)
+            with replacing(stem.with_name(f"{stem.name}.{role}.{index}.npy"), DumpError) as out:
+                np.save(out, array, allow_pickle=False)
+            count += 1
     if not count:
         raise DumpError(f"expected tensors in {path}, found only statistics or none")
     print(f"Wrote {count} tensors in {output}", file=sys.stderr)
@@ -107,26 +97,61 @@ def compare(
     """Name the first operator whose outputs differ or turn NaN. Exits with 1 if there is one."""
     found = compare_dumps(reference, other, rtol, atol)
     if json:
-        print_json(vars(found) | {"first": found.first and _fields(found.first)})
+        print_json(vars(found) | {"first": found.first and _public_fields(found.first)})
     else:
         print("\n".join(map(printable, str(found).split("\n"))))
     raise typer.Exit(int(found.first is not None))
 
 
-def _found(path: Path) -> list[Dumped]:
+def _dumps_in(path: Path) -> list[Dumped]:
     if not (found := read_dumps(path)):
         raise DumpError(f"expected dumps in {path}, found none")
     return found
 
 
-def _short(dumped: Dumped, root: Path) -> str:
+def _content(dumped: Dumped) -> str:
+    if dumped.is_fault:
+        return "a fault"
+    return "tensors" if dumped.has_tensors else "statistics"
+
+
+def _print_statistics(dumped: Dumped) -> None:
+    grid = table("tensor", "type", ">min", ">max", ">mean", ">NaN", ">-inf", ">+inf")
+    for row in dumped.statistics():
+        figures = (shown(float(f"{row[name]:.5g}")) if name in row else "" for name in _STATISTICS)
+        kind = printable(f"{row['dtype']}{list(row['shape'])} {row['format']}")
+        grid.add_row(printable(f"{row['role']} {row['index']}"), kind, *figures)
+    lines = [dumped.path]
+    for key, text in _fault_and_attributes(dumped).items():
+        lines += (f"{key}: {line}" for line in text.splitlines())
+    console().print(*map(printable, lines), grid, "", sep="\n")
+
+
+def _tensors(file: DumpFile) -> Iterator[tuple[str, int, DumpedTensor]]:
+    """Yield each input and then each output, with its role and its index."""
+    for role, tensors in (("input", file.inputs), ("output", file.outputs)):
+        for index, tensor in enumerate(tensors):
+            yield role, index, tensor
+
+
+def _in_numpy_dtype(tensor: DumpedTensor) -> Array:
+    """Return a tensor's values, widened to a type of numpy's own if numpy lacks the tensor's."""
+    if tensor.array.dtype.isbuiltin == 1 or (values := numbers(tensor)) is None:
+        return tensor.array
+    name = str(tensor.dtype)
+    if "int" in name:
+        return values.astype(np.int8)
+    return values.astype(np.complex64 if "complex" in name else np.float32)
+
+
+def _relative_path(dumped: Dumped, root: Path) -> str:
     return str(Path(dumped.path).relative_to(root if root.is_dir() else root.parent))
 
 
-def _fields(dumped: Dumped) -> dict[str, Any]:
+def _public_fields(dumped: Dumped) -> dict[str, Any]:
     return {name: value for name, value in vars(dumped).items() if not name.startswith("_")}
 
 
-def _about(dumped: Dumped) -> dict[str, str]:
+def _fault_and_attributes(dumped: Dumped) -> dict[str, str]:
     file = dumped.read() if dumped.has_tensors else None
     return {"fault": file.message, **file.attributes} if file else {}

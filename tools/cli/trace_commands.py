@@ -8,11 +8,14 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from msgspec.structs import asdict
 from typer import Argument, Option
 
 from ...device.errors import ArgumentError
 from ...device.units import show_time
-from ...scheduler.trace.trace import Trace, usual_format
+from ...scheduler.trace.model import Span
+from ...scheduler.trace.trace import Trace, extent_of, require_timeline
+from ..traces.exports.formats import default_format
 from ..views import reports
 from ..views.player import Player
 from ..views.terminal import console, print_json
@@ -24,23 +27,25 @@ _ANY_TRACE = "A file that a run saved, or a real profiler's timeline, table or f
 TracePath = Annotated[Path, Argument(metavar="TRACE", help=_ANY_TRACE)]
 Output = Annotated[Path | None, Option("-o", "--output", help="Where to save the trace.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
-_NS_IN = {"ns": 1, "us": 10**3, "µs": 10**3, "": 10**3, "ms": 10**6, "s": 10**9}
+_NS_PER_UNIT = {"ns": 1, "us": 10**3, "µs": 10**3, "": 10**3, "ms": 10**6, "s": 10**9}
 
 
-def _time(name: str, help: str) -> Any:
+def _time_option(name: str, help: str) -> Any:
     return Option(name, metavar="TIME", help=help)
 
 
 @app.command()
 def replay(
     path: TracePath,
-    start: Annotated[str | None, _time("--from", "Zoom: such as 1.5ms, or a number of us.")] = None,
-    end: Annotated[str | None, _time("--to", "Where the zoom ends.")] = None,
+    start: Annotated[
+        str | None, _time_option("--from", "Zoom: such as 1.5ms, or a number of us.")
+    ] = None,
+    end: Annotated[str | None, _time_option("--to", "Where the zoom ends.")] = None,
     lane: Annotated[
         list[str] | None, Option(metavar="GLOB", help="Only these; repeatable.")
     ] = None,
     pipes: Annotated[str | None, Option(metavar="KERNEL", help="Open one, by name or id.")] = None,
-    at: Annotated[str | None, _time("--at", "What runs, is queued and waits then.")] = None,
+    at: Annotated[str | None, _time_option("--at", "What runs, is queued and waits then.")] = None,
     play: Annotated[bool, Option("--play", help="Animate it; keys pause and step.")] = False,
     scale: Annotated[
         list[str] | None,
@@ -52,15 +57,15 @@ def replay(
 ) -> None:
     """Show a trace's timeline, or a what-if on it."""
     trace = recorded = Trace.load(path)
-    trace._require_spans("replay")
+    require_timeline(trace, "replay")
     if play and (json or at):
         raise ArgumentError("--play does not go with --json or --at")
     if scale or host_scale != 1:
-        trace = recorded.what_if(_factors(scale or []), host_scale)
-    start_ns, end_ns, at_ns = (_parse_time(text, trace) for text in (start, end, at))
+        trace = recorded.what_if(_parse_factors(scale or []), host_scale)
+    start_ns, end_ns, at_ns = (_parse_time(text) for text in (start, end, at))
     if start_ns is not None and end_ns is not None and start_ns >= end_ns:
         raise ArgumentError(f"expected --from to be before --to, found {start} and {end}")
-    if start_ns is not None and start_ns >= max(last_ns := trace._extent[1], 1):
+    if start_ns is not None and start_ns >= max(last_ns := extent_of(trace)[1], 1):
         raise ArgumentError(f"expected --from before the trace ends, at {show_time(last_ns)}")
     kernel = kernel_named(trace, pipes) if pipes else None
     timeline = Timeline(trace, start_ns, end_ns, lane or (), kernel)
@@ -68,7 +73,7 @@ def replay(
         _refuse_to_overwrite(path, output)
     moment = None if at_ns is None else trace.at(at_ns)
     if json:
-        print_json(moment or _as_data(trace, timeline._trace, recorded.duration_ns))
+        print_json(moment or _timeline_json(trace, timeline.shown, recorded.duration_ns))
     elif play:
         Player(trace, timeline).play(console())
     else:
@@ -88,14 +93,20 @@ def summary(path: TracePath, json: Json = False) -> None:
     """Show where a trace's time went."""
     trace = Trace.load(path)
     figures = trace.summary()
-    print_json(figures) if json else console().print(reports.summary_report(trace.title, figures))
+    if json:
+        print_json(figures)
+    else:
+        console().print(reports.summary_report(trace.title, figures))
 
 
 @app.command()
 def explain(path: TracePath, json: Json = False) -> None:
     """Show the critical path, why streams sat idle, and which changes would gain most."""
-    found = Trace.load(path).explain()
-    print_json(found) if json else console().print(reports.explanation_report(found))
+    explanation = Trace.load(path).explain()
+    if json:
+        print_json(explanation)
+    else:
+        console().print(reports.explanation_report(explanation))
 
 
 @app.command()
@@ -111,12 +122,15 @@ def diff(
     if fail_above is not None and not -100 <= fail_above < float("inf"):
         raise ArgumentError(f"--fail-above: expected a percentage, found {fail_above}")
     first, second = Trace.load(before), Trace.load(after)
-    found = first.diff(second)
-    print_json(found) if json else console().print(reports.diff_report(found))
+    difference = first.diff(second)
+    if json:
+        print_json(difference)
+    else:
+        console().print(reports.diff_report(difference))
     if fail_above is not None and (first.cut_short or second.cut_short):
         print("A trace that was cut short cannot pass.", file=sys.stderr)
         raise typer.Exit(1)
-    if fail_above is not None and (found.percent is None or found.percent > fail_above):
+    if fail_above is not None and (difference.percent is None or difference.percent > fail_above):
         print(f"It is slower by more than {fail_above:g}%.", file=sys.stderr)
         raise typer.Exit(1)
 
@@ -131,7 +145,7 @@ def export(
     json: Json = False,
 ) -> None:
     """Write a page to explore, or files for Perfetto or the vendor's tools."""
-    chosen: Any = (format or usual_format(output)).lower()
+    chosen: Any = (format or default_format(output)).lower()
     trace = Trace.load(path)
     _refuse_to_overwrite(path, output)
     trace.export(output, chosen)
@@ -142,11 +156,13 @@ def export(
 
 
 def save(trace: Trace, path: Path) -> None:
+    """Save a trace, and tell the user how to replay it."""
     trace.save(path)
     announce(path)
 
 
 def announce(path: Path) -> None:
+    """Tell the user how to replay a trace that has been saved."""
     sys.stdout.flush()
     print(f"Saved the trace: npuloop replay {shlex.quote(str(path))}", file=sys.stderr)
 
@@ -156,7 +172,8 @@ def _refuse_to_overwrite(source: Path, output: Path) -> None:
         raise ArgumentError(f"cannot write {output}: it is the trace that is being read")
 
 
-def _factors(pairs: list[str]) -> dict[str, float]:
+def _parse_factors(pairs: list[str]) -> dict[str, float]:
+    """Read the values of `--scale`. The factors of a repeated name are multiplied."""
     factors: dict[str, float] = {}
     for pair in pairs:
         name, _, factor = pair.rpartition("=")
@@ -167,27 +184,33 @@ def _factors(pairs: list[str]) -> dict[str, float]:
     return factors
 
 
-def _parse_time(text: str | None, trace: Trace) -> int | None:
+def _parse_time(text: str | None) -> int | None:
+    """Read a time such as "1.5ms" as nanoseconds. A number with no unit is in microseconds."""
     if text is None:
         return None
-    if not (
-        found := re.fullmatch(r"(-?(?:\d+\.?\d*|\.\d+)) *(ns|us|µs|ms|s|)", text.strip().lower())
-    ):
+    found = re.fullmatch(r"(-?(?:\d+\.?\d*|\.\d+)) *(ns|us|µs|ms|s|)", text.strip().lower())
+    if not found:
         raise ArgumentError(f"expected a time such as 250us or 1.5ms, found {text!r}")
-    return round(Decimal(found[1]) * _NS_IN[found[2]])
+    return round(Decimal(found[1]) * _NS_PER_UNIT[found[2]])
 
 
-def _as_data(trace: Trace, shown: Trace, recorded_ns: int) -> dict[str, Any]:
-    spans = [
-        {name: getattr(span, name) for name in span.__struct_fields__}
-        | {
-            "lane": trace.lanes[span.lane].name,
-            "device": trace.lanes[span.lane].device,
-            "site": str(trace.sites[span.site]),
-            "cost": span.cost
-            and {name: getattr(span.cost, name) for name in span.cost.__struct_fields__},
-        }
-        for span in shown.spans
-    ]
-    about = {"title": trace.title, "times": trace.times, "duration_ns": trace.duration_ns}
-    return about | {"recorded_ns": recorded_ns, "notes": trace.notes, "spans": spans}
+def _timeline_json(trace: Trace, shown: Trace, recorded_ns: int) -> dict[str, Any]:
+    """Return what `replay --json` prints. `shown` has the spans that the timeline would draw."""
+    return {
+        "title": trace.title,
+        "times": trace.times,
+        "duration_ns": trace.duration_ns,
+        "recorded_ns": recorded_ns,
+        "notes": trace.notes,
+        "spans": [_span_json(trace, span) for span in shown.spans],
+    }
+
+
+def _span_json(trace: Trace, span: Span) -> dict[str, Any]:
+    lane = trace.lanes[span.lane]
+    return asdict(span) | {
+        "lane": lane.name,
+        "device": lane.device,
+        "site": str(trace.sites[span.site]),
+        "cost": asdict(span.cost) if span.cost else None,
+    }

@@ -1,1 +1,4 @@
-"""Works on a finished trace: analyses, imports of real profiles, and exports."""
+"""Works on a finished trace: analyses, imports of real profiles, and exports.
+
+The layers, from the top: `methods`, then `exports` beside `imports`, then `analysis`.
+"""

@@ -11,6 +11,7 @@ from .terminal import printable, table
 
 
 def chips_report(chips: list[Chip]) -> RenderableType:
+    """Return a table with the main figures of each chip."""
     grid = table("chip", ">cube", ">vector", ">MHz", ">memory", ">GB/s", ">host GB/s", ">assumed")
     for chip in chips:
         grid.add_row(
@@ -27,6 +28,7 @@ def chips_report(chips: list[Chip]) -> RenderableType:
 
 
 def chip_report(chip: Chip) -> RenderableType:
+    """Return tables of one chip's constants, and of the factors fitted for its operators."""
     grid = table(printable(chip.name), ">value", "basis")
     for constant in Chip.__struct_fields__:
         if constant in chip.basis:

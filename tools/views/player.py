@@ -18,21 +18,34 @@ from ..traces.analysis.moment import moment
 from .reports import moment_report
 from .timeline import Timeline
 
-_FRAME_S, _FRAMES, _PRINTED_FRAMES = 0.08, 150, 8
+_FRAME_S = 0.08
+_FRAMES = 150
+"""How many frames the whole timeline takes at normal speed."""
+_PRINTED_FRAMES = 8
 _ARROWS = {"\x1b[C": "n", "\x1b[D": "b"}
+"""The right and left arrow keys act as "n" (next) and "b" (back)."""
 
 
 class Player:
+    """Moves a cursor along a timeline, and shows the state of the run at the cursor."""
+
     def __init__(self, trace: Trace, timeline: Timeline) -> None:
-        self._causes, self._timeline = Causes(trace), timeline
-        self._first, self._last = timeline._start_ns, timeline._end_ns
-        edges = {ns for span in timeline._trace.spans for ns in (span.start_ns, span.end_ns)}
+        self._causes = Causes(trace)
+        self._timeline = timeline
+        self._first = timeline.start_ns
+        self._last = timeline.end_ns
+        edges = {ns for span in timeline.shown.spans for ns in (span.start_ns, span.end_ns)}
         self._stops = sorted(
             {self._first, self._last} | {ns for ns in edges if self._first < ns < self._last}
         )
-        self.ns, self.paused, self.over, self._speed = self._first, False, False, 1.0
+        """The times to which the arrow keys step."""
+        self._speed = 1.0
+        self.ns = self._first
+        self.paused = False
+        self.has_quit = False
 
     def tick(self) -> None:
+        """Advance the cursor by one frame. The player pauses at the end."""
         if not self.paused:
             step = max(round((self._last - self._first) * self._speed / _FRAMES), 1)
             self.ns = min(self.ns + step, self._last)
@@ -40,36 +53,39 @@ class Player:
 
     def press(self, key: str) -> None:
         if key == " ":
-            self.paused, self.ns = (
-                not self.paused,
-                self._first if self.ns == self._last else self.ns,
-            )
+            self.paused = not self.paused
+            if self.ns == self._last:
+                self.ns = self._first
         elif key == "n":
+            self.paused = True
             at = min(bisect.bisect_right(self._stops, self.ns), len(self._stops) - 1)
-            self.paused, self.ns = True, self._stops[at]
+            self.ns = self._stops[at]
         elif key == "b":
-            self.paused, self.ns = (
-                True,
-                self._stops[max(bisect.bisect_left(self._stops, self.ns) - 1, 0)],
-            )
-        self._speed *= {"+": 2, "-": 0.5}.get(key, 1)
-        self.over = self.over or key == "q"
+            self.paused = True
+            at = max(bisect.bisect_left(self._stops, self.ns) - 1, 0)
+            self.ns = self._stops[at]
+        elif key == "+":
+            self._speed *= 2
+        elif key == "-":
+            self._speed /= 2
+        elif key == "q":
+            self.has_quit = True
 
     def frame(self) -> RenderableType:
         self._timeline.cursor_ns = self.ns
         return Group(self._timeline, "", moment_report(moment(self._causes, self.ns)))
 
     def play(self, console: Console) -> None:
-        """With no terminal to read keys from, it prints a few frames."""
+        """Play until the user quits. With no terminal to read keys from, print a few frames."""
         if not (console.is_terminal and sys.stdin.isatty() and os.name == "posix"):
             for frame in range(_PRINTED_FRAMES):
-                self.ns = self._first + (self._last - self._first) * (2 * frame + 1) // (
-                    2 * _PRINTED_FRAMES
-                )
+                # Each frame shows the middle of an equal part of the timeline.
+                offset = (self._last - self._first) * (2 * frame + 1) // (2 * _PRINTED_FRAMES)
+                self.ns = self._first + offset
                 console.print(self.frame(), "")
             return
-        with _keys() as keys, Live(console=console, auto_refresh=False, screen=True) as live:
-            while not self.over:
+        with _keyboard() as keys, Live(console=console, auto_refresh=False, screen=True) as live:
+            while not self.has_quit:
                 state = "paused" if self.paused else "playing"
                 hints = Text(
                     f"{state}: space pauses, ← → step, + - change speed, q quits", "reverse"
@@ -82,8 +98,8 @@ class Player:
 
 
 @contextlib.contextmanager
-def _keys() -> Iterator[Callable[[float | None], str]]:
-    """What has been typed, waiting at most so many seconds for it."""
+def _keyboard() -> Iterator[Callable[[float | None], str]]:
+    """Provide a function that returns the typed keys, and waits at most `timeout_s` for them."""
     import termios
     import tty
 
@@ -95,7 +111,8 @@ def _keys() -> Iterator[Callable[[float | None], str]]:
             text = text.replace(arrow, key)
         return text
 
-    settings = termios.tcgetattr(terminal := sys.stdin.fileno())
+    terminal = sys.stdin.fileno()
+    settings = termios.tcgetattr(terminal)
     tty.setcbreak(terminal)
     try:
         yield typed

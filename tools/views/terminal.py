@@ -6,7 +6,7 @@ from rich.table import Table
 
 
 def console(stderr: bool = False) -> Console:
-    """Users' names are printed as they are, never read as markup."""
+    """Return a console that prints users' names as they are, and never reads them as markup."""
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
 
 
@@ -15,12 +15,12 @@ def print_json(value: object) -> None:
 
 
 def printable(text: str) -> str:
-    """A name from a trace must not move the cursor or break a line."""
+    """Escape control characters, so that a name cannot move the cursor or break a line."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def table(*columns: str) -> Table:
-    """A heading that starts with `>` makes its column right-aligned."""
+    """Return an empty table. A heading that starts with `>` makes its column right-aligned."""
     grid = Table(box=None, pad_edge=False, header_style="bold")
     for column in columns:
         right = column.startswith(">")
@@ -31,5 +31,6 @@ def table(*columns: str) -> Table:
 
 
 def percent(part: float, whole: float) -> str:
+    """Format a share as a whole percentage. A small share that is not 0 shows as "<1%"."""
     share = part / whole if whole else 0
     return "<1%" if 0 < share < 0.005 else f"{share:.0%}"

@@ -14,6 +14,7 @@ import pytest
 
 import npuloop as npu
 from npuloop.scheduler.trace import file, recorder
+from npuloop.scheduler.trace.trace import body_of
 
 
 @pytest.fixture(autouse=True)
@@ -38,7 +39,7 @@ async def busy(dev, jobs=4):
 
 
 def contents(trace):
-    return trace.notes, trace.cut_short, trace._body
+    return trace.notes, trace.cut_short, body_of(trace)
 
 
 def study(trace, folder):
@@ -146,24 +147,24 @@ def test_an_interrupt_in_the_middle_of_a_block_spares_the_others(simulate, tmp_p
         for _ in range(50):
             dev.stream().task("work", 1)
 
-    whole = simulate(program).trace._body.spans
+    whole = body_of(simulate(program).trace).spans
     monkeypatch.setattr(file, "_frame", interrupted)
     with pytest.raises(KeyboardInterrupt):
         simulate(program, trace=tmp_path / "run.npt")
     trace = npu.Trace.load(tmp_path / "run.npt")
     assert trace.cut_short
-    assert trace._body.spans == whole[: len(trace.spans)] != []
+    assert body_of(trace).spans == whole[: len(trace.spans)] != []
 
 
 def test_a_trace_that_is_cut_anywhere_opens_and_can_be_studied(simulate, tmp_path):
-    whole = simulate(busy, trace=(path := tmp_path / "run.npt")).trace._body.spans
+    whole = body_of(simulate(busy, trace=(path := tmp_path / "run.npt")).trace).spans
     data, counts = path.read_bytes(), set()
     for size in range(len(data) - 1, 12 + len(frames(data)[0]) + 8, -len(data) // 20):
         path.write_bytes(data[:size])
         npu.Trace.load(path).save(path)
         trace = npu.Trace.load(path)
         assert (trace.cut_short, len(trace.notes)) == (True, 1)
-        assert trace._body.spans == whole[: len(trace.spans)]
+        assert body_of(trace).spans == whole[: len(trace.spans)]
         counts.add(len(trace.spans))
         study(trace, tmp_path)
     assert len(counts) > 5
@@ -179,7 +180,7 @@ def frames(data):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_damaged_bytes_are_never_read_as_other_spans(simulate, tmp_path, seed):
-    whole = simulate(busy, trace=(path := tmp_path / "run.npt")).trace._body.spans
+    whole = body_of(simulate(busy, trace=(path := tmp_path / "run.npt")).trace).spans
     chance, data = random.Random(seed), path.read_bytes()
     for _ in range(100):
         at = chance.randrange(len(data))
@@ -187,7 +188,7 @@ def test_damaged_bytes_are_never_read_as_other_spans(simulate, tmp_path, seed):
         path.write_bytes(damaged)
         with contextlib.suppress(npu.TraceError):
             trace = npu.Trace.load(path)
-            assert trace._body.spans == whole[: len(trace.spans)]
+            assert body_of(trace).spans == whole[: len(trace.spans)]
             assert trace.cut_short or damaged == data
 
 

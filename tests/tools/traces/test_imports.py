@@ -4,6 +4,7 @@ import json
 import pytest
 
 import npuloop as npu
+from npuloop.scheduler.trace.trace import header_of
 
 EPOCH = 1_736_412_474_730_000
 
@@ -94,7 +95,7 @@ RESAVED = TABLE.replace(";", "|").replace(",", ";").upper().replace("\n", "\r\n;
 def test_the_vendors_overlap_figures(tmp_path, content):
     trace = load(tmp_path / "file", content)
     assert figures(trace) == FIGURES
-    assert (trace.times, trace._header.origin_ns) == ("measured", (EPOCH + 10) * 1000 + 222)
+    assert (trace.times, header_of(trace).origin_ns) == ("measured", (EPOCH + 10) * 1000 + 222)
     assert list(trace.what_if().spans) == list(trace.spans)
     trace.save(tmp_path / "kept.npt")
     assert npu.Trace.load(tmp_path / "kept.npt").summary() == trace.summary()
@@ -144,7 +145,7 @@ def test_a_kineto_wait_is_matched_exactly(tmp_path):
     [kernel], [collective] = (trace.select(kind=kind) for kind in ("kernel", "collective"))
     assert figures(trace) == (160_000, 100_000, 30_000, 30_000, 30_000)
     assert (collective.after, collective.inferred) == ((kernel.id,), False)
-    assert trace._header.origin_ns == 10**18 + 10_250
+    assert header_of(trace).origin_ns == 10**18 + 10_250
     assert trace.summary().engines[0].copied_bytes == 64
 
 

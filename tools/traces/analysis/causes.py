@@ -7,62 +7,83 @@ from operator import attrgetter
 from msgspec import Struct
 
 from ....scheduler.trace.model import Span
-from ....scheduler.trace.trace import Trace
+from ....scheduler.trace.trace import Trace, body_of, extent_of, header_of
 
-_ON_HOST = ("host", "blocked", "await")
+_HOST_KINDS = ("host", "blocked", "await", "range")
 
 
-class Step(Struct, gc=False):
-    """A span of the host, and the rule by which it came when it did."""
+class HostStep(Struct, gc=False):
+    """A call or a wait of the host, with the dependencies and delays that explain its times."""
 
     span: Span
     previous: Span | None
-    """On its lane."""
+    """The span before this one on the same lane."""
     lead_ns: int = 0
-    """Time before it that no span accounts for."""
+    """The time before the span that no span accounts for."""
     after: tuple[Span, ...] = ()
+    """The spans that had to end before the step could go on."""
     lag_ns: int = 0
-    """From the end of those, or from its own start if there are none, until it could go on."""
-    yields: bool = False
-    """Whether it then needs the event loop."""
-    holder: Span | None = None
-    """What had the loop before it."""
+    """The time from the end of `after` until the step could go on.
+
+    If `after` is empty, this time counts from the step's own start.
+    """
+    needs_loop: bool = False
+    """Whether the step must then wait for its turn on the event loop."""
+    loop_holder: Span | None = None
+    """The span that had the event loop just before this step got it."""
     idle_ns: int = 0
-    hold: Span | None = None
-    """The latest wait on its lane."""
+    """The time for which the step still waited, although it was ready and the loop was free."""
+    last_wait: Span | None = None
+    """The latest wait on the same lane, which may be this span itself."""
 
     @property
     def is_a_join(self) -> bool:
-        """An await of another task's signal or end suspends only if that has not yet come."""
+        """Whether the step directly awaits another host task's signal or end.
+
+        Such an await suspends only if the signal or end has not come yet.
+        """
         span = self.span
         direct = span.cause == "task" and span.name != "start" and not span.turns
         return direct and any(each.lane != span.lane for each in self.after)
 
 
 class Causes:
+    """The dependencies between the spans of a trace. A "task" here is a task of a device."""
+
     def __init__(self, trace: Trace) -> None:
-        self.trace, self.imported = trace, bool(trace._header.source)
-        self.spans = {span.id: span for span in trace._body.spans}
+        spans = body_of(trace).spans
+        self.trace = trace
+        self.imported = bool(header_of(trace).source)
+        """Whether the trace comes from a real profiler."""
+        self.spans = {span.id: span for span in spans}
         self.tasks = defaultdict[int, list[Span]](list)
-        """By lane, in the order they ran."""
-        self.before: dict[int, Span] = {}
-        """For a task, the one before it on its lane."""
-        for span in sorted(trace._body.spans, key=attrgetter("start_ns", "end_ns", "id")):
+        """The tasks of each lane, in the order they ran."""
+        self.previous_task: dict[int, Span] = {}
+        """For the id of a task, the task before it on its lane."""
+        for span in sorted(spans, key=attrgetter("start_ns", "end_ns", "id")):
             if span.cost:
-                if lane := self.tasks[span.lane]:
-                    self.before[span.id] = lane[-1]
-                lane.append(span)
-        self.steps: dict[int, Step] = {}
-        self.strands = defaultdict[int, list[Step]](list)
-        self.stalled: dict[int, Span] = {}
-        """For a call, its last wait for room in a full queue."""
-        self.stalling: dict[int, int] = {}
-        """For each such wait, the id of the call."""
-        self._wake_ns = ns if isinstance(ns := trace.chip.get("wake_ns"), int) else 0
-        self._find_steps()
+                if earlier := self.tasks[span.lane]:
+                    self.previous_task[span.id] = earlier[-1]
+                earlier.append(span)
+        self.steps: dict[int, HostStep] = {}
+        """The host's calls and waits by id, in the order they ended."""
+        self.strands = defaultdict[int, list[HostStep]](list)
+        """The steps of each lane of the host."""
+        self.queue_wait_of_call: dict[int, Span] = {}
+        """For the id of a call, its last wait for room in a full queue."""
+        self.call_of_queue_wait: dict[int, int] = {}
+        """For the id of each wait for room in a full queue, the id of the call."""
+        wake_ns = trace.chip.get("wake_ns")
+        self._wake_ns = wake_ns if isinstance(wake_ns, int) else 0
+        self._first_ns = extent_of(trace)[0]
+        self._find_steps([span for span in spans if span.kind in _HOST_KINDS])
 
     def launch_of(self, task: Span) -> Span | None:
-        """The host's span whose end let the task start. A profiler's two clocks can disagree."""
+        """Return the host's span whose end let the task start.
+
+        A profiler's host and device clocks can disagree, so that a task starts before its launch
+        ends. The last span that had ended on that host lane then stands for the launch.
+        """
         step = self.steps.get(task.parent or 0)
         if step and step.span.end_ns > task.start_ns:
             strand = self.strands[step.span.lane]
@@ -71,74 +92,90 @@ class Causes:
         return step.span if step else None
 
     def awaited_by(self, task: Span) -> list[Span]:
-        """What a task needed from other streams: a wait's record, or a collective's other ranks."""
-        named = [self.spans[id] for id in task.after if id in self.spans]
+        """Return what a task needed from other streams.
+
+        For a wait that is the event's record, and for a collective the tasks of the other ranks.
+        """
+        after = [self.spans[id] for id in task.after if id in self.spans]
         if self.imported:
-            return [each for each in named if each.cost and each.lane != task.lane]
+            return [each for each in after if each.cost and each.lane != task.lane]
         if task.kind == "wait":
-            return [each for each in named if each.kind == "record"]
-        return [e for e in named if e.kind == task.kind == "collective" and e.lane != task.lane]
+            return [each for each in after if each.kind == "record"]
+        if task.kind == "collective":
+            return [each for each in after if each.kind == "collective" and each.lane != task.lane]
+        return []
 
-    def works_from(self, span: Span) -> int:
-        """A collective's span includes its wait for the other ranks, as the vendor's does."""
-        meets = span.kind == "collective" and not self.imported
-        return (
-            max(span.end_ns - span.cost.ns, span.start_ns) if meets and span.cost else span.start_ns
-        )
+    def work_start_ns(self, span: Span) -> int:
+        """Return when a span began to work.
 
-    def _find_steps(self) -> None:
-        spans = [s for s in self.trace._body.spans if s.kind in _ON_HOST or s.kind == "range"]
-        stand_ins: dict[int, Span | None] = {}
-        done: list[Span] = []
-        holder = None
-        for span in sorted(spans, key=attrgetter("end_ns", "id")):
+        A collective's span begins earlier: like the vendor's, it includes the wait for other ranks.
+        """
+        if span.kind == "collective" and not self.imported and span.cost:
+            return max(span.end_ns - span.cost.ns, span.start_ns)
+        return span.start_ns
+
+    def _find_steps(self, host_spans: list[Span]) -> None:
+        span_before_range: dict[int, Span | None] = {}
+        ended: list[Span] = []
+        loop_holder: Span | None = None
+        for span in sorted(host_spans, key=attrgetter("end_ns", "id")):
             strand = self.strands[span.lane]
-            step = Step(span, strand[-1].span if strand else None)
-            if span.kind == "range":  # it can be what woke another task, but takes no time itself
-                stand_ins[span.id] = step.previous
+            step = HostStep(span, strand[-1].span if strand else None)
+            if span.kind == "range":
+                # A range can be what woke another host task, but it takes no time itself.
+                span_before_range[span.id] = step.previous
                 continue
-            named = (stand_ins.get(id, self.spans.get(id)) for id in span.after)
-            step.after = tuple([each for each in named if each])
-            step.hold = span if span.kind != "host" else strand[-1].hold if strand else None
+            after = (span_before_range.get(id, self.spans.get(id)) for id in span.after)
+            step.after = tuple([each for each in after if each])
+            if span.kind != "host":
+                step.last_wait = span
+            elif strand:
+                step.last_wait = strand[-1].last_wait
             if self.trace.lanes[span.lane].on_loop:
                 suspends = span.kind == "await" and span.name != "join"
-                step.yields = suspends or not holder or holder.lane != span.lane
-                step.holder, holder = holder if step.yields else None, span
+                if suspends or not loop_holder or loop_holder.lane != span.lane:
+                    step.needs_loop = True
+                    step.loop_holder = loop_holder
+                loop_holder = span
             if span.cause == "queue full":
-                call = next(
-                    (each.span for each in reversed(strand) if each.span.kind == "host"), span
-                )
-                self.stalled[call.id], self.stalling[span.id] = span, call.id
-            self._time(step, done)
+                calls = (each.span for each in reversed(strand) if each.span.kind == "host")
+                call = next(calls, span)
+                self.queue_wait_of_call[call.id] = span
+                self.call_of_queue_wait[span.id] = call.id
+            self._fit_delays(step, ended)
             self.steps[span.id] = step
             strand.append(step)
-            done.append(span)
+            ended.append(span)
 
-    def _time(self, step: Step, done: list[Span]) -> None:
-        """Find the delays with which the step's rule gives the times that were recorded."""
-        span, waits = step.span, step.span.kind != "host"
-        free_ns = step.previous.end_ns if step.previous else self.trace._extent[0]
-        goes_on_ns = span.end_ns if waits else span.start_ns
-        ready_ns = span.ready_ns if waits and span.ready_ns is not None else goes_on_ns
-        if any(each.end_ns > ready_ns for each in step.after):  # it timed out
+    def _fit_delays(self, step: HostStep, ended: list[Span]) -> None:
+        """Set the step's delays so that scheduling it again gives the times that were recorded."""
+        span = step.span
+        is_wait = span.kind != "host"
+        free_ns = step.previous.end_ns if step.previous else self._first_ns
+        resumed_ns = span.end_ns if is_wait else span.start_ns
+        ready_ns = span.ready_ns if is_wait and span.ready_ns is not None else resumed_ns
+        if any(each.end_ns > ready_ns for each in step.after):  # the wait timed out
             step.after = ()
-        sudden = not (waits or self.trace.lanes[span.lane].on_loop or ready_ns == free_ns)
+        unexplained = not (is_wait or self.trace.lanes[span.lane].on_loop or ready_ns == free_ns)
         if span.cause == "task":
-            sudden = ready_ns > max([free_ns, *(each.end_ns for each in step.after)])
-        if (sudden or span.cause == "outside") and not self.imported:
-            # Nothing says what woke it, as with a thread, so take it to follow what it came after.
-            at = bisect.bisect_right(done, ready_ns, key=attrgetter("end_ns"))
-            step.after = tuple(done[max(at - 1, 0) : at])
-        if step.yields and (not waits or span.name == "join"):  # after polls that left no span
+            unexplained = ready_ns > max([free_ns, *(each.end_ns for each in step.after)])
+        if (unexplained or span.cause == "outside") and not self.imported:
+            # The trace does not say what woke the step, as happens with a thread. Assume that it
+            # was the last span of the host to end before it.
+            at = bisect.bisect_right(ended, ready_ns, key=attrgetter("end_ns"))
+            step.after = tuple(ended[max(at - 1, 0) : at])
+        if step.needs_loop and (not is_wait or span.name == "join"):
+            # The host task lost the loop in polls that left no span.
             ready_ns = free_ns
-        elif (waits and step.previous) or not step.after:
+        elif (is_wait and step.previous) or not step.after:
             step.lead_ns = max(span.start_ns - free_ns, 0)
         if step.after:
             step.lag_ns = max(ready_ns - max(each.end_ns for each in step.after), 0)
-            if waits and ready_ns <= span.start_ns and span.name != "start":  # they had ended
-                step.lag_ns = min(step.lag_ns, self._wake_ns * (span.cause == "device"))
-        elif waits:
+            if is_wait and ready_ns <= span.start_ns and span.name != "start":
+                # The awaited spans had already ended when the wait began.
+                step.lag_ns = min(step.lag_ns, self._wake_ns if span.cause == "device" else 0)
+        elif is_wait:
             step.lag_ns = max(ready_ns - span.start_ns, 0)
-        if step.yields:
-            freed_ns = step.holder.end_ns if step.holder else 0
-            step.idle_ns = max(goes_on_ns - max(ready_ns, free_ns + step.lead_ns, freed_ns), 0)
+        if step.needs_loop:
+            loop_free_ns = step.loop_holder.end_ns if step.loop_holder else 0
+            step.idle_ns = max(resumed_ns - max(ready_ns, free_ns + step.lead_ns, loop_free_ns), 0)

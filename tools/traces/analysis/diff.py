@@ -4,16 +4,31 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ....device.units import show_time
 from ....scheduler.trace.model import Span
-from ....scheduler.trace.trace import Trace
+from ....scheduler.trace.trace import Trace, body_of
 from .causes import Causes
 from .critical import critical_path
-from .delays import delays, work
+from .delays import delays
+from .spans import only_work
+
+_NOTICEABLE = 0.005
+"""A change in a task's mean time is given as a reason only if it is above this share."""
 
 
 class Shift(Struct, frozen=True):
+    """One total that differs between two traces.
+
+    Attributes:
+        name: The name of the task, host call or gap. In `Diff.idle`, the name of the stream.
+        kind: The kind of span, or "gap". In `Diff.idle`, the cause of the idle time.
+        before_ns: The total in the first trace.
+        after_ns: The total in the second trace.
+        why: In `Diff.tasks`, the reasons for the change. Otherwise empty.
+    """
+
     name: str
     kind: str
     before_ns: int
@@ -22,91 +37,114 @@ class Shift(Struct, frozen=True):
 
 
 class Diff(Struct, frozen=True):
-    """Each list has what changed, the largest change first."""
+    """The result of `Trace.diff`. Each list of shifts has the largest change first.
+
+    Attributes:
+        before_ns: The duration of the first trace.
+        after_ns: The duration of the second trace.
+        percent: How much longer the second trace is. It is None if the first took no time and
+            the second did.
+        critical_path: The changes on the critical path. They add up to the change in duration.
+        tasks: The changes in the total time of tasks and host calls, by name and kind.
+        idle: The changes in idle time, by stream and cause.
+        notes: What limits the comparison, such as different chips or seeds.
+    """
 
     before_ns: int
     after_ns: int
     percent: float | None
-    """How much longer the second trace is. None if the first took no time and the second did."""
     critical_path: list[Shift]
-    """These add up to the change in duration."""
     tasks: list[Shift]
     idle: list[Shift]
-    """By stream and cause."""
     notes: list[str]
 
 
+_Totals = Counter[tuple[str, str]]
+_Groups = dict[tuple[str, str], list[Span]]
+
+
 def diff(before: Trace, after: Trace) -> Diff:
-    sides = Causes(before), Causes(after)
-    paths, tasks, idle = (list(map(measure, sides)) for measure in (_path, _tasks, _idle))
-    groups = [_groups(side) for side in sides]
-    changed = [
-        Shift(s.name, s.kind, s.before_ns, s.after_ns, _why(*(g[s.name, s.kind] for g in groups)))
-        for s in _shifts(*tasks)
-    ]
-    old, new = before.duration_ns, after.duration_ns
-    percent = 100 * (new - old) / old if old else None if new else 0.0
+    """Implement `Trace.diff`."""
+    old, new = Causes(before), Causes(after)
     return Diff(
-        old, new, percent, _shifts(*paths), changed, _shifts(*idle), list(_notes(before, after))
+        before_ns=before.duration_ns,
+        after_ns=after.duration_ns,
+        percent=_percent_longer(before.duration_ns, after.duration_ns),
+        critical_path=_shifts(_path_totals(old), _path_totals(new)),
+        tasks=_work_shifts(_group_work(old), _group_work(new)),
+        idle=_shifts(_idle_totals(old), _idle_totals(new)),
+        notes=list(_notes(before, after)),
     )
 
 
-_Times = Counter[tuple[str, str]]
+def _percent_longer(before_ns: int, after_ns: int) -> float | None:
+    if before_ns:
+        return 100 * (after_ns - before_ns) / before_ns
+    return None if after_ns else 0.0
 
 
-def _path(causes: Causes) -> _Times:
-    times = _Times()
+def _path_totals(causes: Causes) -> _Totals:
+    totals = _Totals()
     for stretch in critical_path(causes):
-        times[stretch.name, stretch.kind] += stretch.end_ns - stretch.start_ns
-    return times
+        totals[stretch.name, stretch.kind] += stretch.end_ns - stretch.start_ns
+    return totals
 
 
-def _groups(causes: Causes) -> dict[tuple[str, str], list[Span]]:
+def _idle_totals(causes: Causes) -> _Totals:
+    totals = _Totals()
+    for delay in delays(causes):
+        totals[delay.task.stream or "", delay.cause] += delay.ns
+    return totals
+
+
+def _group_work(causes: Causes) -> _Groups:
     groups = defaultdict(list)
-    for span in work(causes.spans.values()):
+    for span in only_work(causes.spans.values()):
         if span.cost or span.kind == "host":
             groups[span.name, span.kind].append(span)
     return groups
 
 
-def _tasks(causes: Causes) -> _Times:
-    return _Times(
-        {key: sum(s.duration_ns for s in spans) for key, spans in _groups(causes).items()}
-    )
+def _work_totals(groups: _Groups) -> _Totals:
+    return _Totals({key: sum(span.duration_ns for span in spans) for key, spans in groups.items()})
 
 
-def _idle(causes: Causes) -> _Times:
-    times = _Times()
-    for delay in delays(causes):
-        times[delay.task.stream or "", delay.cause] += delay.ns
-    return times
+def _work_shifts(before: _Groups, after: _Groups) -> list[Shift]:
+    shifts = []
+    for shift in _shifts(_work_totals(before), _work_totals(after)):
+        key = shift.name, shift.kind
+        shifts.append(replace(shift, why=_reasons(before[key], after[key])))
+    return shifts
 
 
-def _shifts(before: _Times, after: _Times) -> list[Shift]:
+def _shifts(before: _Totals, after: _Totals) -> list[Shift]:
     shifts = (Shift(*key, before[key], after[key]) for key in {**before, **after})
     changed = (shift for shift in shifts if shift.before_ns != shift.after_ns)
     return sorted(changed, key=lambda shift: -abs(shift.after_ns - shift.before_ns))
 
 
-def _why(before: list[Span], after: list[Span]) -> str:
+def _reasons(before: list[Span], after: list[Span]) -> str:
+    """Say why the spans of one name and kind take another total time."""
     if not before or not after:
         return "new" if after else "gone"
-    reasons = [f"ran {len(after)} times, not {len(before)}"] * (len(before) != len(after))
-    alone = [
-        sum(s.cost.ns if s.cost else s.duration_ns for s in side) / len(side)
-        for side in (before, after)
-    ]
-    shared = [
-        sum(s.duration_ns for s in side) / len(side) - own
-        for side, own in zip((before, after), alone, strict=True)
-    ]
-    if abs(alone[1] - alone[0]) > 0.005 * alone[0]:
-        reasons.append(f"each takes {show_time(alone[1])}, not {show_time(alone[0])}")
+    old_alone, old_extra = _mean_times(before)
+    new_alone, new_extra = _mean_times(after)
+    reasons = []
+    if len(before) != len(after):
+        reasons.append(f"ran {len(after)} times, not {len(before)}")
+    if abs(new_alone - old_alone) > _NOTICEABLE * old_alone:
+        reasons.append(f"each takes {show_time(new_alone)}, not {show_time(old_alone)}")
     if {span.detail for span in before} != {span.detail for span in after}:
         reasons.append("other shapes")
-    if abs(shared[1] - shared[0]) > 0.005 * alone[0]:
-        reasons.append(f"shares the memory {'more' if shared[1] > shared[0] else 'less'}")
+    if abs(new_extra - old_extra) > _NOTICEABLE * old_alone:
+        reasons.append(f"shares the memory {'more' if new_extra > old_extra else 'less'}")
     return "; ".join(reasons)
+
+
+def _mean_times(spans: list[Span]) -> tuple[float, float]:
+    """Return the mean time with the chip to itself, and the mean time that sharing it added."""
+    alone = sum(span.cost.ns if span.cost else span.duration_ns for span in spans) / len(spans)
+    return alone, sum(span.duration_ns for span in spans) / len(spans) - alone
 
 
 def _notes(before: Trace, after: Trace) -> Iterator[str]:
@@ -115,11 +153,12 @@ def _notes(before: Trace, after: Trace) -> Iterator[str]:
             yield f"The {which} trace was cut short, so its later work is missing."
     if before.times != after.times:
         yield f"The first trace's times are {before.times}, and the second's are {after.times}."
-    if (names := [trace.chip.get("name") for trace in (before, after)])[0] != names[1]:
-        yield f"The chips differ: {names[0]}, then {names[1]}."
+    old_chip, new_chip = before.chip.get("name"), after.chip.get("name")
+    if old_chip != new_chip:
+        yield f"The chips differ: {old_chip}, then {new_chip}."
     elif keys := [key for key in before.chip if before.chip[key] != after.chip.get(key)]:
         yield f"The profiles differ in {', '.join(keys)}."
     if before.seed != after.seed:
         yield f"The seeds differ: {before.seed}, then {after.seed}. Any but 0 bends the times."
-    if not (before._body.spans and after._body.spans):
+    if not (body_of(before).spans and body_of(after).spans):
         yield "A trace with no spans can be compared only by its duration."

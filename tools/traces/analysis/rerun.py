@@ -21,7 +21,8 @@ from ....scheduler.core.worker import Worker
 from ....scheduler.host.runtime import Host
 from ....scheduler.trace.model import Span
 from ....scheduler.trace.recorder import Recorder
-from .causes import Causes, Step
+from ....scheduler.trace.trace import extent_of
+from .causes import Causes, HostStep
 from .turns import RecordedTurns, Turns
 
 _Process = Generator[int | Callable[[Action], object], None, None]
@@ -77,7 +78,7 @@ class Rerun:
         self._host = host = Host(_chip(causes), 1, 0, False, Recorder(True, False))
         host.recorder.next_id = itertools.count(max(causes.spans, default=0) + 1).__next__
         self._clock, lanes = host.clock, causes.trace.lanes
-        self._clock.now = causes.trace._extent[0]
+        self._clock.now = extent_of(causes.trace)[0]
         self._hardware = defaultdict[int | None, Hardware](lambda: Hardware(host.clock, host.chip))
         self._workers = {
             lane: Worker(host, self._hardware[lanes[lane].device], lanes[lane])
@@ -89,7 +90,7 @@ class Rerun:
         self._launched = defaultdict[int | None, list[Span]](list)
         self._due: list[tuple[int, int, int, Action]] = []
         self._order = itertools.count().__next__
-        turns = (id for id, step in causes.steps.items() if step.yields)
+        turns = (id for id, step in causes.steps.items() if step.needs_loop)
         self._loop = RecordedTurns(turns) if in_order else Turns()
         self.times: dict[int, tuple[int, int, int]] = {}
         """For each span of the host: its start, when it was ready to go on, and its end."""
@@ -139,9 +140,9 @@ class Rerun:
             None if causes.imported or span.parent not in causes.steps else span.parent
         ].append(span)
         if causes.imported:  # whatever delay its known causes leave over is kept
-            launch, before = causes.launch_of(span), causes.before.get(span.id)
+            launch, before = causes.launch_of(span), causes.previous_task.get(span.id)
             known = [each.end_ns for each in (*awaited, launch, before) if each]
-            lag_ns = span.end_ns - span.cost.ns - max(known, default=causes.trace._extent[0])
+            lag_ns = span.end_ns - span.cost.ns - max(known, default=extent_of(causes.trace)[0])
             needs = [launch] if span.id in self._edits.dropped else [launch, *awaited]
             task.gate = _Follows([self._tasks[each.id] for each in needs if each], max(lag_ns, 0))
         elif span.kind == "wait" and awaited and span.id not in self._edits.dropped:
@@ -160,12 +161,12 @@ class Rerun:
         for span in spans:
             self._workers[span.lane].submit(self._tasks[span.id], replayed=True)
 
-    def _play(self, strand: list[Step]) -> _Process:
+    def _play(self, strand: list[HostStep]) -> _Process:
         clock, edits, has_loop = self._clock, self._edits, False
         for step in strand:
             span, dropped = step.span, step.span.id in edits.dropped
             after = [] if dropped else [self._tasks[each.id] for each in step.after]
-            yields = step.yields
+            yields = step.needs_loop
             if has_loop and step.is_a_join and not self._in_order:
                 yields = not all(task.done for task in after)
             if yields and has_loop:
@@ -188,7 +189,7 @@ class Rerun:
                 yield step.idle_ns
             if span.kind == "host":
                 start = clock.now
-                self._at(0, self._loop.hear)
+                self._at(0, self._loop.deliver_completions)
                 ns = edits.host_ns.get(span.id, span.duration_ns)
                 yield functools.partial(self._at, ns, rank=_AT_CALL_END)
             self.times[span.id] = ready if span.name == "start" else start, ready, clock.now
@@ -216,7 +217,7 @@ class Rerun:
             waiter()
         task.forget()
 
-    def _ask_for_loop(self, step: Step, waited: bool, resume: Action) -> None:
+    def _ask_for_loop(self, step: HostStep, waited: bool, resume: Action) -> None:
         self._loop.ask(step.span, resume, waited)
         self._at(0, self._loop.grant, _AT_LAST)
 

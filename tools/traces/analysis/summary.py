@@ -1,4 +1,7 @@
-"""Where the time of a trace went. It works on columns, since a trace can have millions of spans."""
+"""Where the time of a trace went.
+
+The sums are taken over numpy columns, since a trace can have millions of spans.
+"""
 
 import itertools
 from collections import defaultdict
@@ -10,24 +13,46 @@ from msgspec import Struct
 from msgspec.structs import asdict
 
 from ....device.dtypes import Array
+from ....scheduler.trace.intervals import union_of_columns
 from ....scheduler.trace.model import WAITS, Span
-from ....scheduler.trace.selection import merged
-from ....scheduler.trace.trace import Trace
+from ....scheduler.trace.trace import Trace, body_of, header_of
 
 ENGINES = ("h2d", "cube", "vector", "aicpu", "d2d", "link", "d2h")
 
 
 class StreamUse(Struct, frozen=True):
+    """How one stream spent the trace's duration.
+
+    Attributes:
+        name: The name of the stream.
+        device: The index of the stream's device.
+        tasks: The number of tasks, without waits and event records.
+        busy_ns: The time in which the stream worked.
+        idle_ns: The rest of the trace's duration.
+        waiting_ns: The part of the idle time in which a wait held the stream.
+    """
+
     name: str
     device: int | None
     tasks: int
     busy_ns: int
     idle_ns: int
     waiting_ns: int
-    """The part of the idle time in which a wait held it."""
 
 
 class EngineUse(Struct, frozen=True):
+    """How one kind of core or copy engine of a device spent the trace's duration.
+
+    Attributes:
+        name: "cube", "vector", "aicpu", "h2d", "d2h", "d2d" or "link".
+        device: The index of the device.
+        tasks: The number of tasks that used the engine.
+        busy_ns: The time in which at least one of those tasks ran.
+        idle_ns: The rest of the trace's duration.
+        copied_bytes: The bytes that the engine copied.
+        gb_s: The engine's rate while it copied, in GB/s.
+    """
+
     name: str
     device: int | None
     tasks: int
@@ -35,10 +60,19 @@ class EngineUse(Struct, frozen=True):
     idle_ns: int
     copied_bytes: int
     gb_s: float
-    """While it copied."""
 
 
 class TaskTotal(Struct, frozen=True):
+    """The total of all tasks that have one name, kind and basis.
+
+    Attributes:
+        name: The name of the tasks.
+        kind: The kind of the tasks, such as "kernel" or "copy".
+        basis: Where their times come from, as in `Cost.basis`.
+        count: The number of tasks.
+        total_ns: The sum of their durations.
+    """
+
     name: str
     kind: str
     basis: str
@@ -47,76 +81,109 @@ class TaskTotal(Struct, frozen=True):
 
 
 class Overlap(Struct, frozen=True):
-    """The first four are the vendor's, to whom a copy that runs alone is free time."""
+    """How computing, communication and copies overlap on one device.
+
+    The first four figures are defined as in the vendor's profiler, which counts a copy that runs
+    alone as free time.
+
+    Attributes:
+        computing_ns: The time in which a kernel runs.
+        communication_ns: The time in which a collective runs.
+        communication_exposed_ns: The time in which a collective runs and no kernel does.
+        free_ns: The time in which neither runs, between the first kernel or collective and
+            the last.
+        copy_ns: The time in which a copy runs.
+        copy_exposed_ns: The time in which a copy runs and no kernel does.
+    """
 
     computing_ns: int
     communication_ns: int
     communication_exposed_ns: int
     free_ns: int
-    """Between the first kernel or collective and the last."""
     copy_ns: int
     copy_exposed_ns: int
-    """Copying while no kernel runs."""
 
 
 class Summary(Overlap, frozen=True):
-    """The overlap figures are those of the busiest device."""
+    """The result of `Trace.summary`. The fields of `Overlap` describe the busiest device.
+
+    Attributes:
+        chip: The name of the chip.
+        times: Where the times come from, as in `Trace.times`.
+        duration_ns: The trace's duration.
+        host_ns: The time in which the host was in a call or in `host_work`.
+        peak_memory_bytes: The most memory in use on the fullest device. It is None for an imported
+            profile, whose file does not have it.
+        devices: The overlap figures of each device that ran a task.
+        streams: The use of each stream that ran a task.
+        engines: The use of each kind of core and copy engine that ran a task.
+        tasks: The totals by name of task, the longest first.
+        reported_ns: The totals that the profiler itself wrote, under its own names.
+        notes: The trace's notes.
+    """
 
     chip: str
     times: str
     duration_ns: int
     host_ns: int
     peak_memory_bytes: int | None
-    """On the fullest device. A profiler's file does not have it."""
     devices: dict[int, Overlap]
     streams: list[StreamUse]
     engines: list[EngineUse]
     tasks: list[TaskTotal]
-    """The longest in total first."""
     reported_ns: dict[str, int]
-    """The totals that the profiler itself wrote, under its own names."""
     notes: list[str]
 
 
 class _Columns:
+    """The times of some spans as arrays, with one row for each span."""
+
     def __init__(self, spans: list[Span]) -> None:
         self.starts = np.array([span.start_ns for span in spans], np.int64)
         self.ends = np.array([span.end_ns for span in spans], np.int64)
 
-    def busy(self, rows: Array) -> int:
-        starts, ends = merged(self.starts[rows], self.ends[rows])
+    def busy_ns(self, rows: Array) -> int:
+        """Return the time that the spans in these rows cover together."""
+        starts, ends = union_of_columns(self.starts[rows], self.ends[rows])
         return int((ends - starts).sum())
 
 
 class _Tasks(_Columns):
+    """The device tasks of a trace as arrays, with one row for each task."""
+
     def __init__(self, trace: Trace) -> None:
-        self.spans = [span for span in trace._body.spans if span.cost]
+        self.spans = [span for span in body_of(trace).spans if span.cost]
         super().__init__(self.spans)
         self.costs = [span.cost for span in self.spans if span.cost]
         self.lanes = np.array([span.lane for span in self.spans], np.int64)
         self.devices = np.array([lane.device or 0 for lane in trace.lanes], np.int64)[self.lanes]
-        self._kind_names, self._kinds = _numbered([span.kind for span in self.spans])
-        self.waits, self.works = self.of(*WAITS), ~self.of(*WAITS, "record")
+        self._kind_names, self._kinds = _number_keys([span.kind for span in self.spans])
+        self.is_wait = self.of_kind(*WAITS)
+        self.is_work = ~self.of_kind(*WAITS, "record")
 
-    def of(self, *kinds: str) -> Array:
-        return np.isin(self._kinds, [at for at, k in enumerate(self._kind_names) if k in kinds])
+    def of_kind(self, *kinds: str) -> Array:
+        """Return a mask of the rows that have one of these kinds."""
+        numbers = [number for number, kind in enumerate(self._kind_names) if kind in kinds]
+        return np.isin(self._kinds, numbers)
 
 
 def summarize(trace: Trace) -> Summary:
-    tasks, header = _Tasks(trace), trace._header
-    masks = [tasks.of(kind) for kind in ("kernel", "collective", "copy")]
+    """Implement `Trace.summary`."""
+    tasks = _Tasks(trace)
+    header = header_of(trace)
+    masks = [tasks.of_kind(kind) for kind in ("kernel", "collective", "copy")]
     overlaps = {
         device: _overlap(tasks, *(rows[mask[rows]] for mask in masks))
-        for device, rows in _groups(tasks.devices)
+        for device, rows in _rows_by_value(tasks.devices)
     }
-    busiest = max(overlaps.values(), key=_in_use_ns, default=_reported(header.totals))
-    calls = _Columns([span for span in trace._body.spans if span.kind == "host"])
+    busiest = max(overlaps.values(), key=_in_use_ns, default=_reported_overlap(header.totals))
+    calls = _Columns([span for span in body_of(trace).spans if span.kind == "host"])
     return Summary(
         **asdict(busiest),
         chip=str(trace.chip.get("name")),
         times=trace.times,
         duration_ns=trace.duration_ns,
-        host_ns=calls.busy(np.arange(len(calls.starts))),
+        host_ns=calls.busy_ns(np.arange(len(calls.starts))),
         peak_memory_bytes=None if header.source else _peak_memory(trace),
         devices=overlaps,
         streams=list(_streams(trace, tasks)),
@@ -133,24 +200,27 @@ def _in_use_ns(overlap: Overlap) -> int:
 
 def _streams(trace: Trace, tasks: _Tasks) -> Iterator[StreamUse]:
     """Lanes of one name, such as a graph's forks, count as one stream."""
-    names, streams = _numbered([(lane.name, lane.device, lane.kind) for lane in trace.lanes])
-    for number, rows in _groups(streams[tasks.lanes]):
-        (name, device, kind), waits = names[number], tasks.waits[rows]
+    names, streams = _number_keys([(lane.name, lane.device, lane.kind) for lane in trace.lanes])
+    for number, rows in _rows_by_value(streams[tasks.lanes]):
+        name, device, kind = names[number]
         if kind == "stream":
-            count, busy = int(tasks.works[rows].sum()), tasks.busy(rows[~waits])
-            idle = trace.duration_ns - busy
-            yield StreamUse(name, device, count, busy, idle, tasks.busy(rows[waits]))
+            is_wait = tasks.is_wait[rows]
+            count = int(tasks.is_work[rows].sum())
+            busy_ns = tasks.busy_ns(rows[~is_wait])
+            idle_ns = trace.duration_ns - busy_ns
+            yield StreamUse(name, device, count, busy_ns, idle_ns, tasks.busy_ns(rows[is_wait]))
 
 
 def _engines(tasks: _Tasks, duration_ns: int) -> Iterator[EngineUse]:
-    ranks = {name: at for at, name in enumerate((*ENGINES, None))}
-    engines = np.array([ranks[cost.resource] for cost in tasks.costs], np.int64)
+    numbers = {name: number for number, name in enumerate((*ENGINES, None))}
+    engines = np.array([numbers[cost.resource] for cost in tasks.costs], np.int64)
     copied = np.array([cost.copied_bytes for cost in tasks.costs], np.int64)
-    for number, rows in _groups(tasks.devices * len(ranks) + engines):
-        device, engine = divmod(number, len(ranks))
+    for number, rows in _rows_by_value(tasks.devices * len(numbers) + engines):
+        device, engine = divmod(number, len(numbers))
         if engine < len(ENGINES):
-            busy, size = tasks.busy(rows), int(copied[rows].sum())
-            rate = size / max(tasks.busy(rows[copied[rows] > 0]), 1)
+            busy = tasks.busy_ns(rows)
+            size = int(copied[rows].sum())
+            rate = size / max(tasks.busy_ns(rows[copied[rows] > 0]), 1)
             yield EngineUse(
                 ENGINES[engine], device, len(rows), busy, duration_ns - busy, size, rate
             )
@@ -158,41 +228,57 @@ def _engines(tasks: _Tasks, duration_ns: int) -> Iterator[EngineUse]:
 
 def _totals(tasks: _Tasks) -> Iterator[TaskTotal]:
     labels = zip(tasks.spans, tasks.costs, strict=True)
-    keys, groups = _numbered((span.name, span.kind, cost.basis) for span, cost in labels)
-    counts = np.bincount(groups[tasks.works], minlength=len(keys)).tolist()
-    np.add.at(sums := np.zeros(len(keys), np.int64), groups, tasks.ends - tasks.starts)
+    keys, groups = _number_keys((span.name, span.kind, cost.basis) for span, cost in labels)
+    counts = np.bincount(groups[tasks.is_work], minlength=len(keys)).tolist()
+    sums = np.zeros(len(keys), np.int64)
+    np.add.at(sums, groups, tasks.ends - tasks.starts)
     for (name, kind, basis), count, ns in zip(keys, counts, sums.tolist(), strict=True):
         if count:
             yield TaskTotal(name, kind, basis, count, ns)
 
 
-def _numbered(keys: Iterable[Hashable]) -> tuple[list[Any], Array]:
+def _number_keys(keys: Iterable[Hashable]) -> tuple[list[Any], Array]:
+    """Return the distinct keys, and a column with the index of each given key among them."""
     numbers = defaultdict[Hashable, int](itertools.count().__next__)
     column = np.fromiter(map(numbers.__getitem__, keys), np.int64)
     return list(numbers), column
 
 
-def _groups(column: Array) -> Iterator[tuple[int, Array]]:
-    """Each value, and the rows that have it."""
+def _rows_by_value(column: Array) -> Iterator[tuple[int, Array]]:
+    """Yield each distinct value of a column, and the rows that have it."""
+    if not column.size:
+        return
     order = np.argsort(column, kind="stable")
-    for rows in np.split(order, np.flatnonzero(np.diff(column[order])) + 1) if order.size else ():
+    for rows in np.split(order, np.flatnonzero(np.diff(column[order])) + 1):
         yield int(column[rows[0]]), rows
 
 
 def _overlap(columns: _Columns, kernels: Array, collectives: Array, copies: Array) -> Overlap:
-    both, computing = np.concatenate([kernels, collectives]), columns.busy(kernels)
+    both = np.concatenate([kernels, collectives])
+    computing = columns.busy_ns(kernels)
     window = int(columns.ends[both].max() - columns.starts[both].min()) if both.size else 0
-    either = columns.busy(both) if collectives.size else computing
-    with_copies = columns.busy(np.concatenate([kernels, copies])) if copies.size else computing
+    either = columns.busy_ns(both) if collectives.size else computing
+    with_copies = columns.busy_ns(np.concatenate([kernels, copies])) if copies.size else computing
     return Overlap(
-        computing, columns.busy(collectives), either - computing, window - either,
-        columns.busy(copies), with_copies - computing,
-    )  # fmt: skip
+        computing_ns=computing,
+        communication_ns=columns.busy_ns(collectives),
+        communication_exposed_ns=either - computing,
+        free_ns=window - either,
+        copy_ns=columns.busy_ns(copies),
+        copy_exposed_ns=with_copies - computing,
+    )
 
 
-def _reported(totals: dict[str, int]) -> Overlap:
-    names = "Computing", "Communication", "Communication(Not Overlapped)", "Free", "", ""
-    return Overlap(*(totals.get(name, 0) for name in names))
+def _reported_overlap(totals: dict[str, int]) -> Overlap:
+    """Return the profiler's own figures, for a trace that has no tasks to add up."""
+    return Overlap(
+        computing_ns=totals.get("Computing", 0),
+        communication_ns=totals.get("Communication", 0),
+        communication_exposed_ns=totals.get("Communication(Not Overlapped)", 0),
+        free_ns=totals.get("Free", 0),
+        copy_ns=0,
+        copy_exposed_ns=0,
+    )
 
 
 def _peak_memory(trace: Trace) -> int:

@@ -7,40 +7,49 @@ from ....scheduler.core.clock import Action
 from ....scheduler.trace.model import Span
 
 _Waiter = tuple[int, Action]
-"""The turns that it has yet to take, and what resumes it."""
+"""A waiting host task: the turns that it must still let pass, and the action that resumes it."""
 
 
 class Turns:
-    """As in asyncio, a turn runs what was ready at its start, then the timers that were due."""
+    """A model of the event loop, which runs one host task at a time.
+
+    As in asyncio, a turn runs the tasks that were ready at its start, then the timers that are due.
+    """
 
     def __init__(self) -> None:
-        self.is_free, self._left = True, 0
-        self._ready, self._timers, self._unheard = (
-            deque[_Waiter](),
-            list[_Waiter](),
-            list[_Waiter](),
-        )
+        self.is_free = True
+        self._left_in_turn = 0
+        self._ready = deque[_Waiter]()
+        self._timers: list[_Waiter] = []
+        self._undelivered: list[_Waiter] = []
+        """Tasks that await device work which had already ended, and have not been told yet."""
 
     def ask(self, span: Span, resume: Action, waited: bool) -> None:
+        """Queue a host task for the loop. `waited` says whether its wait took any time."""
         if span.cause == "timer":
             self._timers.append((span.turns, resume))
         elif span.cause == "device" and not waited:
-            self._unheard.append((span.turns, resume))
+            self._undelivered.append((span.turns, resume))
         else:
             self._ready.append((span.turns, resume))
 
-    def hear(self) -> None:
-        """Word of work that had already ended comes only when the clock next runs."""
-        self._ready += self._unheard
-        self._unheard.clear()
+    def deliver_completions(self) -> None:
+        """Wake the tasks that await device work which had already ended.
+
+        Such a task learns of the completion only when the clock next runs.
+        """
+        self._ready += self._undelivered
+        self._undelivered.clear()
 
     def grant(self) -> None:
-        while self.is_free and (self._ready or self._timers or self._unheard):
-            if not self._left:
-                self.hear()
+        """Resume the next host task, if the loop is free."""
+        while self.is_free and (self._ready or self._timers or self._undelivered):
+            if not self._left_in_turn:
+                self.deliver_completions()
                 self._ready += self._timers
-                self._left, self._timers = len(self._ready), []
-            self._left -= 1
+                self._timers = []
+                self._left_in_turn = len(self._ready)
+            self._left_in_turn -= 1
             turns, resume = self._ready.popleft()
             if turns > 0:
                 self._ready.append((turns - 1, resume))
@@ -50,14 +59,19 @@ class Turns:
 
 
 class RecordedTurns(Turns):
+    """An event loop that resumes host tasks in the recorded order, given as the ids of spans."""
+
     def __init__(self, ids: Iterator[int]) -> None:
         super().__init__()
-        self._ids, self._next, self._waiting = ids, next(ids, None), dict[int | None, Action]()
+        self._ids = ids
+        self._next = next(ids, None)
+        self._waiting: dict[int | None, Action] = {}
 
     def ask(self, span: Span, resume: Action, waited: bool) -> None:
         self._waiting[span.id] = resume
 
     def grant(self) -> None:
         if self.is_free and (resume := self._waiting.pop(self._next, None)):
-            self.is_free, self._next = False, next(self._ids, None)
+            self.is_free = False
+            self._next = next(self._ids, None)
             resume()

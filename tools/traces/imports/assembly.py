@@ -10,19 +10,27 @@ from typing import Any, cast, get_args
 from msgspec.structs import replace
 
 from ....device.cost import Basis, Cost, Resource
+from ....scheduler.trace.intervals import split_into_tracks
 from ....scheduler.trace.model import Block, Header, Lane, Site, Span
-from ....scheduler.trace.selection import tracks
 
-_PROMPTLY_NS = 20_000
-"""What starts this soon after something else ends, or in the last 2% of its gap, waited for it."""
-_NOTICEABLE_NS, _NEVER = 1000, -(2**63)
+_PROMPT_NS = 20_000
+"""A task is taken to have waited for another if it starts this soon after the other ends.
+
+The same holds if the other ends in the last 2% of the gap before the task.
+"""
+_SHORTEST_WAIT_NS = 1000
+"""A wait that ends sooner than this after it could start has waited for nothing."""
+_NEVER = -(2**63)
 _MOST_AT_ONCE = 1024
-"""On one stream. Each gets a track, and dealing them out takes time by the square of that."""
+"""The most tasks that may overlap on one stream.
+
+Each of them needs a track, and the time to assign tracks grows with the square of their number.
+"""
 
 
 @dataclass(eq=False)
-class Seen:
-    """A slice of a profile."""
+class Slice:
+    """An event of a profile before it becomes a span, with times on the profiler's own clock."""
 
     name: str
     kind: str
@@ -33,54 +41,50 @@ class Seen:
     copied_bytes: int = 0
     detail: str = ""
     basis: str = "measured"
-    launch: "Seen | None" = None
-    after: list["Seen"] = field(default_factory=list)
+    launch: "Slice | None" = None
+    """The host call that queued this task."""
+    after: list["Slice"] = field(default_factory=list)
+    """The slices that this one waited for."""
     inferred: bool = False
     id: int = 0
 
 
 def nanoseconds(microseconds: Any, what: str) -> int:
-    """Exactly, since a double resolves only 256 ns of a time since 1970."""
+    """Convert a time exactly. A float would resolve a time since 1970 only to 256 ns."""
     try:
         ns = (Decimal(str(microseconds)) * 1000).to_integral_value()
         if abs(ns) < 2**62:
             return int(ns)
     except ArithmeticError:
         pass
-    comma = "; write it with a decimal point and no separators" * ("," in str(microseconds))
-    raise ValueError(f"expected {what} to be microseconds, found {microseconds!r}{comma}")
+    hint = "; write it with a decimal point and no separators" if "," in str(microseconds) else ""
+    raise ValueError(f"expected {what} to be microseconds, found {microseconds!r}{hint}")
 
 
-def timed(start: Any, duration: Any) -> tuple[int, int]:
-    start_ns, ns = nanoseconds(start, "a start"), nanoseconds(duration, "a duration")
+def parse_times(start: Any, duration: Any) -> tuple[int, int]:
+    """Turn a start and a duration in microseconds into a start and an end in nanoseconds."""
+    start_ns = nanoseconds(start, "a start")
+    ns = nanoseconds(duration, "a duration")
     if ns < 0:
         raise ValueError(f"expected a duration of 0 or more, found {duration}")
     return start_ns, start_ns + ns
 
 
 def assemble(
-    source: str, slices: list[Seen], chip: str = "", totals: dict[str, int] | None = None
+    source: str, slices: list[Slice], chip: str = "", totals: dict[str, int] | None = None
 ) -> tuple[Header, Block]:
-    """Time 0 is the start of the first task. Of calls that nest, the outermost is the call."""
+    """Build a trace from a profile's slices. Its time 0 is the start of the first task."""
     slices.sort(key=lambda each: (each.start_ns, each.end_ns))
     tasks = [each for each in slices if each.lane.kind == "stream"]
-    if not (origin := [each.start_ns for each in tasks or slices if each.lane.kind != "host"]):
+    first = next((each for each in tasks or slices if each.lane.kind != "host"), None)
+    if first is None:
         raise ValueError(f"this is {source}, but it has no task of a device")
     for number, each in enumerate(slices, 1):
         each.id = number
     _keep_outermost_calls(slices)
-    _infer_streams(tasks)
-    _infer_blocking(slices, tasks)
-    block, by_lane = Block(sites=[Site("<unknown>", 0, "", "")]), defaultdict(list)
-    for each in slices:
-        by_lane[each.lane].append(each)
-    for lane in sorted(by_lane, key=lambda lane: (lane.device or 0, len(lane.name), lane.name)):
-        if lane.kind == "stream":
-            _limit_overlap(by_lane[lane])
-        # The subtasks of a collective overlap on one stream, and some tables name no stream.
-        for track in tracks(cast(Any, by_lane[lane])) if lane.kind == "stream" else [by_lane[lane]]:
-            block.spans += (_span(cast(Seen, each), len(block.lanes), origin[0]) for each in track)
-            block.lanes.append(lane)
+    _infer_stream_waits(tasks)
+    _infer_host_waits(slices, tasks)
+    block = _to_block(slices, first.start_ns)
     notes = []
     if guessed := sum(each.inferred for each in slices):
         notes.append(f"Dependencies that are inferred from times, and marked so: {guessed}.")
@@ -88,11 +92,37 @@ def assemble(
         notes.append(f"The host's clock disagrees: {early} tasks start before their launch.")
     times = "measured" if all(each.basis == "measured" for each in tasks) else "simulated"
     devices = max(lane.device or 0 for lane in block.lanes) + 1
-    about: dict[str, object] = {"name": chip or "an unnamed chip"}
-    return Header(about, devices, 0, source, times, origin[0], totals or {}, [], notes), block
+    header = Header(
+        chip={"name": chip or "an unnamed chip"},
+        devices=devices,
+        seed=0,
+        source=source,
+        times=times,
+        origin_ns=first.start_ns,
+        totals=totals or {},
+        notes=notes,
+    )
+    return header, block
 
 
-def _limit_overlap(tasks: list[Seen]) -> None:
+def _to_block(slices: list[Slice], origin_ns: int) -> Block:
+    block = Block(sites=[Site("<unknown>", 0, "", "")])
+    by_lane = defaultdict(list)
+    for each in slices:
+        by_lane[each.lane].append(each)
+    for lane in sorted(by_lane, key=lambda lane: (lane.device or 0, len(lane.name), lane.name)):
+        tracks = [by_lane[lane]]
+        if lane.kind == "stream":
+            # The subtasks of a collective overlap on one stream, and some tables name no stream.
+            _check_overlap(by_lane[lane])
+            tracks = cast(list[list[Slice]], split_into_tracks(cast(Any, by_lane[lane])))
+        for track in tracks:
+            block.spans += (_to_span(each, len(block.lanes), origin_ns) for each in track)
+            block.lanes.append(lane)
+    return block
+
+
+def _check_overlap(tasks: list[Slice]) -> None:
     ends = sorted(each.end_ns for each in tasks)
     for task, end_ns in zip(tasks[_MOST_AT_ONCE:], ends, strict=False):
         if task.start_ns < end_ns:
@@ -102,38 +132,47 @@ def _limit_overlap(tasks: list[Seen]) -> None:
             )
 
 
-def _keep_outermost_calls(slices: list[Seen]) -> None:
-    outermost: dict[Lane, Seen] = {}
-    inside = {}
+def _keep_outermost_calls(slices: list[Slice]) -> None:
+    """Where host calls nest, keep the outermost as the call, and turn the others into ranges."""
+    outermost: dict[Lane, Slice] = {}
+    outer_call_of = {}
     for each in sorted(slices, key=lambda each: (each.start_ns, -each.end_ns)):
         if each.kind in ("host", "blocked"):
             outer = outermost.get(each.lane)
             if outer and each.start_ns < outer.end_ns:
-                outer.kind = "blocked" if each.kind == "blocked" else outer.kind
+                if each.kind == "blocked":
+                    outer.kind = "blocked"
                 outer.after += each.after
-                each.kind, inside[each] = "range", outer
+                each.kind = "range"
+                outer_call_of[each] = outer
             else:
                 outermost[each.lane] = each
     for each in slices:
-        each.launch = inside.get(each.launch, each.launch) if each.launch else None
+        if each.launch:
+            each.launch = outer_call_of.get(each.launch, each.launch)
 
 
-def _infer_streams(tasks: list[Seen]) -> None:
-    """A task that neither its stream nor its launch explains may have waited for another stream."""
-    ended, free_ns = sorted(tasks, key=attrgetter("end_ns")), dict[Lane, int]()
+def _infer_stream_waits(tasks: list[Slice]) -> None:
+    """Guess which task of another stream each late task waited for.
+
+    A task is late if neither the previous task of its stream nor its launch explains its time.
+    """
+    ended = sorted(tasks, key=attrgetter("end_ns"))
+    free_ns: dict[Lane, int] = {}
     for task in tasks:
-        known_ns = max(
+        explained_ns = max(
             free_ns.get(task.lane, _NEVER), task.launch.end_ns if task.launch else _NEVER
         )
-        went_on_ns = task.end_ns if task.kind == "wait" else task.start_ns
+        resumed_ns = task.end_ns if task.kind == "wait" else task.start_ns
         free_ns[task.lane] = max(free_ns.get(task.lane, _NEVER), task.end_ns)
-        least_ns = _NOTICEABLE_NS if task.kind == "wait" else _PROMPTLY_NS
-        if task.after or went_on_ns - known_ns < least_ns:
+        least_ns = _SHORTEST_WAIT_NS if task.kind == "wait" else _PROMPT_NS
+        if task.after or resumed_ns - explained_ns < least_ns:
             continue
-        within_ns = max(_PROMPTLY_NS, (went_on_ns - known_ns) // 50 * (known_ns != _NEVER))
+        gap_ns = 0 if explained_ns == _NEVER else resumed_ns - explained_ns
+        since_ns = max(explained_ns, resumed_ns - max(_PROMPT_NS, gap_ns // 50))
         recent = [
             each
-            for each in _ended_between(ended, max(known_ns, went_on_ns - within_ns), went_on_ns)
+            for each in _ended_between(ended, since_ns, resumed_ns)
             if each.lane != task.lane and each.lane.device == task.lane.device
             and (each.end_ns, each.id) < (task.end_ns, task.id)
         ]  # fmt: skip
@@ -141,7 +180,7 @@ def _infer_streams(tasks: list[Seen]) -> None:
         task.inferred = bool(task.after)
 
 
-def _infer_blocking(slices: list[Seen], tasks: list[Seen]) -> None:
+def _infer_host_waits(slices: list[Slice], tasks: list[Slice]) -> None:
     """A blocking call is taken to have waited for the last task to end while it lasted."""
     ended = sorted(tasks, key=attrgetter("end_ns"))
     for call in (each for each in slices if each.kind == "blocked"):
@@ -152,28 +191,30 @@ def _infer_blocking(slices: list[Seen], tasks: list[Seen]) -> None:
             call.inferred = bool(call.after)
 
 
-def _ended_between(ended: list[Seen], start_ns: int, end_ns: int) -> list[Seen]:
-    """The last few, the latest first."""
+def _ended_between(ended: list[Slice], start_ns: int, end_ns: int) -> list[Slice]:
+    """Return the last few tasks that ended in this interval, the latest first."""
     at = bisect.bisect_right(ended, end_ns, key=attrgetter("end_ns"))
     return [each for each in reversed(ended[max(at - 16, 0) : at]) if each.end_ns > start_ns]
 
 
-def _span(seen: Seen, lane: int, origin_ns: int) -> Span:
-    start, end, launch = seen.start_ns - origin_ns, seen.end_ns - origin_ns, seen.launch
-    span = Span(seen.id, seen.name, seen.kind, lane, start, end, 0, detail=seen.detail)
-    why = {"after": tuple([each.id for each in seen.after]), "inferred": seen.inferred}
-    if seen.kind == "blocked":
-        return replace(span, queued_ns=start, ready_ns=end, cause="device", **why)
-    if seen.lane.kind != "stream":
+def _to_span(slice: Slice, lane: int, origin_ns: int) -> Span:
+    start = slice.start_ns - origin_ns
+    end = slice.end_ns - origin_ns
+    launch = slice.launch
+    span = Span(slice.id, slice.name, slice.kind, lane, start, end, 0, detail=slice.detail)
+    waited_for = {"after": tuple([each.id for each in slice.after]), "inferred": slice.inferred}
+    if slice.kind == "blocked":
+        return replace(span, queued_ns=start, ready_ns=end, cause="device", **waited_for)
+    if slice.lane.kind != "stream":
         return span
-    basis = cast(Basis, seen.basis if seen.basis in get_args(Basis) else "given")
-    ns = 0 if seen.kind == "wait" and seen.after else end - start
+    basis = cast(Basis, slice.basis if slice.basis in get_args(Basis) else "given")
+    ns = 0 if slice.kind == "wait" and slice.after else end - start
     return replace(
         span,
-        stream=seen.lane.name,
+        stream=slice.lane.name,
         queued_ns=min(launch.end_ns - origin_ns, start) if launch else None,
-        cause="event" if seen.after else None,
+        cause="event" if slice.after else None,
         parent=launch.id if launch else None,
-        cost=Cost(ns, basis, seen.resource, 0, 0, seen.copied_bytes),
-        **why,
+        cost=Cost(ns, basis, slice.resource, 0, 0, slice.copied_bytes),
+        **waited_for,
     )

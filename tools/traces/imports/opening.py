@@ -8,7 +8,7 @@ from ....scheduler.io.files import read_unzipped
 from ....scheduler.trace.model import Block, Header
 from .ascend import read_instructions, read_timeline
 from .events import Event, metadata, parse
-from .kineto import TASKS, read_kineto
+from .kineto import TASK_CATEGORIES, read_kineto
 from .tables import read_table
 
 TABLES = ("kernel_details*.csv*", "op_summary*.csv*")
@@ -19,9 +19,11 @@ _BEST_FIRST = (
 
 
 def open_profile(path: Path) -> tuple[Header, Block]:
+    """Import a profiler's file or folder, or raise `TraceError`."""
     files = choose_files(path, _BEST_FIRST)
+    path = files[0]  # an error names the file that was read last
     try:
-        first = read_unzipped(path := files[0], "a profile")
+        first = read_unzipped(path, "a profile")
         if first.lstrip(b"\xef\xbb\xbf \t\r\n")[:1] not in (b"[", b"{"):
             return read_table(first)
         about, events = parse(first)
@@ -33,7 +35,11 @@ def open_profile(path: Path) -> tuple[Header, Block]:
 
 
 def choose_files(path: Path, patterns: tuple[str, ...]) -> list[Path]:
-    """The file itself, or in a folder the best one, or all the slices that it was cut into."""
+    """Return the files to read for a path.
+
+    For a folder, that is the file that matches the earliest pattern, or all the slices into which
+    msprof cut that file.
+    """
     if not path.is_dir():
         return [path]
     for pattern in patterns:
@@ -41,7 +47,8 @@ def choose_files(path: Path, patterns: tuple[str, ...]) -> list[Path]:
             each for each in path.rglob(pattern) if not each.name.startswith("msprof_tx")
         )
         sliced = all(
-            e.name.startswith("msprof_slice_") and e.parent == found[0].parent for e in found
+            each.name.startswith("msprof_slice_") and each.parent == found[0].parent
+            for each in found
         )
         if len(found) > 1 and not sliced:
             listed = ", ".join(str(each.relative_to(path)) for each in found[:8])
@@ -59,6 +66,6 @@ def _read_events(about: dict[str, Any], events: list[Event]) -> tuple[Header, Bl
         return read_timeline(events)
     if about.get("profilingType") == "op":
         return read_instructions(events)
-    if any(str(event.get("cat")).lower() in (*TASKS, "cpu_op") for event in events):
+    if any(str(event.get("cat")).lower() in (*TASK_CATEGORIES, "cpu_op") for event in events):
         return read_kineto(about, events)
     raise ValueError("expected an Ascend timeline or a Kineto trace, found events of neither")
