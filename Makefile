@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench calibrate
+.PHONY: demo test test-all lint bench calibrate
 
 demo: .venv/has-product
 	$(BIN)/npuloop demo
 
 test: .venv/has-test
 	$(BIN)/pytest -q -n auto --maxprocesses 4
+
+test-all: .venv/has-test
+	$(BIN)/pytest -q -n auto --maxprocesses 4 -m ""
 
 lint: .venv/has-test .venv/has-lint
 	$(BIN)/ruff check .

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from collections.abc import Iterable, Sequence
 from enum import Enum, IntEnum
 from typing import Any, TypeVar
 
@@ -46,7 +47,11 @@ class Code(IntEnum):
 
 
 class NpuError(Exception):
-    """The root of npuloop's errors. `code` is the vendor's number, where there is one."""
+    """The base class of all npuloop's errors.
+
+    Attributes:
+        code: The vendor's `aclError` number for this error, or None if the vendor has none.
+    """
 
     def __init__(self, message: str, code: int | None = None) -> None:
         super().__init__(message)
@@ -58,7 +63,7 @@ class ArgumentError(NpuError, ValueError):
 
 
 class TensorIndexError(ArgumentError, IndexError):
-    """An index that numpy's basic indexing would refuse too."""
+    """A tensor was given an index that numpy's basic indexing would refuse too."""
 
 
 class OutOfMemoryError(NpuError):
@@ -70,25 +75,21 @@ class DeadlockError(NpuError):
 
 
 class TaskError(NpuError):
-    """A task failed on the device. Raised by the next wait for its stream."""
-
-    _reported = False
-
-    def _again(self) -> "TaskError":
-        """A copy to raise, so that tracebacks do not pile up on one that is raised many times."""
-        self._reported, copy = True, TaskError(str(self), self.code)
-        copy.__cause__ = self.__cause__
-        return copy
+    """A task failed on the device. The next wait for its stream raises this error."""
 
 
 class CaptureError(NpuError):
-    """A step that graph capture forbids. `sites` has the capture's line, then the step's."""
+    """The program took a step that graph capture forbids.
+
+    Attributes:
+        sites: The "file:line" at which the capture began, then that of the forbidden step.
+    """
 
     sites: tuple[str, ...] = ()
 
 
 class WaitTimeoutError(NpuError, TimeoutError):
-    """`synchronize` gave up. The work runs on."""
+    """The timeout of `synchronize` expired. The device's work continues."""
 
 
 class TraceError(NpuError):
@@ -100,6 +101,7 @@ class DumpError(NpuError):
 
 
 def whole_number(value: Any, what: str, least: int = 0, most: float = math.inf) -> int:
+    """Return the argument `what` as an int, or raise if it is not one within the bounds."""
     if type(value) is int and least <= value <= most:
         return value
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
@@ -111,6 +113,7 @@ def whole_number(value: Any, what: str, least: int = 0, most: float = math.inf) 
 
 
 def expect(value: object, kind: type, what: str) -> None:
+    """Raise if the argument `what` is not an instance of `kind`."""
     if not isinstance(value, kind):
         raise ArgumentError(
             f"{what}: expected {kind.__name__}, found {type(value).__name__}", Code.INVALID_PARAM
@@ -118,7 +121,7 @@ def expect(value: object, kind: type, what: str) -> None:
 
 
 def one_of(choices: type[_Choice], value: Any, what: str) -> _Choice:
-    """A member of an enumeration, given as itself, its number or its name in any letter case."""
+    """Return the member that `value` names: by itself, by number, or by name in any case."""
     try:
         return choices[value.upper()] if isinstance(value, str) else choices(value)
     except (KeyError, ValueError):
@@ -126,3 +129,12 @@ def one_of(choices: type[_Choice], value: Any, what: str) -> _Choice:
         raise ArgumentError(
             f"{what}: expected one of {names}, found {value!r}", Code.INVALID_PARAM
         ) from None
+
+
+def known_words(given: Iterable[str] | str, known: Sequence[str], what: str) -> frozenset[str]:
+    """Return one word or several as a set, or raise if one of them is not among `known`."""
+    words = list(given) if isinstance(given, list | tuple | set | frozenset) else [given]
+    for word in words:
+        if word not in known:
+            raise ArgumentError(f"{what}: expected one of {', '.join(known)}, found {word!r}")
+    return frozenset(map(str, words))

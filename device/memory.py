@@ -9,54 +9,63 @@ from msgspec import Struct
 from .dtypes import Array, DataType, Format, packed_bytes, poison
 from .footprint import Footprint, merge, pattern
 from .layout import Layout, Shape
+from .slots import Slots
 from .storage import Storage
+
+_ND = Format.ND
 
 
 class Buffer:
     """One allocation, on a device or pinned on the host (`device` is None)."""
 
     __slots__ = (
-        "__weakref__", "address", "block", "device", "dropped_at", "dtype", "format", "freed",
-        "held", "history", "in_graph", "made_by", "may_leak", "name", "nbytes", "owner", "reserved",
-        "site", "storage", "stored_bytes", "tenant", "used_ns", "users", "values", "whole",
+        "__weakref__", "address", "device", "dropped_at", "dtype", "format", "freed", "graph_uses",
+        "held", "made_by", "may_leak", "name", "nbytes", "reserved", "site", "slots", "storage",
+        "stored_bytes", "tenant", "used_ns", "users", "values", "whole",
     )  # fmt: skip
 
     def __init__(self, name: str, device: int | None, shape: Shape, dtype: DataType) -> None:
-        self.name, self.device = name, device
+        size = math.prod(shape)
+        self.name = name
+        self.device = device
+        self.dtype = dtype
+        self.format = _ND
         self.whole = Layout.dense(shape)
-        self.dtype, self.format = dtype, Format.ND
-        self.nbytes = packed_bytes(size := math.prod(shape), dtype)
+        """The layout of a view of all the elements."""
+        self.nbytes = packed_bytes(size, dtype)
+        """The size on the chip, where types of less than a byte are packed."""
         self.stored_bytes = size * dtype.stored_bytes
-        self.address = self.reserved = 0  # until an allocator places it
+        """The size in the simulator, where every element takes at least a byte."""
+        self.address = self.reserved = 0  # An allocator sets both when it places the buffer.
         self.storage: Storage | None = None
         self.values: Array | None = None
-        """All its elements. Only a core's buffers keep them, since no user can reach those."""
+        """An array of all the elements. Only a core's buffers keep one: no user can reach those."""
         self.freed = False
-        self.users = 0
-        """Queued tasks that read or write it."""
         self.held = True
-        """Whether the program still has a tensor over it."""
+        """Whether the program still has a tensor over the buffer."""
+        self.users = 0
+        """How many queued tasks read or write the buffer."""
         self.used_ns = 0
+        """When the latest of those tasks ended."""
         self.site = self.made_by = 0
-        """Where it was allocated, and the id of that call."""
+        """The site and the id of the host call that allocated the buffer."""
         self.may_leak = False
-        self.in_graph = 0
-        """How many times captured tasks name it."""
+        """Whether the buffer was allocated under `allow("leak")`."""
+        self.graph_uses = 0
+        """How many times captured tasks name the buffer."""
         self.dropped_at = 0
-        """Where it was let go of, noted only if a graph uses it."""
-        self.block: Any = None
-        """The pool's block that it lives in, if it has no memory of its own."""
+        """The site at which the program dropped the buffer. Noted only if a graph uses it."""
         self.tenant: Buffer | None = None
-        """If it is such a block, what lives there now."""
-        self.history: Any = None
-        self.owner: Any = None
-        """Both are the checker's notes."""
+        """If this buffer is the memory of a pool's block: the buffer that lives in it now."""
+        self.slots = Slots()
 
     def bytes(self, start: int, count: int) -> "View":
         return View(self, DataType.UINT8, Layout.dense((count,), start))
 
 
 class View(Struct, frozen=True, gc=False):
+    """Some elements of a buffer. A task names the memory that it touches by views."""
+
     buffer: Buffer
     dtype: DataType
     layout: Layout
@@ -78,7 +87,10 @@ class View(Struct, frozen=True, gc=False):
         return self.buffer is other.buffer and self.footprint().overlaps(other.footprint())
 
     def array(self, overwrite: bool = False) -> Array:
-        """The live elements. `overwrite` promises to write them all, which saves poisoning them."""
+        """Return the elements as a live array.
+
+        With `overwrite`, the caller promises to write them all, so they need no poison.
+        """
         buffer, layout = self.buffer, self.layout
         if buffer.values is not None and layout is buffer.whole:
             return buffer.values
@@ -114,12 +126,13 @@ class Indexed(View, frozen=True, gc=False):
     indices: View
 
     def slices(self, values: bool) -> list[View]:
-        """With no values, the indices are zeros."""
+        """Return the slices that the task touches. With no values, the indices are zeros."""
         named = self.indices.array() if values else np.zeros(min(self.indices.layout.size, 1), int)
         return self.parts(self, self.axis, named)
 
     @staticmethod
     def parts(view: View, axis: int, indices: Array) -> list[View]:
+        """Return one view for each run of neighbouring indices. Bad indices are left out."""
         size = view.layout.shape[axis]
         named = indices[(indices >= -size) & (indices < size)].astype(np.int64) % max(size, 1)
         starts, stops = merge([(named, named + 1)]) if named.size > 1 else (named, named + 1)
@@ -128,6 +141,6 @@ class Indexed(View, frozen=True, gc=False):
 
 
 class Atomic(View, frozen=True, gc=False):
-    """Bytes that a kernel only combines into. Stores of one operation need no order."""
+    """Bytes that a kernel only stores to atomically. Stores of one operation need no order."""
 
     operation: str

@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from ..device.errors import expect
 from ..scheduler.api.device import Device
 from ..scheduler.api.functions import get_device
+from ..scheduler.api.handles import worker_of
+from ..scheduler.api.launch import expect_alive
 from ..scheduler.api.stream import Stream
 from ..scheduler.api.tensor import Tensor
 
@@ -20,5 +22,5 @@ def choose_stream(stream: Stream | None, operands: Iterable[object], call: str) 
     if stream is None:
         stream = choose_device(operands).default_stream
     expect(stream, Stream, f"{call} stream")
-    stream._check(call)
+    expect_alive(worker_of(stream), call)
     return stream

@@ -178,7 +178,7 @@ def test_a_failed_run_leaves_nothing_for_the_next(ending):
 
 def test_an_interrupt_while_the_trace_is_gathered_still_ends_the_run(monkeypatch):
     callbacks = list(gc.callbacks)
-    monkeypatch.setattr("npuloop.scheduler.api.trace_store.Keeper.trace", interrupt)
+    monkeypatch.setattr("npuloop.scheduler.api.trace_store.TraceStore.trace", interrupt)
     with pytest.raises(KeyboardInterrupt):
         npu.run(light, success)
     assert gc.callbacks == callbacks
@@ -299,7 +299,7 @@ def test_no_collection_starts_while_another_threads_stack_is_read():
     finally:
         gc.set_threshold(*thresholds)
         gc.callbacks.remove(note)
-    assert "hold" in interrupted
+    assert "block" in interrupted
     assert "is_parked" not in interrupted
 
 

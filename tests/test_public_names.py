@@ -183,3 +183,29 @@ def test_a_name_loads_first_and_without_the_extras(name):
     extras = "{'torch', 'simpy', 'google', 'pytest', 'ml_dtypes'}"
     script = f"import sys; from npuloop import {name}; print(*sys.modules.keys() & {extras})"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "\n"
+
+
+def documented_callables():
+    """Each public class, function, method and property, under the name that a user knows."""
+    modules = npu, ops, kernels, kernels.library, testing
+    things = [getattr(module, name) for module in modules for name in module.__all__]
+    things = [thing for thing in things if not inspect.ismodule(thing)]
+    for thing in things + handed_out(things):
+        name = getattr(thing, "__name__", None) or repr(thing)
+        yield name, thing
+        for key in members(thing) if inspect.isclass(thing) else ():
+            member = inspect.getattr_static(thing, key, None)
+            if isinstance(member, property) or inspect.isroutine(member):
+                yield f"{name}.{key}", getattr(thing, key)
+
+
+def test_every_public_name_has_a_docstring_that_names_its_arguments():
+    lacking = []
+    for name, thing in documented_callables():
+        text = thing.__doc__ if inspect.isclass(thing) else inspect.getdoc(thing)
+        if not text or text.startswith(f"{name}("):  # which is what a dataclass gets by default
+            lacking.append(name)
+        elif inspect.isfunction(thing) or isinstance(thing, Operator):
+            arguments = inspect.signature(thing).parameters.keys() - {"self"}
+            lacking += [f"{name}: {each}" for each in arguments if each not in text]
+    assert lacking == []

@@ -9,7 +9,7 @@ import numpy as np
 from ...device.dtypes import Array
 from ...device.layout import Layout
 from ...device.stages import StagePlan
-from ...scheduler.api.transfers import to_element
+from ...scheduler.api.copies import to_element
 from ..definitions.problem import Problem
 from ..definitions.spec import INDICES, Spec
 from ..definitions.vector_plan import streamed

@@ -7,14 +7,15 @@ from msgspec import Struct
 
 from ...device.dtypes import Array
 from ...device.memory import View
+from ...scheduler.core.task import Body, Task
 from ..recipes import to_text
 from .arguments import map_values
 from .problem import Problem, definition_of
 from .spec import Spec
 
 
-class Call(Struct, frozen=True):
-    """A problem that is bound to device memory."""
+class Call(Struct, Body, frozen=True):
+    """A problem that is bound to device memory. It is the body and the invocation of a task."""
 
     problem: Problem
     inputs: tuple[View, ...]
@@ -33,7 +34,7 @@ class Call(Struct, frozen=True):
         recipe["built_in"] = "yes" if definition.built_in else ""
         return recipe
 
-    def compute(self) -> None:
+    def compute(self, task: Task) -> None:
         """Read the inputs, run the operator's numpy function, and write the outputs."""
         problem = self.problem
         definition = definition_of(problem.operator)

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 from ...device.chip import Chip, Factors
 from ...device.cores import Stage
 from ...device.cost import Basis, Cost
-from ...device.errors import ArgumentError, Code, NpuError, expect, whole_number
+from ...device.errors import ArgumentError, Code, NpuError, expect, known_words, whole_number
 from ...device.stages import Pipeline, StagePlan
 from ...device.units import to_ns
-from ...scheduler.check.findings import to_kinds
-from ...scheduler.host.runtime import Host
+from ...scheduler.api.simulation import EngineSettings
+from ...scheduler.host.runtime import Runtime
 from ..definitions.problem import BaseOperator, Problem, Tiling, definition_of, make_problem
 from ..definitions.spec import Spec
 from ..fusion.editing import GraphOptimizer
@@ -52,7 +52,7 @@ class Engines:
         by_name = {each.name: each for each in (*built_in_engines(), *_installed_engines())}
         given_names = [each.name for each in given]
         names = [*by_name, *given_names]
-        excluded = to_kinds(options.get("exclude_engines") or (), names, "exclude_engines")
+        excluded = known_words(options.get("exclude_engines") or (), names, "exclude_engines")
         others = [each for each in by_name.values() if each.name not in given_names]
         engines = sorted((*given, *others), key=lambda engine: engine.cost)
         self._chip = chip
@@ -143,12 +143,13 @@ class Engines:
         return Solution(problem, cost, pipeline.on_all_cores, plan.workspace_bytes)
 
 
-def engines_of(host: Host) -> Engines:
+def engines_of(runtime: Runtime) -> Engines:
     """Return a simulation's engines, and start them if this is their first use."""
-    if host.engines is None:
-        host.admit("an operator")
-        host.engines = Engines(host.chip, *host.plugins, host.closing)
-    engines: Engines = host.engines
+    if not (engines := runtime.slots.get(Engines)):
+        runtime.expect_callable("an operator")
+        given = runtime.slots[EngineSettings]
+        engines = Engines(runtime.chip, given.engines, given.options, runtime.at_exit)
+        runtime.slots[Engines] = engines
     return engines
 
 

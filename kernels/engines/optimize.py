@@ -1,8 +1,9 @@
 """Running the engines' graph optimizers on a captured graph."""
 
 from ...device.errors import expect
+from ...scheduler.api.graph import Graph, captured_graph_of
+from ...scheduler.api.handles import runtime_of
 from ...scheduler.core.cycle_collector import collector
-from ...scheduler.graph.graph import Graph
 from ..fusion.editing import GraphEditor, inserted_kernels
 from ..tile.launch import Kernel
 from .manager import engines_of
@@ -24,13 +25,13 @@ def optimize(graph: Graph) -> list[Kernel]:
         CaptureError: The graph is still being captured.
     """
     expect(graph, Graph, "optimize")
-    host = graph._host
-    with host.lock:
-        graph._check("optimize")
-        host.call("optimize", 0)
+    runtime = runtime_of(graph)
+    with runtime.lock:
+        captured_graph_of(graph).expect_usable("optimize")
+        runtime.call("optimize", 0)
         # Which tensors the program still holds must not depend on when the collector last ran.
         collector.collect()
         editor = GraphEditor(graph)
-        for optimizer in engines_of(host).optimizers:
+        for optimizer in engines_of(runtime).optimizers:
             optimizer.optimize(editor)
     return inserted_kernels(editor)

@@ -6,7 +6,7 @@ import numpy as np
 
 from ...device.dtypes import DataType
 from ...device.memory import View
-from ...scheduler.api.tensor import Tensor
+from ...scheduler.api.tensor import Tensor, view_of
 from ..definitions.elementwise import ElementwiseDefinition
 from ..definitions.expression import Value, topological_order
 from ..definitions.problem import definition_of
@@ -24,9 +24,9 @@ def result_of(node: GraphNode, operands: list[Value] | None = None) -> Value | N
     definition = definition_of(node.problem.operator)
     if not isinstance(definition, ElementwiseDefinition):
         return None
-    operands = operands or [Value("load", dtype=tensor._view.dtype) for tensor in node.inputs]
+    operands = operands or [Value("load", dtype=view_of(tensor).dtype) for tensor in node.inputs]
     result = definition.trace(node.problem, operands)
-    wants_mask = node.outputs[0]._view.dtype is DataType.BOOL
+    wants_mask = view_of(node.outputs[0]).dtype is DataType.BOOL
     return result if result is not None and result.is_mask == wants_mask else None
 
 
@@ -53,12 +53,12 @@ class Chain:
                 node, [self._as_float32(self._read(tensor)) for tensor in node.inputs]
             )
             assert result is not None
-            view = node.outputs[0]._view
+            view = view_of(node.outputs[0])
             self._latest[view] = _rounded(result, view.dtype)
             outputs[view] = node.outputs[0]
-            unread = unread - {tensor._view for tensor in node.inputs} | {view}
+            unread = unread - {view_of(tensor) for tensor in node.inputs} | {view}
         # A buffer that the run loads and then writes must be stored, as the next replay reads it.
-        carried = {tensor._view.buffer for tensor in self._loads.values()}
+        carried = {view_of(tensor).buffer for tensor in self._loads.values()}
         stores = {
             Value("store", self._latest[view], dtype=view.dtype): tensor
             for view, tensor in outputs.items()
@@ -69,7 +69,7 @@ class Chain:
         self.tensors = {value: tensors[value] for value in self.values if value in tensors}
 
     def _read(self, tensor: Tensor) -> Value:
-        if (view := tensor._view) not in self._latest:
+        if (view := view_of(tensor)) not in self._latest:
             load = self._latest[view] = Value("load", dtype=view.dtype)
             self._loads[load] = tensor
         return self._latest[view]

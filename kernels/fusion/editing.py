@@ -7,16 +7,16 @@ from typing import Any
 
 from msgspec import structs
 
-from ...device.dtypes import Format
 from ...device.errors import ArgumentError
 from ...device.memory import View
-from ...scheduler.api.tensor import Tensor
-from ...scheduler.graph.capture import Node
-from ...scheduler.graph.graph import Graph
+from ...scheduler.api.graph import Graph, captured_graph_of
+from ...scheduler.api.handles import runtime_of
+from ...scheduler.api.tensor import Tensor, unowned, view_of
+from ...scheduler.graph.nodes import Node
 from ..definitions.call import Call
 from ..definitions.problem import Problem
 from ..lifecycle import LifeCycle
-from ..tile.launch import Kernel
+from ..tile.launch import Kernel, dry_run_ns, replacement_task
 
 
 @dataclass(eq=False)
@@ -58,9 +58,9 @@ class GraphEditor:
     """
 
     def __init__(self, graph: Graph) -> None:
-        self._graph = graph
-        self._host = graph._host
-        self.chip = graph._host.chip
+        self._device = graph.device
+        self._graph = captured_graph_of(graph)
+        self.chip = runtime_of(graph).chip
         self._kernels: list[Kernel] = []
 
     def streams(self) -> list[list[GraphNode]]:
@@ -70,10 +70,10 @@ class GraphEditor:
             One list for each captured stream, with its tasks in order.
         """
         streams: dict[object, list[GraphNode]] = {}
-        for node in self._graph._capture.nodes:
+        for node in self._graph.nodes:
             task = node.task
-            call = task.call_of
-            if isinstance(call, Call) and not (node.updatable or node.watched):
+            call = task.invocation
+            if isinstance(call, Call) and task.fusable:
                 problem = call.problem
                 views = call.inputs, call.outputs
             else:
@@ -95,11 +95,11 @@ class GraphEditor:
             True if the capture allocated the tensor, the program no longer holds it, and no other
             task of a graph uses it.
         """
-        buffer = tensor._view.buffer
+        buffer = view_of(tensor).buffer
         tasks = [each._node.task for each in nodes]
         uses = Counter(view.buffer for task in tasks for view in task.reads + task.writes)
-        leases = (lease for lease in self._graph._leases if lease.buffer is buffer)
-        return uses[buffer] == buffer.in_graph and any(not lease.sublease() for lease in leases)
+        leases = (lease for lease in self._graph.leases if lease.buffer is buffer)
+        return uses[buffer] == buffer.graph_uses and any(not lease.sublease() for lease in leases)
 
     def duration_ns(self, kernel: Kernel, blocks: int, *args: Any) -> int:
         """Time `kernel[blocks](*args)` without running it on the graph's memory.
@@ -115,7 +115,7 @@ class GraphEditor:
         Raises:
             ArgumentError: `blocks` or the arguments do not suit the kernel.
         """
-        return kernel._dry_run(self._graph.device, blocks, args)
+        return dry_run_ns(kernel, self._device, blocks, args)
 
     def replace(self, nodes: Sequence[GraphNode], kernel: Kernel, blocks: int, *args: Any) -> None:
         """Put `kernel[blocks](*args)` in the place of some operators.
@@ -131,7 +131,7 @@ class GraphEditor:
                 `blocks` or the arguments do not suit the kernel.
         """
         old = [each._node for each in nodes]
-        everything = self._graph._capture.nodes
+        everything = self._graph.nodes
         on_stream = [node for node in everything if old and node.worker is old[0].worker]
         start = on_stream.index(old[0]) if old and old[0] in on_stream else 0
         if (
@@ -141,16 +141,15 @@ class GraphEditor:
         ):
             found = [each.name for each in nodes]
             raise ArgumentError(f"replace: expected neighbouring operators in order, found {found}")
-        task, execution = kernel._task(self._graph.device, blocks, args, {})
-        execution.stands_for = [each.name for each in nodes]
+        task = replacement_task(kernel, self._device, blocks, args, [each.name for each in nodes])
         task.cost = structs.replace(task.cost, basis="uncalibrated")
         task.site = old[0].task.site
         task.allowed = frozenset().union(*(node.task.allowed for node in old))
-        self._graph._replace(old, Node(task, old[0].worker))
+        self._graph.replace_nodes(old, task)
         self._kernels.append(kernel)
 
     def _tensor(self, view: View) -> Tensor:
-        return Tensor(self._host, self._graph.device, view, None, Format.ND)
+        return unowned(self._device, view)
 
 
 def inserted_kernels(editor: GraphEditor) -> list[Kernel]:

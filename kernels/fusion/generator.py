@@ -13,7 +13,7 @@ from ...device.chip import Chip
 from ...device.errors import ArgumentError
 from ...device.layout import Layout, Shape
 from ...device.units import ceil_div, round_up
-from ...scheduler.api.tensor import Tensor
+from ...scheduler.api.tensor import Tensor, view_of, with_layout
 from ..definitions.cube_tiles import best_tile
 from ..library import matmul_tiles
 from ..tile.launch import Kernel, kernel
@@ -68,14 +68,14 @@ def generate(
     tensors = list(chain.tensors.items())
     tensors.sort(key=lambda each: each[0].instruction == "store")
     moved = [tensor for _, tensor in tensors] + list(head.outputs if head else ())
-    layouts = merge_axes(chain.shape, [t._view.layout for t in moved[::-1]], bool(head))[::-1]
+    layouts = merge_axes(chain.shape, [view_of(t).layout for t in moved[::-1]], bool(head))[::-1]
     loads = sum(value.instruction == "load" for value, _ in tensors)
     names = [f"in{n}" for n in range(loads)] + [f"out{n}" for n in range(len(tensors) - loads)]
     parameters = {
         value: (n, layout) for (value, _), n, layout in zip(tensors, names, layouts, strict=False)
     }
     arguments = {
-        n: t._with(layout)
+        n: with_layout(t, layout)
         for n, t, layout in zip([*names, "product"], moved, layouts, strict=False)
     }
     shape = layouts[0].shape
@@ -119,7 +119,7 @@ def _matmul_fields(
     The result is empty if the matmul cannot be fused with this loop.
     """
     a, b = head.inputs
-    item_bytes = a._view.dtype.stored_bytes
+    item_bytes = view_of(a).dtype.stored_bytes
     try:
         arguments |= {"a": a.reshape(-1, a.shape[-1]), "b": b}
     except ArgumentError:
@@ -147,9 +147,9 @@ def _matmul_fields(
 
 
 def _described(tensor: Tensor) -> str:
-    layout: Layout = tensor._view.layout
+    layout: Layout = view_of(tensor).layout
     strides = "" if layout.contiguous else f", strides {layout.strides}"
-    return f"{tensor.name!a}, {tensor._view.dtype}{list(layout.shape)}{strides}"
+    return f"{tensor.name!a}, {view_of(tensor).dtype}{list(layout.shape)}{strides}"
 
 
 def _indented(lines: list[str], depth: int) -> str:

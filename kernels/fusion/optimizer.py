@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from ...device.dtypes import DataType
+from ...scheduler.api.tensor import view_of
 from ..definitions.spec import FLOATS
 from .chain import Chain, result_of
 from .editing import GraphEditor, GraphNode, GraphOptimizer, allow_same_findings, has_stage_plan
@@ -53,7 +54,7 @@ def _elementwise_runs(
 
 
 def _is_traceable(node: GraphNode) -> bool:
-    dtypes = {tensor._view.dtype for tensor in (*node.inputs, *node.outputs)}
+    dtypes = {view_of(tensor).dtype for tensor in (*node.inputs, *node.outputs)}
     return dtypes <= {*FLOATS, DataType.BOOL} and _on_cores(node) and result_of(node) is not None
 
 
@@ -71,8 +72,8 @@ def _can_follow(node: GraphNode, run: Sequence[GraphNode]) -> bool:
     first = nodes[0]
     if node.outputs[0].shape != first.outputs[0].shape:
         return False
-    written = {tensor._view for each in nodes for tensor in each.outputs}
-    touched = written | {tensor._view for each in nodes for tensor in each.inputs}
+    written = {view_of(tensor) for each in nodes for tensor in each.outputs}
+    touched = written | {view_of(tensor) for each in nodes for tensor in each.inputs}
     pairs = itertools.product(written, touched)
     alike = allow_same_findings(node, first)
     return alike and all(one == other or not one.overlaps(other) for one, other in pairs)
@@ -86,10 +87,10 @@ def _is_fusable_matmul(head: GraphNode, run: list[GraphNode]) -> bool:
         return False
     if len(head.inputs) != 2 or head.inputs[1].ndim != 2 or not head.inputs[1].size:
         return False
-    written = [tensor._view for node in (head, *run) for tensor in node.outputs]
+    written = [view_of(tensor) for node in (head, *run) for tensor in node.outputs]
     return (
-        any(tensor._view == written[0] for node in run for tensor in node.inputs)
-        and not any(tensor._view.overlaps(view) for tensor in head.inputs for view in written)
+        any(view_of(tensor) == written[0] for node in run for tensor in node.inputs)
+        and not any(view_of(tensor).overlaps(view) for tensor in head.inputs for view in written)
         and all(tensor.format.name == "ND" for tensor in head.problem.inputs)
         and _can_follow(run[-1], [dataclasses.replace(head, inputs=()), *run[:-1]])
     )

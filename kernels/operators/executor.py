@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import combinations
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -11,11 +10,14 @@ from ...device.dtypes import DataType
 from ...device.errors import ArgumentError, Code, expect
 from ...device.layout import Shape
 from ...device.memory import Indexed
+from ...scheduler.api.allocation import allocate
 from ...scheduler.api.device import Device
+from ...scheduler.api.handles import Handle, exclusive, runtime_of, worker_of
+from ...scheduler.api.launch import launch
 from ...scheduler.api.stream import Stream
-from ...scheduler.api.tensor import Tensor, allocate, view_on
-from ...scheduler.core.task import Task
-from ...scheduler.host.runtime import exclusive
+from ...scheduler.api.tensor import Tensor, view_of, view_on
+from ...scheduler.core.task import KERNEL, Task
+from ...scheduler.host.strand import HostCall
 from ..definitions.arguments import plain
 from ..definitions.call import Call
 from ..definitions.problem import BaseOperator, Tiling, definition_of
@@ -25,10 +27,9 @@ from ..placement import choose_device, choose_stream
 
 _Out = Tensor | Sequence[Tensor] | None
 _ARRAYS: tuple[Any, ...] = Tensor, np.ndarray  # an ndarray is matched only to be refused
-_VIEW = attrgetter("_view")
 
 
-class Executor:
+class Executor(Handle):
     """An operator with its tensors bound, as `plan` returns it.
 
     One launch uses the executor up, unless `set_repeatable` was called first.
@@ -43,7 +44,7 @@ class Executor:
     ) -> None:  # fmt: skip
         definition = self._definition = definition_of(operator)
         self._device = device
-        self._host = device._host
+        self._runtime = runtime_of(device)
         self._repeatable = False
         self._why_invalid = ""
         self._inputs: list[Tensor] = []
@@ -57,7 +58,7 @@ class Executor:
             given = self._bind_outputs(self._inputs[:1] if out is None else _as_list(out))
         if tiling is not None:
             expect(tiling, Tiling, f"{definition.call_name} tiling")
-        self._solution = engines_of(self._host).solve(operator, values, (*named,), given, tiling)
+        self._solution = engines_of(self._runtime).solve(operator, values, (*named,), given, tiling)
         self.workspace_size = self._solution.workspace_bytes
 
     @exclusive
@@ -93,8 +94,8 @@ class Executor:
             _overlap(workspace, tensor) for tensor in self._inputs + self._outputs
         ):
             raise self._definition.error(f"expected a workspace of its own, found {workspace!r}")
-        self._host.call(call, self._host.chip.launch_call_ns)
-        outputs = self._queue(workspace, stream)
+        host_call = self._runtime.call(call, self._runtime.chip.launch_call_ns)
+        outputs = self._queue(host_call, workspace, stream)
         if not self._repeatable:
             self._invalidate(
                 "a launch has used it up; to launch it again, call set_repeatable() first"
@@ -143,21 +144,23 @@ class Executor:
             raise self._definition.error("expected each output to have its own memory")
         return tuple(map(_spec, outputs))
 
-    def _allocate_outputs(self) -> None:
+    def _allocate_outputs(self, call: HostCall) -> None:
         if not self._outputs:
             for spec in self._solution.problem.outputs:
-                self._outputs.append(self._allocate(spec.shape, spec.dtype))
+                self._outputs.append(self._allocate(call, spec.shape, spec.dtype))
 
-    def _allocate(self, shape: Shape, dtype: DataType, name: str | None = None) -> Tensor:
+    def _allocate(
+        self, call: HostCall, shape: Shape, dtype: DataType, name: str | None = None
+    ) -> Tensor:
         # No malloc time is charged: frameworks take this memory from a cache, within the launch.
-        return allocate(self._host, self._device, shape, dtype, name)
+        return allocate(self._runtime, self._device, call, shape, dtype, name, may_wait=True)
 
-    def _queue(self, workspace: Tensor | None, stream: Stream) -> Any:
+    def _queue(self, host_call: HostCall, workspace: Tensor | None, stream: Stream) -> Any:
         problem, cost, stages, size = self._solution
         definition = self._definition
         outputs = self._outputs
-        reads = tuple(map(_VIEW, self._inputs))
-        writes = tuple(map(_VIEW, outputs))
+        reads = tuple(map(view_of, self._inputs))
+        writes = tuple(map(view_of, outputs))
         call = Call(problem, reads, writes)
         if definition.reads == "nothing":
             reads = ()
@@ -166,13 +169,13 @@ class Executor:
             axis = problem.arguments.get("dim", 0) % len(table.layout.shape)
             reads = indices, Indexed(table.buffer, table.dtype, table.layout, axis, indices)
         if size and workspace is not None:
-            view = workspace._view
+            view = view_of(workspace)
             writes += (view.buffer.bytes(view.layout.offset * view.dtype.stored_bytes, size),)
-        run = call.compute if self._host.values else None
-        task = Task(definition.name, "kernel", cost, reads, writes, run, None, stages)
-        task.call_of = call
-        task.detail = problem.detail
-        stream._worker.submit(task)
+        body = call if self._runtime.values else None
+        task = Task(
+            definition.name, KERNEL, cost, reads, writes, body, None, stages, call, problem.detail
+        )
+        launch(self._runtime, host_call, worker_of(stream), task)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def _invalidate(self, why: str) -> None:
@@ -192,17 +195,17 @@ def plan_and_launch(
     stream: Stream | None, tiling: Tiling | None,
 ) -> Any:  # fmt: skip
     """Do both phases in one host call, with a new workspace, and return the outputs."""
-    if type(stream) is not Stream or stream._destroyed:
+    if type(stream) is not Stream or worker_of(stream).destroyed:
         operands = _flatten((args, *named.values(), out))
         stream = choose_stream(stream, operands, definition_of(operator).call_name)
-    host = stream._host
-    with host.lock:
+    runtime = runtime_of(stream)
+    with runtime.lock:
         executor = Executor(operator, args, named, out, stream.device, tiling)
-        host.call(executor._definition.call_name, host.chip.operator_call_ns, 2)
-        executor._allocate_outputs()
+        call = runtime.call(executor._definition.call_name, runtime.chip.operator_call_ns, 2)
+        executor._allocate_outputs(call)
         size = executor.workspace_size
-        workspace = executor._allocate((size,), DataType.UINT8, "workspace") if size else None
-        return executor._queue(workspace, stream)
+        workspace = executor._allocate(call, (size,), DataType.UINT8, "workspace") if size else None
+        return executor._queue(call, workspace, stream)
 
 
 def plan_launch(
@@ -211,17 +214,17 @@ def plan_launch(
 ) -> Executor:  # fmt: skip
     """Do the first phase alone: check the arguments, choose an engine and allocate the outputs."""
     device = choose_device(_flatten((args, *named.values(), out)))
-    host = device._host
-    with host.lock:
+    runtime = runtime_of(device)
+    with runtime.lock:
         executor = Executor(operator, args, named, out, device, tiling)
-        planning_ns = max(host.chip.operator_call_ns - host.chip.launch_call_ns, 0)
-        host.call(f"{executor._definition.call_name}.plan", planning_ns)
-        executor._allocate_outputs()
+        planning_ns = max(runtime.chip.operator_call_ns - runtime.chip.launch_call_ns, 0)
+        call = runtime.call(f"{executor._definition.call_name}.plan", planning_ns)
+        executor._allocate_outputs(call)
     return executor
 
 
 def _spec(tensor: Tensor) -> Spec:
-    view = tensor._view
+    view = view_of(tensor)
     return Spec(view.layout.shape, view.dtype, view.layout.strides, tensor.format)
 
 
@@ -235,4 +238,4 @@ def _as_list(out: Any) -> list[Tensor]:
 
 
 def _overlap(one: Tensor, other: Tensor) -> bool:
-    return one._view.overlaps(other._view)
+    return view_of(one).overlaps(view_of(other))

@@ -11,9 +11,9 @@ from msgspec.structs import replace
 from ...device.footprint import Footprint, common
 from ...device.memory import Atomic, Buffer, View
 from ...scheduler.check.coverage import Coverage
-from ...scheduler.check.history import History, Uses
+from ...scheduler.check.history import DeferredAccesses, History
 from ...scheduler.check.index import Access, Index
-from ...scheduler.check.wording import region
+from ...scheduler.check.reports import region
 from ...scheduler.core.vector_clock import Actor
 from .context import RunContext
 from .pipes import Instruction, Pipe
@@ -35,7 +35,7 @@ class _KernelHistory(History):
         """The bytes of device memory that the kernel read before it wrote them."""
         self.atomics = defaultdict[str, tuple[Index, Coverage]](lambda: (Index(), Coverage(size)))
         """Atomic stores by operation. Only stores of one operation may run in any order."""
-        self.unindexed: dict[Actor, Uses] = {}
+        self.unindexed: dict[Actor, DeferredAccesses] = {}
         """Safe accesses, which enter the indexes only when another access needs a search."""
         self.conflicting = (self.writes.latest,), (self.writes.latest, self.reads.latest)
         """The latest accesses that a read must follow, and those that a write must follow. The
@@ -54,7 +54,7 @@ class Checks:
     def access(self, pipe: Pipe, instruction: Instruction, id: int, site: int) -> None:
         """Check and record the reads and writes of one instruction."""
         actor = pipe.actor
-        own_slot = actor.slot if instruction.in_order else _IN_FLIGHT.slot
+        own_slot = actor.index if instruction.in_order else _IN_FLIGHT.index
         for view in instruction.reads:
             if not self._record_if_safe(view, False, actor, own_slot, id, site):
                 self._check(view, False, actor, instruction, id, site)
@@ -63,7 +63,7 @@ class Checks:
                 view, True, actor, own_slot, id, site
             ):
                 self._check(view, True, actor, instruction, id, site)
-        actor.latest = id
+        actor.latest_id = id
 
     def _record_if_safe(
         self, view: View, writes: bool, actor: Actor, own_slot: int, id: int, site: int
@@ -73,7 +73,7 @@ class Checks:
         Returns whether it did so. If not, the access needs the full check.
         """
         buffer = view.buffer
-        known = actor.known
+        known = actor.vector_clock
         if (history := self._histories.get(buffer)) is None:
             return False
         if not buffer.address:
@@ -87,9 +87,11 @@ class Checks:
             return False
         else:
             history.read.add(footprint)
-        (history.writes if writes else history.reads).latest[actor.slot] = id
-        uses = history.unindexed.get(actor) or history.unindexed.setdefault(actor, Uses(actor))
-        uses.noted[view.layout, view.dtype, writes, site, _NOTHING_ALLOWED] = id, "", 0
+        (history.writes if writes else history.reads).latest[actor.index] = id
+        uses = history.unindexed.get(actor) or history.unindexed.setdefault(
+            actor, DeferredAccesses(actor)
+        )
+        uses.latest[view.layout, view.dtype, writes, site, _NOTHING_ALLOWED] = id, "", 0
         return True
 
     def _check(
@@ -107,12 +109,12 @@ class Checks:
                 self._local_buffers[actor.name].append(buffer)
         if history.unindexed:
             for uses in history.unindexed.values():
-                uses.file(buffer, history)
+                uses.move_to(history, buffer)
             history.unindexed.clear()
         checked_as = actor if instruction.in_order else _IN_FLIGHT
         access = Access(footprint, writes, checked_as, id, "", site, 0, _NOTHING_ALLOWED)
         atomic = instruction.atomic if writes else None
-        known = actor.known
+        known = actor.vector_clock
         written = history.written
         unordered = history.writes.unordered(access, known) if history.writes.size else []
         if writes and history.reads.size:
@@ -157,7 +159,7 @@ class Checks:
     def _check_cache_line(self, buffer: Buffer, history: _KernelHistory, store: Access) -> None:
         """Report stores to one cache line by two cores, if a scalar store writes all of it back."""
         size = self._context.chip.scalar_line_bytes
-        known = store.actor.known
+        known = store.actor.vector_clock
         line = store
         unordered = []
         if store.actor.kind == "s":

@@ -8,9 +8,11 @@ from typing import NoReturn
 from ...device.errors import NpuError
 from ...device.memory import View
 from ...scheduler.api.device import Device
-from ...scheduler.check.findings import Finding
+from ...scheduler.api.handles import runtime_of
+from ...scheduler.check.findings import Finding, Findings
 from ...scheduler.core.task import Task
 from ...scheduler.debug.dumps.config import KERNEL_DATA
+from ...scheduler.debug.dumps.dumps import Dumper
 
 _Parties = Sequence[tuple[str, int]]
 """The lines that a finding names: the role of each, such as "read", and its site."""
@@ -25,21 +27,24 @@ class RunContext:
 
     def __init__(self, device: Device, task: Task, dry: bool) -> None:
         """A `dry` run only issues instructions: it computes no values and checks no accesses."""
-        host = self._host = device._host
+        runtime = runtime_of(device)
+        self._all_findings = runtime.slots.get(Findings)
+        """The findings of the whole simulation, or None if checks are off."""
         self.device = device
         self.task = task
-        self.chip = host.chip
-        self.values = host.values and not dry
+        self.chip = runtime.chip
+        self.values = runtime.values and not dry
         """Whether instructions compute their results."""
-        self.checks_accesses = bool(host.checker) and not dry
+        self.checks_accesses = self._all_findings is not None and not dry
         self.ids = itertools.count(1)
         """Instruction ids, which rise in the order of issue."""
-        self.sites = host.sites.table
-        self.caller = host.sites.caller
+        self.sites = runtime.sites.table
+        self.caller = runtime.sites.caller
         """Finds the kernel's current line, skipping a given number of frames."""
-        self.site = functools.partial(host.sites.caller, 2)
+        self.site = functools.partial(runtime.sites.caller, 2)
         """Finds the kernel's current line, from any function of this package."""
-        dump = task.watch.dump if task.watch else None
+        self.watch = runtime.slots[Dumper].watches.get(task)
+        dump = self.watch.dump if self.watch else None
         printed_kinds = dump.kernel_data if dump else KERNEL_DATA
         self.kernel_data = () if dry else printed_kinds
         """The kinds of debug output to keep, such as "printf"."""
@@ -54,20 +59,21 @@ class RunContext:
 
     def count_if_repeated(self, kind: str, first: int, second: int, instruction_id: int) -> bool:
         """If these two sites already have this finding, count it once more and return True."""
-        if found := self._findings.get((kind, first, second)):
-            found._again(instruction_id)
+        found = self._findings.get((kind, first, second))
+        if found and self._all_findings:
+            self._all_findings.repeat(found, instruction_id)
         return found is not None
 
     def fault(self, kind: str, headline: str, parties: _Parties, fix: str) -> None:
         """Report a finding, unless checks are off or the program allows it. The kernel goes on."""
-        if self._host.checker and kind not in self.task.allowed:
+        if self._all_findings and kind not in self.task.allowed:
             named = [(role, self.task.name, self.sites[site]) for role, site in parties]
-            found = self._host.checker.findings.add(kind, headline, named, fix)
+            found = self._all_findings.add(kind, headline, named, fix)
             self._findings[kind, parties[0][1], parties[-1][1]] = found
 
     def stop(self, kind: str, headline: str, parties: _Parties, fix: str) -> NoReturn:
         """Report a finding and end the kernel. If it cannot be reported, fail the task."""
-        if not self._host.checker or kind in self.task.allowed:
+        if not self._all_findings or kind in self.task.allowed:
             raise NpuError(f"{headline}, at {self.sites[parties[0][1]].brief}; {fix}")
         self.fault(kind, headline, parties, fix)
         self.stopped = f"{kind}: {headline}"

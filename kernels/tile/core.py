@@ -13,8 +13,8 @@ from ...device.errors import ArgumentError, Code, NpuError, whole_number
 from ...device.layout import Layout, ShapeLike
 from ...device.memory import View
 from ...device.units import ceil_div, round_up
+from ...scheduler.api.copies import to_element
 from ...scheduler.api.tensor import Tensor, view_on
-from ...scheduler.api.transfers import to_element
 from .block import BlockState
 from .copies import ACCUMULATORS, Copier
 from .instructions import VECTOR, VectorInstruction, cast, cast_modes

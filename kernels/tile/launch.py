@@ -12,12 +12,14 @@ from ...device.cores import Stage, schedule
 from ...device.cost import Cost
 from ...device.errors import ArgumentError, whole_number
 from ...scheduler.api.device import Device
+from ...scheduler.api.handles import runtime_of, worker_of
+from ...scheduler.api.launch import launch
 from ...scheduler.api.stream import Stream
-from ...scheduler.api.tensor import Tensor, view_on
-from ...scheduler.core.task import Gate, Task
+from ...scheduler.api.tensor import Tensor, unowned, view_of, view_on
+from ...scheduler.core.task import KERNEL, Body, Task
 from ..placement import choose_stream
 from ..recipes import to_text
-from .local import view_of
+from . import local
 from .printing import printed_text
 from .profile import Profile, Tracks, profile
 from .run import Run, Unit
@@ -35,11 +37,10 @@ class Launch:
     """The kernel's times. None until its task starts. Each replay of a graph sets it again."""
 
 
-class _Execution(Gate):
+class _Execution(Body):
     """The body of a kernel's task: runs the blocks when the task starts, and sets its duration."""
 
-    stands_for: Sequence[str] = ()
-    """The names of the operators that the kernel replaces in a graph. Dumps count them."""
+    runs_at_start = True
 
     def __init__(
         self, kernel: "Kernel", device: Device, blocks: int, args: Any, options: Any
@@ -51,7 +52,7 @@ class _Execution(Gate):
         self._options = options
         self.launch = Launch()
         values = (*args, *options.values())
-        self.tensors = tuple([each._view for each in values if isinstance(each, Tensor)])
+        self.tensors = tuple([view_of(each) for each in values if isinstance(each, Tensor)])
         self.inputs = self.outputs = self.tensors
 
     def recipe(self) -> dict[str, str]:
@@ -67,46 +68,45 @@ class _Execution(Gate):
             "built_in": "yes" if built_in else "",
         }
 
-    async def enter(self, task: Task) -> Sequence[Task]:
-        return ()
-
-    def start(self, task: Task) -> None:
-        host = self._device._host
+    def prepare(self, task: Task) -> None:
+        runtime = runtime_of(self._device)
         kernel = self._kernel
         run = Run(self._device, task, kernel.unit, self._blocks)
-        outer, host.refusal = host.refusal, "a kernel must not call the runtime"
+        outer = runtime.refusal
+        runtime.refusal = "a kernel must not call the runtime"
         try:
-            if not task.run:  # an injected fault sets it, and then the kernel does not run
+            if not task.error:  # an injected fault sets it, and then the kernel does not run
                 with np.errstate(all="ignore"):
                     run.execute(kernel.function, self._args, self._options)
         except Exception as error:
-            task.run = functools.partial(_raise, error)
+            task.error = error
             run.context.stopped = repr(error)
         finally:
-            host.refusal = outer
+            runtime.refusal = outer
         tracks, traffic, lead_ns = _timed(run)
         self.launch.profile = measured = profile(tracks, lead_ns)
         task.cost = replace(
             task.cost, ns=measured.task_ns * task.cost.ns // _NOMINAL_NS, memory_bytes=traffic
         )
-        task.stages = functools.partial(_stages, tracks, lead_ns) if host.recorder.pipes else None
+        task.stages = (
+            functools.partial(_stages, tracks, lead_ns) if runtime.recorder.pipes else None
+        )
         self._report_debug_output(run, task, lead_ns)
         held = task.reads
         # A kernel that stopped counts as writing all its tensors, so one fault gives one report.
         task.reads, task.writes = (
             ((), held) if run.context.stopped or not run.checks else run.checks.footprint()
         )
-        for view in task.reads + task.writes:
-            view.buffer.users += 1
-        host.heap.let_go(held, host.clock.now)
+        runtime.retain(task.reads + task.writes)
+        runtime.release(held, runtime.clock.now)
 
     def _report_debug_output(self, run: Run, task: Task, lead_ns: int) -> None:
         """Pass on what the kernel printed, its timestamps, and what a dump needs to know."""
-        watch = task.watch
-        dumps = self._device._host.dumps
         context = run.context
+        watch = context.watch
         if text := printed_text(task.name, ((each.label, each.print_area) for each in run.blocks)):
-            dumps._print(watch.dump if watch else None, text)
+            show = watch.print if watch else print
+            show(text)
         task.marks = [
             (label, (*block.physical_core, "s", lead_ns + step.end, lead_ns + step.end, step.site))
             for block in run.blocks
@@ -121,9 +121,9 @@ class _Execution(Gate):
             )
             watch.fault = context.stopped
             if context.stopped and run.running and context.values:
-                for local in run.running.memories.locals:
-                    view = view_of(local)
-                    watch.memories[f"{view.buffer.name} {local!r}"] = view.array().tobytes()
+                for each in run.running.memories.locals:
+                    view = local.view_of(each)
+                    watch.memories[f"{view.buffer.name} {each!r}"] = view.array().tobytes()
 
 
 def _timed(run: Run) -> tuple[Tracks, int, int]:
@@ -136,10 +136,6 @@ def _timed(run: Run) -> tuple[Tracks, int, int]:
     traffic = schedule(chip, [(place, steps) for place, _, steps in tracks])
     cores = len({place for place, *_ in tracks})
     return tracks, traffic, chip.kernel_start_ns + chip.core_start_ns * (cores - 1)
-
-
-def _raise(error: Exception) -> None:
-    raise error
 
 
 def _stages(tracks: Tracks, lead_ns: int) -> Iterator[Stage]:
@@ -204,7 +200,10 @@ class Kernel:
         name = self.function.__name__
         stream = choose_stream(stream, (*args, *options.values()), name)
         task, execution = _make_task(self, stream.device, blocks, args, options)
-        stream._queue(f"launch {name}", stream._host.chip.launch_call_ns, task)
+        runtime = runtime_of(stream)
+        with runtime.lock:
+            call = runtime.call(f"launch {name}", runtime.chip.launch_call_ns)
+            launch(runtime, call, worker_of(stream), task)
         return execution.launch
 
 
@@ -221,8 +220,8 @@ def replacement_task(
     kernel: Kernel, device: Device, blocks: int, args: tuple[Any, ...], replaces: Sequence[str]
 ) -> Task:
     """A task for `kernel[blocks](*args)`, to put in a graph in the place of the named operators."""
-    task, execution = _make_task(kernel, device, blocks, args, {})
-    execution.stands_for = replaces
+    task, _ = _make_task(kernel, device, blocks, args, {})
+    task.replaces = replaces
     return task
 
 
@@ -232,7 +231,7 @@ def _make_task(
     """Check the arguments of a launch, and make its task."""
     name = kernel.function.__name__
     values = (*args, *options.values())
-    chip = device._host.chip
+    chip = runtime_of(device).chip
     whole_number(blocks, "blocks", 1, _MAX_BLOCKS)
     try:
         inspect.signature(kernel.function).bind(None, *args, **options)
@@ -247,9 +246,9 @@ def _make_task(
         vector_units = cores * (chip.vector_cores // chip.cube_cores)
     args = tuple(map(_unowned, args))
     options = {key: _unowned(value) for key, value in options.items()}
-    gate = _Execution(kernel, device, blocks, args, options)
+    execution = _Execution(kernel, device, blocks, args, options)
     cost = Cost(_NOMINAL_NS, "modelled", unit, cores, vector_units=vector_units)
-    return Task(name, "kernel", cost, views, gate=gate, call_of=gate), gate
+    return Task(name, KERNEL, cost, views, body=execution, invocation=execution), execution
 
 
 def _unowned(value: Any) -> Any:
@@ -257,9 +256,9 @@ def _unowned(value: Any) -> Any:
 
     Every task keeps only addresses, so that a pool or a graph sees when the program drops a tensor.
     """
-    if not isinstance(value, Tensor):
+    if not isinstance(value, Tensor) or value.device is None:
         return value
-    return Tensor(value._host, value.device, value._view, None, value.format)
+    return unowned(value.device, view_of(value), value.format)
 
 
 @overload

@@ -14,7 +14,7 @@ from msgspec import Struct
 from ...device.cores import PIPES, Step, Traffic
 from ...device.errors import ArgumentError, whole_number
 from ...device.memory import Buffer, View
-from ...scheduler.core.vector_clock import Actor, Known, merged
+from ...scheduler.core.vector_clock import Actor, VectorClock, join
 from .context import RunContext
 
 _UNIT_PIPES = {
@@ -38,7 +38,7 @@ class SyncPoint(Struct, frozen=True, gc=False):
 
     steps: tuple[Step, ...]
     """For timing: the steps that must end before the point is reached."""
-    known: Known = {}
+    known: VectorClock = {}
     """For race checks: the pipe's vector clock, which says what it follows on the other pipes."""
     slot: int = 0
     latest: int = 0
@@ -82,18 +82,20 @@ class Pipe:
     def sync_point(self, site: int = 0) -> SyncPoint:
         """The point after all that the pipe has executed or waited for so far."""
         actor = self.actor
-        return SyncPoint(self.last + self.waits_for, actor.known, actor.slot, actor.latest, site)
+        return SyncPoint(
+            self.last + self.waits_for, actor.vector_clock, actor.index, actor.latest_id, site
+        )
 
-    def follow_issuer(self, issuer_clock: Known) -> None:
+    def follow_issuer(self, issuer_clock: VectorClock) -> None:
         """Join the vector clock that the scalar unit had when it issued the next piece of work."""
         actor = self.actor
-        if issuer_clock is not actor.from_host:
-            actor.from_host = issuer_clock
-            actor.known = merged(actor.known, issuer_clock)
+        if issuer_clock is not actor.host_clock:
+            actor.host_clock = issuer_clock
+            actor.vector_clock = join(actor.vector_clock, issuer_clock)
 
     def follow(self, point: SyncPoint) -> None:
         """Put the pipe's later work after `point`, both in order and in time."""
-        self.actor.known = known = merged(self.actor.known, point.known)
+        self.actor.vector_clock = known = join(self.actor.vector_clock, point.known)
         if known.get(point.slot, 0) < point.latest:
             known[point.slot] = point.latest
         if self.waits_for:
@@ -169,14 +171,16 @@ class Pipes:
         )
         if pipe.backlog:
             pipe.backlog_buffers.update(_buffers(instruction))
-            pipe.defer(self._execute_deferred, pipe, instruction, step, id, scalar.actor.known)
+            pipe.defer(
+                self._execute_deferred, pipe, instruction, step, id, scalar.actor.vector_clock
+            )
         else:
-            self._execute(pipe, instruction, step, id, scalar.actor.known)
+            self._execute(pipe, instruction, step, id, scalar.actor.vector_clock)
 
     def _execute(
-        self, pipe: Pipe, instruction: Instruction, step: Step, id: int, issuer_clock: Known
+        self, pipe: Pipe, instruction: Instruction, step: Step, id: int, issuer_clock: VectorClock
     ) -> None:
-        if issuer_clock is not pipe.actor.from_host:  # which is rare, and this path is hot
+        if issuer_clock is not pipe.actor.host_clock:  # which is rare, and this path is hot
             pipe.follow_issuer(issuer_clock)
         for view in instruction.reads + instruction.writes:
             pipe.used_buffers.add(view.buffer)
@@ -204,7 +208,9 @@ class Pipes:
                 if pipe is not scalar and view.buffer in pipe.used_buffers:
                     scalar.follow(pipe.sync_point())
         self.issue("s", instruction, self._context.site())
-        scalar.actor.known = scalar.actor.known | {scalar.actor.slot: scalar.actor.latest}
+        scalar.actor.vector_clock = scalar.actor.vector_clock | {
+            scalar.actor.index: scalar.actor.latest_id
+        }
         self._issue_ns = 0
 
     def flag(self, source: str, target: str, id: int) -> Flag:
@@ -217,11 +223,11 @@ class Pipes:
 
     def set_flag(self, flag: Flag, site: int) -> None:
         if flag.source.backlog:
-            flag.source.defer(self._execute_set, flag, site, self._scalar.actor.known)
+            flag.source.defer(self._execute_set, flag, site, self._scalar.actor.vector_clock)
         else:
-            self._execute_set(flag, site, self._scalar.actor.known)
+            self._execute_set(flag, site, self._scalar.actor.vector_clock)
 
-    def _execute_set(self, flag: Flag, site: int, issuer_clock: Known) -> bool:
+    def _execute_set(self, flag: Flag, site: int, issuer_clock: VectorClock) -> bool:
         """Set a flag, and let its target pipe run as much of its backlog as it can."""
         source, target = flag.source, flag.target
         if flag.set_at:
@@ -271,7 +277,7 @@ class Pipes:
         """Call `then` when the pipe `name` has executed all that was issued to it so far."""
         pipe = self.pipe(name)
         site = self._context.site()
-        issuer_clock = self._scalar.actor.known
+        issuer_clock = self._scalar.actor.vector_clock
 
         def reach() -> bool:
             pipe.follow_issuer(issuer_clock)

@@ -1,11 +1,11 @@
 """Waits between the cores of one kernel: barriers, and the signals of a mixed kernel."""
 
+import types
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from typing import NoReturn
 
 from ...device.errors import ArgumentError, whole_number
-from ...scheduler.core.clock import suspend
 from .block import BlockState
 from .context import RunContext
 from .pipes import SyncPoint
@@ -93,6 +93,11 @@ class CrossCoreSync:
     async def _wait_until(self, block: BlockState, is_done: Callable[[], bool], why: str) -> None:
         self._waits[block] = why, self._context.caller(1)
         while not is_done():
-            await suspend(0)
+            await _yield_to_other_blocks()
         del self._waits[block]
         self.progress += 1
+
+
+@types.coroutine
+def _yield_to_other_blocks() -> Generator[None, None, None]:
+    yield

@@ -13,8 +13,8 @@ from ...device.errors import ArgumentError, Code
 from ...device.layout import Layout, Shape
 from ...device.memory import View
 from ...device.units import ceil_div
+from ...scheduler.api.copies import to_element
 from ...scheduler.api.tensor import Tensor
-from ...scheduler.api.transfers import to_element
 from .instructions import VectorInstruction
 from .local import Local, view_of
 from .pipes import Instruction

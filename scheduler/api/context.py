@@ -1,4 +1,4 @@
-"""Which simulation the calling code is in. It travels in context variables, never in globals."""
+"""Which simulation the calling code is in. This is kept in context variables, never in globals."""
 
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ...device.errors import NpuError
+from ..host.runtime import Runtime
+from .handles import runtime_of
 
 if TYPE_CHECKING:
     from .simulation import Simulation
@@ -14,13 +16,14 @@ if TYPE_CHECKING:
 
 @dataclass
 class Launcher:
-    """What `npuloop run` offers the program that it runs."""
+    """What `npuloop run` provides to the program that it runs."""
 
     defaults: dict[str, Any]
+    """The arguments of `Simulation` that were given as flags."""
     provide: Callable[[], "Simulation"]
-    """The simulation for code that opened none."""
+    """Returns the simulation for code that has opened none."""
     next_path: Callable[[], Path] | None = None
-    """Where the next trace is to be written."""
+    """Returns the path to which the next trace is to be written."""
     opened: list["Simulation"] = field(default_factory=list)
     overruled: set[str] = field(default_factory=set)
     """The defaults for which the program gave a value of its own."""
@@ -32,12 +35,22 @@ exploring: ContextVar[bool] = ContextVar("npuloop.exploring", default=False)
 
 
 def current() -> "Simulation":
-    """The running simulation."""
+    """Return the simulation that the calling code runs in.
+
+    Under `npuloop run`, this opens a simulation if the program has not opened one.
+
+    Raises:
+        NpuError: No simulation is running.
+    """
     if simulation := running.get():
         return simulation
-    if offer := launcher.get():
-        return offer.provide()
+    if command := launcher.get():
+        return command.provide()
     raise NpuError(
         "no simulation is running: call this under npu.run(main) or `with npu.Simulation():`, "
         "or start the program with `npuloop run`"
     )
+
+
+def current_runtime() -> Runtime:
+    return runtime_of(current())

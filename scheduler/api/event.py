@@ -1,105 +1,168 @@
-"""Events: points in a stream that other streams and the host can wait for."""
+"""Events and notifies: points in a stream that other streams can wait for."""
 
 import contextlib
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from ...device.errors import ArgumentError, Code, NpuError, expect
 from ..check import advice
+from ..check.checker import Checker
 from ..check.findings import allowed
 from ..comm.signals import Signal
-from ..core.counters import releasing
 from ..core.task import Task
 from ..core.worker import Worker
 from ..graph.capture import Capture
-from ..host.runtime import exclusive
+from ..host.strand import HostCall
+from ..memory.counters import releasing
+from .handles import Handle, exclusive, runtime_of
 from .waitable import Waitable
 
 if TYPE_CHECKING:
     from .device import Device
 
 
-class Event(Waitable):
-    """A wait binds to the latest record made before it. With no record, it waits for nothing.
+@dataclass
+class EventState:
+    """The inside of an event or a notify, which streams read and change."""
 
-    An external event is a latch instead: set by a record, and cleared only by `stream.reset`.
+    signal: Signal | None = None
+    """The bit behind a notify or an external event. An ordinary event has none."""
+    record: Task | None = None
+    """The latest record, and below the stream that it is on."""
+    worker: Worker | None = None
+    capture: Capture | None = None
+    """The capture that stored the latest record, if one did."""
+    unwaited_records: int = 0
+    """How many records were made since anyone last waited for the event."""
+    destroyed: bool = False
+
+    def expect_alive(self, call: str) -> None:
+        if self.destroyed:
+            raise ArgumentError(f"{call}: the event has been destroyed", Code.INVALID_HANDLE)
+
+    def expect_real_record(self, call: str) -> None:
+        """Raise unless the latest record is one that the host could wait for."""
+        if self.signal:
+            raise NpuError(f"{call}: only streams can use an external event", Code.NOT_SUPPORTED)
+        if self.capture:
+            why = f"{call}: the event's latest record was stored in a graph, not run"
+            raise self.capture.error(why, Code.EVENT_CAPTURED)
+
+
+class Event(Waitable):
+    """A point in a stream. `dev.event()` and `stream.record()` make events.
+
+    A wait binds to the latest record that was made before it. With no record, it waits for
+    nothing. The host can await an event, synchronize with it, or query it.
+
+    An external event is a latch instead. A record sets it, and only `stream.reset` clears it.
+
+    Attributes:
+        device: The device whose streams can record the event and wait for it.
     """
 
-    _noun, _timeout_code = "event", Code.EVENT_TIMEOUT
+    _noun = "event"
+    _timeout_code = Code.EVENT_TIMEOUT
 
     def __init__(self, device: "Device", latch: Signal | None = None) -> None:
-        self._signal = latch
-        self._capture: Capture | None = None
-        """The one that stored its latest record, if one did."""
-        self.device, self._host = device, device._host
-        self._record: Task | None = None
-        self._worker: Worker | None = None
-        self._destroyed = False
-        self._unseen_records = 0
-        """How many records were made since anyone last waited."""
+        self.device = device
+        self._runtime = runtime_of(device)
+        self._state = EventState(latch)
 
     def elapsed_ns(self, end: "Event") -> int:
-        """The time from this event's record to that of `end`, negative if `end` came first."""
+        """Return the simulated time from this event's record to that of `end`.
+
+        Args:
+            end: The other event. If it was reached first, the result is negative.
+
+        Raises:
+            NpuError: Either event has no record, or its record has not been reached yet.
+        """
         expect(end, Event, "event.elapsed_ns")
-        if end._host is not self._host:
+        if end._runtime is not self._runtime:
             raise ArgumentError("event.elapsed_ns: the events belong to different simulations")
         return end._timestamp("the end event") - self._timestamp("the start event")
 
     @exclusive
     def destroy(self) -> None:
-        """Never blocks: whoever already waits for a pending record is still released by it."""
-        with releasing(self._host.tally.events):
-            self._check("event.destroy")
-            self._host.call("event.destroy", self._host.chip.destroy_call_ns)
-            self._destroyed = True
+        """Destroy the event without blocking. A pending record still releases its waiters.
+
+        Raises:
+            ArgumentError: The event has been destroyed already.
+        """
+        with releasing(self._runtime.counters.events):
+            self._state.expect_alive("event.destroy")
+            self._runtime.call("event.destroy", self._runtime.chip.destroy_call_ns)
+            self._state.destroyed = True
 
     def _timestamp(self, which: str) -> int:
-        self._refuse_host("event.elapsed_ns")
-        if self._record is None:
+        self._state.expect_real_record("event.elapsed_ns")
+        if (record := self._state.record) is None:
             raise NpuError(f"event.elapsed_ns: {which} was never recorded", Code.INTERNAL)
-        if not self._record.done or self._record.discarded:
+        if not record.done or record.discarded:
             raise NpuError(
                 f"event.elapsed_ns: {which} has not been reached yet; wait for it first",
                 Code.NO_TIMESTAMP,
             )
-        return self._record.end_ns
-
-    def _check(self, call: str) -> None:
-        if self._destroyed:
-            raise ArgumentError(f"{call}: the event has been destroyed", Code.INVALID_HANDLE)
-
-    def _refuse_host(self, call: str) -> None:
-        if self._signal:
-            raise NpuError(f"{call}: only streams can use an external event", Code.NOT_SUPPORTED)
-        if self._capture:
-            why = f"{call}: the event's latest record was stored in a graph, not run"
-            raise self._capture.error(why, Code.EVENT_CAPTURED)
+        return record.end_ns
 
     def _outstanding(self, call: str) -> tuple[list[Task], list[Worker]]:
-        self._check(call)
-        self._refuse_host(call)
-        return ([self._record], [self._worker]) if self._record and self._worker else ([], [])
+        state = self._state
+        state.expect_alive(call)
+        state.expect_real_record(call)
+        return ([state.record], [state.worker]) if state.record and state.worker else ([], [])
 
     @contextlib.contextmanager
-    def _waiting(self, call: str, tasks: list[Task], workers: list[Worker]) -> Iterator[None]:
-        host, checker = self._host, self._host.checker
-        overtaken, self._unseen_records = self._unseen_records > 1, 0
+    def _waiting(self, call: HostCall, tasks: list[Task], workers: list[Worker]) -> Iterator[None]:
+        """If the event was recorded again before this wait, the wait may be too broad."""
+        runtime = self._runtime
+        checker = runtime.slots.get(Checker) if self._state.unwaited_records > 1 else None
+        self._state.unwaited_records = 0
         if not tasks:
-            advice.unrecorded_wait(host, call)
-        before = (host.site, host.clock.now, checker.host_actor.known if checker else {})
+            advice.unrecorded_wait(runtime, call)
+        start_ns = runtime.clock.now
+        clock_before = checker.host.vector_clock if checker else {}
         with super()._waiting(call, tasks, workers):
             yield
-        if checker and overtaken:
-            checker.waits.ended(checker.host_actor, *before, allowed.get(), tasks[0])
+        if checker:
+            checker.broad_waits.wait_ended(
+                checker.host, call.site, start_ns, clock_before, allowed.get(), tasks[0]
+            )
 
     def __del__(self) -> None:
-        if not self._destroyed:
-            with releasing(self._host.tally.events):
-                self._destroyed = True
+        if not self._state.destroyed:
+            with releasing(self._runtime.counters.events):
+                self._state.destroyed = True
 
     def __repr__(self) -> str:
-        if self._signal:
+        state = self._state
+        if state.signal:
             return "<Event, external>"
-        if self._record is None or self._worker is None:
+        if state.record is None or state.worker is None:
             return "<Event, never recorded>"
-        return f"<Event on {self._worker.name!r}, {'done' if self._record.done else 'pending'}>"
+        return f"<Event on {state.worker.name!r}, {'done' if state.record.done else 'pending'}>"
+
+
+class Notify(Handle):
+    """A signal that streams of any device can record. `dev.notify()` makes one.
+
+    `stream.wait(notify)` holds its stream until a record has set the signal, and then clears it.
+    The wait may be queued before the record. The host cannot wait for a notify.
+
+    Attributes:
+        device: The device on which the signal lives. A record from another one takes longer.
+    """
+
+    def __init__(self, device: "Device", name: str) -> None:
+        self.device = device
+        self._runtime = runtime_of(device)
+        signal = Signal(self._runtime.clock, f"notify {name}".rstrip(), cleared_by_wait=True)
+        self._state = EventState(signal)
+
+    def __repr__(self) -> str:
+        return f"<Notify on device {self.device.index}>"
+
+
+def state_of(event: Event | Notify) -> EventState:
+    return event._state

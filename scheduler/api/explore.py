@@ -12,15 +12,25 @@ from typing import Any
 
 from ...device.errors import ArgumentError, NpuError, whole_number
 from ..check.findings import CheckError
+from ..debug.cancellation import Canceller
 from .context import exploring
-from .simulation import Simulation
+from .handles import runtime_of
+from .simulation import Simulation, lifecycle_of
 
 Attempt = Callable[[int, int | None], tuple[BaseException | None, int]]
-"""Runs a seed and a `cancel_at`. Gives the error, if any, and the count of awaits."""
+"""Runs the program with a seed and a `cancel_at`. Returns its error and its number of awaits."""
 
 
 @dataclass(frozen=True)
 class Failure:
+    """One run of an exploration that failed.
+
+    Attributes:
+        seed: The seed that repeats the run.
+        cancel_at: The await at which the run was cancelled, or None.
+        error: What the run raised.
+    """
+
     seed: int
     cancel_at: int | None
     error: BaseException
@@ -32,21 +42,30 @@ class Failure:
 
 @dataclass(frozen=True)
 class Exploration:
+    """The result of `explore`. Printing it shows each fault once.
+
+    Attributes:
+        runs: How many runs were made.
+        failures: The runs that failed.
+    """
+
     runs: int
     failures: list[Failure]
 
     def __str__(self) -> str:
-        return self._report(str)
+        return summarize(self, str)
 
-    def _report(self, describe: Callable[[Failure], str]) -> str:
-        """Each fault once, with the first run that showed it."""
-        alike: dict[Hashable, list[Failure]] = {}
-        for failure in self.failures:
-            alike.setdefault(_signature(failure.error), []).append(failure)
-        parts = [f"{len(self.failures)} of {self.runs} runs failed."]
-        for first, *rest in alike.values():
-            parts.append(describe(first) + f"\n{len(rest)} more failed alike." * bool(rest))
-        return "\n\n".join(parts)
+
+def summarize(exploration: Exploration, describe: Callable[[Failure], str]) -> str:
+    """Describe each fault once, with the first run that showed it."""
+    alike: dict[Hashable, list[Failure]] = {}
+    for failure in exploration.failures:
+        alike.setdefault(_signature(failure.error), []).append(failure)
+    parts = [f"{len(exploration.failures)} of {exploration.runs} runs failed."]
+    for first, *rest in alike.values():
+        more = f"\n{len(rest)} more failed alike." if rest else ""
+        parts.append(describe(first) + more)
+    return "\n\n".join(parts)
 
 
 def explore(
@@ -56,21 +75,33 @@ def explore(
     executor: Executor | None = None,
     **options: Any,
 ) -> Exploration:
-    """Run `main` with seeds 0 to `runs - 1`. `options` go to each `Simulation`.
+    """Run a program under many schedules, to find the faults that only some timings show.
 
-    `cancel=True` adds a run of seed 0 for each of its awaits, which cancels the task there.
+    Args:
+        main: An async function with no arguments.
+        runs: The number of schedules. They have the seeds 0 to `runs - 1`.
+        cancel: Whether to add a run of seed 0 for each await, which cancels the task there.
+        executor: A pool that makes the runs in parallel. For a process pool, `main` must pickle.
+        **options: The arguments of each `Simulation`.
+
+    Returns:
+        The number of runs, and those that failed. A failed run does not raise.
+
+    Raises:
+        ArgumentError: An option is not valid, or is `seed` or `cancel_at`.
     """
     if not callable(main):
         raise ArgumentError(f"explore: expected a function, as in explore(main), found {main!r}")
     if taken := options.keys() & {"seed", "cancel_at"}:
         raise ArgumentError(f"explore: it chooses {min(taken)} itself")
     options = {"trace": False} | options
-    Simulation(**options)  # so that a bad option is one error, not a failure of every run
+    Simulation(**options)  # A bad option is then one error, and not a failure of every run.
     return sweep(functools.partial(_attempt, main, options), runs, cancel, executor)
 
 
 def sweep(attempt: Attempt, runs: int, cancel: bool, executor: Executor | None) -> Exploration:
-    from rich.console import Console  # here, to keep it out of `import npuloop`
+    """Make all the runs of an exploration, with a progress bar on a terminal."""
+    from rich.console import Console  # rich is slow to import, so only this function does.
     from rich.progress import track
 
     cases: list[tuple[int, int | None]] = [(s, None) for s in range(whole_number(runs, "runs", 1))]
@@ -88,16 +119,20 @@ def sweep(attempt: Attempt, runs: int, cancel: bool, executor: Executor | None) 
 def verdict(
     simulations: list[Simulation], error: BaseException | None
 ) -> tuple[BaseException | None, int]:
-    """Being cancelled on purpose is no failure, and findings are one even if only collected."""
+    """Return the error of a program that used these simulations, and its number of awaits.
+
+    Being cancelled on purpose is no failure. Findings are one, even if they were only collected.
+    """
+    lifecycles = [lifecycle_of(each) for each in simulations]
     if isinstance(error, asyncio.CancelledError) and any(
-        s._host.canceller and s._host.canceller.victim for s in simulations
+        each.cancelled_task for each in lifecycles
     ):
         error = None
-    if error is None and (failing := [found for each in simulations for found in each._failing()]):
+    failing = [finding for each in lifecycles for finding in each.failing_findings()]
+    if error is None and failing:
         error = CheckError(failing)
-    return error, max(
-        (s._host.canceller.awaits for s in simulations if s._host.canceller), default=0
-    )
+    cancellers = [runtime_of(each).slots.get(Canceller) for each in simulations]
+    return error, max((each.awaits for each in cancellers if each), default=0)
 
 
 def _attempt(
@@ -112,13 +147,13 @@ def _attempt(
 
 
 def _in_exploration(
-    attempt: Attempt, travels: bool, case: tuple[int, int | None]
+    attempt: Attempt, must_pickle: bool, case: tuple[int, int | None]
 ) -> tuple[BaseException | None, int]:
     with contextlib.ExitStack() as scope:
         scope.callback(exploring.reset, exploring.set(True))
         error, awaits = attempt(*case)
-    if error and travels:
-        if not isinstance(error, NpuError):  # pickling drops the traceback
+    if error and must_pickle:
+        if not isinstance(error, NpuError):  # Pickling drops the traceback.
             error.add_note("".join(traceback.format_tb(error.__traceback__)[-1:]).rstrip())
         try:
             pickle.loads(pickle.dumps(error))
@@ -137,6 +172,7 @@ def _describe(error: BaseException) -> str:
 
 
 def _signature(error: BaseException) -> Hashable:
+    """Return what two runs have in common if they failed in the same way."""
     if isinstance(error, CheckError):
         return frozenset((found.kind, frozenset(found.sites)) for found in error.findings)
     return _describe(error)

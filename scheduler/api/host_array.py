@@ -1,29 +1,31 @@
 """The numpy view of pinned memory, which tells the checker what the host reads and writes.
 
-Where numpy does not say which elements it touches, nothing is noted: a miss, never a false alarm.
+Where numpy does not say which elements it touches, nothing is checked. That can cause a miss, but
+never a false alarm.
 """
 
 import functools
 from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from msgspec.structs import replace
 
 from ...device.dtypes import Array, DataType
 from ...device.footprint import Footprint, merge
 from ...device.layout import Layout
-
-if TYPE_CHECKING:
-    from .tensor import Tensor
+from ...device.memory import View
+from ..check.checker import Checker
+from ..host.runtime import Runtime
 
 _BASIC = (str, int, np.integer, slice, type(None), type(Ellipsis))
+# These functions read no elements.
 _ONLY_SHAPE = {
     np.shape, np.ndim, np.size, np.result_type, np.can_cast, np.common_type, np.iscomplexobj,
     np.isrealobj, np.shares_memory, np.may_share_memory, np.empty_like, np.zeros_like,
     np.ones_like, np.full_like, np.array_repr,
 }  # fmt: skip
+# These functions touch only some elements, and do not say which.
 _SOME_ELEMENTS = {
     np.take, np.take_along_axis, np.compress, np.extract, np.choose, np.delete, np.trace, np.diag,
     np.put, np.put_along_axis, np.putmask, np.place, np.fill_diagonal,
@@ -34,50 +36,61 @@ def _address(array: Array) -> int:
     return array.ctypes.data
 
 
+class PinnedMemory(NamedTuple):
+    runtime: Runtime
+    view: View
+    owner: Any
+    """The tensor that keeps the memory alive."""
+
+
 class HostArray(np.ndarray[Any, Any]):
-    _tensor: "Tensor | None"
+    _memory: PinnedMemory | None
     _origin: int
-    """The address of the allocation's first byte."""
+    """The real address of the allocation's first byte."""
 
     @staticmethod
-    def of(tensor: "Tensor", array: Array) -> "HostArray":
-        view = array.view(HostArray)
-        view._tensor, view._origin = tensor, _address(array) - tensor.offset * array.itemsize
-        return view
+    def of(memory: PinnedMemory) -> "HostArray":
+        array = memory.view.array().view(HostArray)
+        array._memory = memory
+        array._origin = _address(array) - memory.view.layout.offset * array.itemsize
+        return array
 
     def __array_finalize__(self, parent: Any) -> None:
-        self._tensor, self._origin = getattr(parent, "_tensor", None), getattr(parent, "_origin", 0)
+        self._memory = getattr(parent, "_memory", None)
+        self._origin = getattr(parent, "_origin", 0)
 
     def _offset(self, part: Array) -> int | None:
-        """Where `part` starts in the allocation, if it is in it."""
+        """Return the byte at which `part` starts in the allocation, or None if it is elsewhere."""
         offset = _address(part) - self._origin
-        size = 0 if self._tensor is None else self._tensor._view.buffer.stored_bytes
+        size = 0 if self._memory is None else self._memory.view.buffer.stored_bytes
         return offset if 0 <= offset < size else None
 
-    def as_tensor(self) -> "Tensor | None":
-        """The same elements as a pinned tensor, unless this has become a copy."""
+    def pinned_memory(self) -> PinnedMemory | None:
+        """Return this array's elements as pinned memory, or None if it has become a copy."""
         offset, item = self._offset(self.view(np.ndarray)), self.itemsize
-        if self._tensor is None or offset is None or any(n % item for n in (offset, *self.strides)):
+        if self._memory is None or offset is None or any(n % item for n in (offset, *self.strides)):
             return None
-        layout = Layout(
-            self.shape, tuple(stride // item for stride in self.strides), offset // item
-        )
-        tensor = self._tensor._with(layout)
-        tensor._view = replace(tensor._view, dtype=DataType(self.dtype))
-        return tensor
+        strides = tuple(stride // item for stride in self.strides)
+        layout = Layout(self.shape, strides, offset // item)
+        view = View(self._memory.view.buffer, DataType(self.dtype), layout)
+        return self._memory._replace(view=view)
 
     def _note(self, name: str, writes: bool, key: Any = ...) -> None:
-        tensor, array = self._tensor, self.view(np.ndarray)
-        if tensor is None or not (checker := tensor._host.checker) or tensor._host.finished:
+        """Tell the checker that the operation `name` reads or writes the elements at `key`."""
+        if self._memory is None:
             return
+        runtime, view, _ = self._memory
+        if runtime.finished or not (checker := runtime.slots.get(Checker)):
+            return
+        array = self.view(np.ndarray)
         if self.size and (offset := self._offset(array)) is not None:
-            with tensor._host.lock:
+            with runtime.lock:
                 for footprint in _footprints(array, offset, key):
-                    checker.host_access(tensor._view.buffer, footprint, writes, name)
+                    checker.check_host_access(view.buffer, footprint, writes, name)
 
     def _writable(self) -> Array:
         """Without values there is nowhere to write, so the write is checked and then dropped."""
-        if self._tensor is not None and not self._tensor._host.values:
+        if self._memory is not None and not self._memory.runtime.values:
             return np.zeros(self.shape, self.dtype)
         return self.view(np.ndarray)
 
@@ -122,7 +135,7 @@ class HostArray(np.ndarray[Any, Any]):
         outputs = () if options.get("out") is None else (options.pop("out"),)
         arguments, named = _plain((args, options), None)
         result = function(*arguments, **named, **({"out": _targets(outputs)[0]} if outputs else {}))
-        # This takes an `out` that is passed by position for a view too, and so misses it.
+        # An `out` that was passed by position looks like a view here, so its write is missed.
         if not outputs and (views := self._as_views(result)) is not None:
             return views
         if function not in _ONLY_SHAPE and function not in _SOME_ELEMENTS:
@@ -131,7 +144,7 @@ class HostArray(np.ndarray[Any, Any]):
         return outputs[0] if outputs else result
 
     def _as_views(self, result: Any) -> Any:
-        """`result` with its views of this memory tracked, or None if it has none."""
+        """Return `result` with its views of this memory tracked, or None if it has none."""
         if type(result) in (list, tuple):
             views = [self._as_views(each) for each in result if isinstance(each, np.ndarray)]
             if len(views) != len(result) or all(view is None for view in views):
@@ -141,7 +154,8 @@ class HostArray(np.ndarray[Any, Any]):
         if not isinstance(result, np.ndarray) or self._offset(result) is None:
             return None
         view = result.view(HostArray)
-        view._tensor, view._origin = self._tensor, self._origin
+        view._memory = self._memory
+        view._origin = self._origin
         return view
 
     def item(self, *index: Any) -> Any:
@@ -153,7 +167,7 @@ class HostArray(np.ndarray[Any, Any]):
         return value
 
     def __repr__(self) -> str:
-        """Not a read: debuggers and pytest call it on whatever they meet."""
+        """This does not count as a read, because debuggers and pytest call it on everything."""
         return repr(self.view(np.ndarray))
 
 
@@ -181,10 +195,9 @@ def _writing(name: str) -> Callable[..., None]:
 
 for _name in (
     "tolist", "tobytes", "tofile", "copy", "astype", "flatten", "ravel", "reshape", "argmax",
-    "argmin",
-    "argpartition", "searchsorted",
-    "argsort", "nonzero", "dot", "round", "repeat", "__bool__", "__int__", "__float__",
-    "__index__", "__str__", "__copy__", "__deepcopy__", "__reduce_ex__",
+    "argmin", "argpartition", "searchsorted", "argsort", "nonzero", "dot", "round", "repeat",
+    "__bool__", "__int__", "__float__", "__index__", "__str__", "__copy__", "__deepcopy__",
+    "__reduce_ex__",
 ):  # fmt: skip
     setattr(HostArray, _name, _reading(_name))
 for _name in ("fill", "sort", "partition"):
@@ -192,12 +205,12 @@ for _name in ("fill", "sort", "partition"):
 
 
 def as_read(array: Any, name: str) -> Any:
-    """`array` as a plain one, which the host is about to read."""
+    """Return `array` as a plain one, which the host is about to read."""
     return _plain(array, name)
 
 
 def _plain(value: Any, reader: str | None, mask: Any = True) -> Any:
-    """`value` with plain arrays in place of tracked ones, whose reading is noted for `reader`."""
+    """Replace the tracked arrays in `value` with plain ones. If given, `reader` reads them."""
     if isinstance(value, HostArray):
         if reader:
             value._note(reader, False, _masked(value, mask))
@@ -220,7 +233,7 @@ def _written(outputs: Any, name: str, mask: Any) -> None:
 
 
 def _masked(array: Array, mask: Any) -> Any:
-    """The key of the elements that `where=mask` selects, or of none if that is not clear."""
+    """Return the key of the elements that `where=mask` selects, or of none if that is unclear."""
     if mask is True:
         return ...
     try:

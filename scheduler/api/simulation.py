@@ -1,4 +1,4 @@
-"""A simulation's life: set up, run a program, drain the devices, keep the trace."""
+"""`Simulation`: the object by which a program sets up, enters and inspects a run."""
 
 import asyncio
 import contextlib
@@ -7,51 +7,94 @@ import inspect
 import math
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Self, TypeVar, cast
 
 from ...device.chip import load_chip
-from ...device.errors import ArgumentError, DeadlockError, NpuError, expect, whole_number
-from ..check import advice
+from ...device.errors import ArgumentError, NpuError, expect, known_words, whole_number
+from ..check.advice import BlockingCalls
 from ..check.checker import Checker
-from ..check.findings import ADVICE, CheckError, Finding, report, to_kinds
-from ..core.counters import Stats
+from ..check.findings import ADVICE, Finding, Findings
+from ..check.leaks import LiveDataBuffers, report_leaked_tensors
 from ..debug.cancellation import Canceller
-from ..debug.dumps.dumps import DumpLike
-from ..host.deadlock import deadlock
+from ..debug.dumps.dumps import Dumper, DumpLike, Dumps
+from ..debug.faults import FaultInjector, Faults
+from ..host.driver import NO_LOOP
 from ..host.foreign import ForeignLoop
 from ..host.loop import VirtualLoop
-from ..host.runtime import Host
+from ..host.runtime import Runtime
+from ..memory.counters import Stats
 from ..trace.recorder import Recorder
 from ..trace.trace import Trace
 from .context import launcher, running
-from .device import Device
-from .trace_store import Keeper
+from .device import Device, Devices
+from .handles import Handle
+from .lifecycle import Lifecycle
+from .trace_store import TraceStore
 
 _Result = TypeVar("_Result")
 _Init = TypeVar("_Init", bound=Callable[..., None])
 _MOST_DEVICES = 128
 
 
+@dataclass(frozen=True)
+class EngineSettings:
+    """The engine plugins that the program passed. `kernels` finds them in `runtime.slots`."""
+
+    engines: tuple[Any, ...]
+    options: dict[str, Any]
+
+
 def _with_launcher_defaults(init: _Init) -> _Init:
-    """The flags of `npuloop run` stand in for the arguments that a program leaves out."""
+    """Make the flags of `npuloop run` stand in for the arguments that a program leaves out."""
     names = list(inspect.signature(init).parameters)
 
     @functools.wraps(init)
     def with_defaults(*args: Any, **options: Any) -> None:
-        if offer := launcher.get():
+        if command := launcher.get():
             given = dict(zip(names, args, strict=False)) | options
-            for name in given.keys() & offer.defaults.keys():
-                if str(given[name]).lower() != str(offer.defaults[name]).lower():
-                    offer.overruled.add(name)
-            options |= {k: v for k, v in offer.defaults.items() if k not in given}
+            for name in given.keys() & command.defaults.keys():
+                if str(given[name]).lower() != str(command.defaults[name]).lower():
+                    command.overruled.add(name)
+            options |= {k: v for k, v in command.defaults.items() if k not in given}
         init(*args, **options)
 
     return cast(_Init, with_defaults)
 
 
-class Simulation:
-    """Simulated devices, and the clock that they and the host share. It runs once."""
+class Simulation(Handle):
+    """Simulated devices, and the clock that they share with the host. A simulation runs once.
+
+    Run an async program with `sim.run(main)`, a blocking one under `with sim:`, or use
+    `async with sim:` inside a loop that someone else runs.
+
+    Args:
+        chip: The name of a built-in chip, or the path of a profile.
+        devices: How many devices there are, from 1 to 128.
+        seed: 0 gives the nominal schedule. Any other seed perturbs it, repeatably.
+        values: False models only time and order, and keeps no data.
+        pipes: Whether to trace the pipes of every core.
+        check: Whether errors fail the run ("raise"), are only listed in `findings` ("collect"),
+            or are not looked for ("off").
+        trace: True keeps the trace in memory, and False keeps none. A path has the trace written
+            there during the run.
+        dump: What to dump: a `Dump`, a folder, a sink, or the vendor's JSON file.
+        strict: The kinds of advice that fail the run, or True for all of them.
+        cancel_at: A number k, to cancel the task that makes the k-th await.
+        watchdog_s: For how many real seconds a thread may seem stuck.
+        engines: Engine plugins, in addition to the built-in and the installed ones.
+        engine_options: What every engine's `initialize` gets.
+
+    Attributes:
+        seed: The seed of this run.
+        faults: Injects failures, hangs and delays.
+        dump: Controls the dumps during the run.
+
+    Raises:
+        ArgumentError: An argument is not valid.
+        DumpError: The dump configuration cannot be read.
+    """
 
     @_with_launcher_defaults
     def __init__(
@@ -71,70 +114,84 @@ class Simulation:
         engines: Iterable[object] = (),
         engine_options: Mapping[str, Any] | None = None,
     ) -> None:
-        """`chip` is a built-in name or a profile's path. A `seed` other than 0 perturbs the
-        schedule. `values=False` models only time and order. `pipes=True` traces the pipes of every
-        core. A path for `trace` writes it there as the run goes, and keeps none of it in memory.
-        `dump` is a `Dump`, a folder or the vendor's JSON file.
-        `strict` names the advice that fails the run, or is True for all. `cancel_at=k`
-        cancels the task that makes the k-th await. `watchdog_s` is how much real time a thread
-        may seem stuck for. `engines` join the built-in and installed ones, and all are initialized
-        with `engine_options`."""
         count = whole_number(devices, "devices", 1, _MOST_DEVICES)
         self.seed = whole_number(seed, "seed", 0, 2**63 - 1)
         path = Path(trace).absolute() if isinstance(trace, str | os.PathLike) else None
-        for name, flag in {
-            "values": values,
-            "pipes": pipes,
-            "trace": bool(path) or trace,
-        }.items():
-            expect(flag, bool, name)
-        [self._check] = to_kinds([check], ("raise", "collect", "off"), "check")
-        forbidden = to_kinds(
-            ADVICE * strict if isinstance(strict, bool) else strict, ADVICE, "strict"
-        )
-        host = self._host = Host(
-            load_chip(chip), count, self.seed, values, Recorder(bool(trace), pipes)
-        )
+        expect(values, bool, "values")
+        expect(pipes, bool, "pipes")
+        expect(bool(path) or trace, bool, "trace")
+        known_words([check], ("raise", "collect", "off"), "check")
+        if isinstance(strict, bool):
+            strict = ADVICE if strict else ()
+        strict_kinds = known_words(strict, ADVICE, "strict")
         if not isinstance(watchdog_s, int | float) or not watchdog_s > 0:
             raise ArgumentError(f"watchdog_s: expected seconds above 0, found {watchdog_s!r}")
-        host.threads.watchdog_s, self.faults = watchdog_s, host.faults
-        self.dump = host.dumps
-        self.dump._default = self.dump._accept(dump)
         expect(engines, Iterable, "engines")
         expect(engine_options or {}, Mapping, "engine_options")
-        host.plugins = tuple(engines), dict(engine_options or {})
+
+        runtime = Runtime(load_chip(chip), count, self.seed, values, Recorder(bool(trace), pipes))
+        runtime.threads.watchdog_s = watchdog_s
+        slots = runtime.slots
+        slots[EngineSettings] = EngineSettings(tuple(engines), dict(engine_options or {}))
+        slots[FaultInjector] = FaultInjector(runtime.observers)
+        slots[Dumper] = Dumper(runtime, dump)
+        slots[LiveDataBuffers] = LiveDataBuffers()
         if check != "off":
-            host.checker = Checker(host, forbidden)
+            slots[Findings] = Findings(strict_kinds)
+            slots[Checker] = Checker(runtime, slots[Findings])
+            runtime.observers.add(slots[Checker])
+            runtime.observers.add(BlockingCalls(runtime))
         if cancel_at is not None:
-            host.canceller = Canceller(whole_number(cancel_at, "cancel_at"))
-        self._devices = [Device(host, index) for index in range(count)]
-        self._open = False
+            slots[Canceller] = Canceller(whole_number(cancel_at, "cancel_at"))
+            runtime.observers.add(slots[Canceller])
+        slots[Devices] = Devices(Device(runtime, index) for index in range(count))
+
+        self.faults = Faults(slots[FaultInjector])
+        self.dump = Dumps(slots[Dumper])
+        self._runtime = runtime
+        store = TraceStore(runtime, count, self.seed, path)
+        self._lifecycle = Lifecycle(runtime, store, raises_findings=check == "raise")
         self._entries: list[contextlib.ExitStack] = []
-        self._keeper = Keeper(host, count, self.seed, path)
 
     @property
     def now_ns(self) -> int:
-        return self._host.clock.now
+        """The simulated time, in nanoseconds since the run began."""
+        return self._runtime.clock.now
 
     @property
     def trace(self) -> Trace:
-        """All that has finished so far."""
-        return self._keeper.trace()
+        """The trace of all that has finished so far. With `trace=False`, it raises `TraceError`."""
+        return self._lifecycle.store.trace()
 
     @property
     def findings(self) -> list[Finding]:
-        """The errors and the advice so far, in the order they were found."""
-        return list(self._host.checker.findings) if self._host.checker else []
+        """The errors and the advice so far, in the order in which they were found."""
+        return self._lifecycle.findings
 
     @property
     def stats(self) -> Stats:
-        heap = self._host.heap
-        with self._host.lock:
-            heap.read_notes()
-            return self._host.tally.snapshot(heap.used, heap.peak)
+        """A snapshot of the memory in use, and of the vendor's resource counters."""
+        runtime, heap = self._runtime, self._runtime.heap
+        with runtime.lock:
+            heap.process_dropped()
+            return runtime.counters.snapshot(heap.used_bytes, heap.peak_bytes)
 
     def run(self, main: Callable[..., Awaitable[_Result]], *args: Any) -> _Result:
-        """Run `main(*args)` in virtual time, drain the devices, and return its result."""
+        """Run an async function in simulated time, and then let the devices finish.
+
+        Args:
+            main: The async function.
+            *args: The arguments to call it with.
+
+        Returns:
+            What `main` returned.
+
+        Raises:
+            CheckError: The run has errors, or advice that `strict` forbids.
+            DeadlockError: Everything waits, and nothing is left that could happen.
+            TaskError: A task failed, and no wait reported it.
+            NpuError: A loop is running in this thread, or the simulation has finished.
+        """
         if not callable(main):
             raise ArgumentError(f"sim.run: expected a function, as in run(main), found {main!r}")
         if asyncio._get_running_loop():
@@ -149,19 +206,19 @@ class Simulation:
             return await awaitable
 
         name = program.__name__ = getattr(main, "__name__", "main")
-        ends_the_run = not self._open
+        ends_the_run = not self._lifecycle.is_open
         with self:
-            result: _Result = VirtualLoop(self._host).run_main(program())
+            result: _Result = VirtualLoop(self._runtime).run_main(program())
             if ends_the_run:
-                advice.leaks(self._host, result)
+                report_leaked_tensors(self._runtime, result)
             return result
 
     def __enter__(self) -> Self:
-        """Entering again, as `sim.run` does under `with sim:`, continues the same run."""
+        """Run a blocking program. Entering again, as `sim.run` does, continues the same run."""
         with contextlib.ExitStack() as entry:
             entry.callback(running.reset, running.set(self))
-            if not self._open:
-                entry.enter_context(self._lifetime())
+            if not self._lifecycle.is_open:
+                entry.enter_context(opened(self))
             self._entries.append(entry.pop_all())
         return self
 
@@ -170,7 +227,7 @@ class Simulation:
 
     async def __aenter__(self) -> Self:
         """Run inside a loop that someone else runs, as fast as the machine allows."""
-        self._entries.append(self._hosted(None))
+        self._entries.append(self._enter_foreign_loop(None))
         return self
 
     async def __aexit__(self, *raised: Any) -> None:
@@ -178,120 +235,85 @@ class Simulation:
 
     @contextlib.asynccontextmanager
     async def paced(self, speed: float = 1) -> AsyncIterator[Self]:
-        """As `async with sim:`, but simulated time follows the wall clock, times `speed`."""
+        """Like `async with sim:`, but simulated time follows the wall clock.
+
+        Args:
+            speed: The simulated seconds that pass in each real second.
+
+        Raises:
+            ArgumentError: The speed is not above 0.
+        """
         if not isinstance(speed, int | float) or not 0 < speed < math.inf:
             raise ArgumentError(f"sim.paced: expected a speed above 0, found {speed!r}")
-        with self._hosted(speed):
+        with self._enter_foreign_loop(speed):
             yield self
 
-    def _hosted(self, speed: float | None) -> contextlib.ExitStack:
-        host = self._host
+    def _enter_foreign_loop(self, speed: float | None) -> contextlib.ExitStack:
+        runtime, process = self._runtime, self._runtime.process
         with contextlib.ExitStack() as entry:
             entry.enter_context(self)
-            if not host.loop and not host.foreign:
-                host.foreign, host.shared = ForeignLoop(host, speed), True
-                entry.callback(setattr, host, "foreign", None)
+            if not process.driver.has_loop:
+                process.driver = driver = ForeignLoop(runtime, speed)
+                runtime.is_concurrent = True
+                runtime.observers.add(driver)
+                entry.callback(runtime.observers.remove, driver)
+                entry.callback(setattr, process, "driver", NO_LOOP)
             return entry.pop_all()
 
     @contextlib.contextmanager
     def attach(self) -> Iterator[Self]:
-        """Make this the running simulation in a thread or a task that did not inherit it."""
-        host = self._host
-        if not self._open:
+        """Make this the running simulation for a `with` scope.
+
+        A plain thread needs this, and so does a task that was started outside the simulation.
+
+        Raises:
+            NpuError: The simulation is not running.
+        """
+        runtime = self._runtime
+        if not self._lifecycle.is_open:
             raise NpuError("sim.attach: the simulation is not running")
         with contextlib.ExitStack() as scope:
             scope.callback(running.reset, running.set(self))
-            if not host.at_home:
-                scope.callback(host.threads.leave)
-                host.threads.take_turn()
+            if not runtime.on_main_thread:
+                scope.callback(runtime.threads.leave)
+                runtime.threads.take_turn()
             yield self
-
-    @contextlib.contextmanager
-    def _lifetime(self) -> Iterator[Self]:
-        host = self._host
-        if host.finished:
-            raise NpuError("this simulation has finished; make a new Simulation to run again")
-        if offer := launcher.get():
-            offer.opened.append(self)
-        self._keeper.open(offer)
-        self._open, interrupted = True, False
-        host.open()
-        try:
-            yield self
-            self._settle()
-        except KeyboardInterrupt:
-            interrupted = True
-            raise
-        except (Exception, asyncio.CancelledError) as error:
-            self._attach_findings(error)
-            victim = host.canceller and host.canceller.victim
-            if not (victim and isinstance(error, asyncio.CancelledError) and self._raises()):
-                raise
-        else:
-            advice.data_buffer_leaks(host)
-        finally:
-            self._open, host.finished, host.refusal = False, True, "its simulation has finished"
-            try:
-                self._keeper.close(interrupted)
-            finally:  # even after Ctrl-C, or the process would keep the run
-                host.heap.close()
-                with host.lock:
-                    for worker in list(host.workers):
-                        worker.close()
-                host.threads.close()
-                host.closing.close()
-        if failing := self._raises():
-            raise self._with_victim(CheckError(failing))
-        if (spool := host.recorder.spool) and spool.failure:
-            raise spool.failure
-
-    def _settle(self) -> None:
-        """Let the devices finish, and raise a failure that no wait has seen."""
-        host = self._host
-        with host.lock:
-            drained = host.drain()
-            if host.checker:
-                host.checker.settle()
-            for worker in host.workers:
-                if worker.has_failure():
-                    worker.raise_failure()
-            if not drained:
-                raise deadlock(host, "the program has ended, but some streams never can")
-            if failure := host.dumps._failure:
-                raise failure
-            if unused := host.faults._unused():
-                raise NpuError(f"sim.faults: nothing matched {' or '.join(unused)}")
-
-    def _failing(self) -> list[Finding]:
-        return self._host.checker.findings.failing() if self._host.checker else []
-
-    def _raises(self) -> list[Finding]:
-        return self._failing() if self._check == "raise" else []
-
-    def _attach_findings(self, error: BaseException) -> None:
-        """A race is often the cause of the program's own exception, so it travels with it."""
-        try:
-            self._settle()
-        except NpuError as unseen:
-            if not (isinstance(error, DeadlockError) and isinstance(unseen, DeadlockError)) and str(
-                unseen
-            ) != str(error):
-                error.add_note(f"npuloop: {unseen}")
-        self._with_victim(error)
-        if self.findings and not hasattr(error, "findings"):
-            vars(error)["findings"] = self.findings
-        if failing := self._failing():
-            error.add_note(f"npuloop found, in the same run:\n{report(failing)}")
-
-    def _with_victim(self, error: BaseException) -> BaseException:
-        if self._host.canceller and self._host.canceller.victim:
-            error.add_note(f"This run cancelled {self._host.canceller.victim}")
-        return error
 
     def __repr__(self) -> str:
-        return f"<Simulation of {len(self._devices)} x {self._host.chip.name} at {self.now_ns} ns>"
+        runtime = self._runtime
+        devices = len(runtime.slots[Devices])
+        return f"<Simulation of {devices} x {runtime.chip.name} at {self.now_ns} ns>"
+
+
+def lifecycle_of(simulation: Simulation) -> Lifecycle:
+    return simulation._lifecycle
+
+
+@contextlib.contextmanager
+def opened(simulation: Simulation) -> Iterator[Simulation]:
+    """Keep a simulation open for a scope, without making it the running one."""
+    if simulation._runtime.finished:
+        raise NpuError("this simulation has finished; make a new Simulation to run again")
+    if command := launcher.get():
+        command.opened.append(simulation)
+    with simulation._lifecycle.opened(command):
+        yield simulation
 
 
 def run(main: Callable[..., Awaitable[_Result]], *args: Any, **options: Any) -> _Result:
-    """`Simulation(**options).run(main, *args)`."""
+    """Run an async function in a new simulation. This is `Simulation(**options).run(main, *args)`.
+
+    Args:
+        main: The async function.
+        *args: The arguments to call it with.
+        **options: The arguments of `Simulation`.
+
+    Returns:
+        What `main` returned.
+
+    Raises:
+        CheckError: The run has errors, or advice that `strict` forbids.
+        DeadlockError: Everything waits, and nothing is left that could happen.
+        TaskError: A task failed, and no wait reported it.
+    """
     return Simulation(**options).run(main, *args)

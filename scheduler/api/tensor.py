@@ -1,62 +1,78 @@
 """Tensors: typed, strided views of device or pinned memory."""
 
 from collections.abc import Callable
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ...device.allocator import MallocPolicy
-from ...device.dtypes import BLOCKED_FORMATS, Array, DataType, Format
-from ...device.errors import ArgumentError, Code, NpuError, expect
+from ...device.dtypes import BLOCKED_FORMATS, Array, Format
+from ...device.errors import ArgumentError, Code, NpuError
 from ...device.layout import Layout, Shape
-from ...device.memory import Buffer, View
+from ...device.memory import View
 from ...device.storage import Storage
-from ..check.findings import allowed
-from ..core.counters import Counters
-from ..host.runtime import Host, exclusive
-from ..memory.heap import Lease, Sublease
-from ..memory.pool import Pool, reserve
-from .host_array import HostArray, as_read
+from ..check.checker import Checker
+from ..graph.capture import recordings_of
+from ..host.runtime import Runtime
+from ..memory.block import Block
+from ..memory.counters import Counters
+from ..memory.lease import Lease, Sublease
+from .copies import copy_synchronously, download_task, numpy_dtype
+from .handles import Handle, exclusive, runtime_of, worker_of
+from .host_array import HostArray, PinnedMemory, as_read
 
 if TYPE_CHECKING:
     from .device import Device
     from .stream import Stream
 
+_ND = Format.ND
 
-class Tensor:
-    """Dropping the last tensor over an allocation is safe: it returns once queued work is done."""
 
-    __slots__ = ("__weakref__", "_host", "_lease", "_view", "device", "format")
+class Tensor(Handle):
+    """A typed, strided view of device memory or of pinned host memory.
+
+    Indexing a tensor, by numpy's basic indexing, gives another view. Dropping the last tensor over
+    an allocation is safe: the memory returns once the queued work on it is done.
+
+    Attributes:
+        device: The device that holds the memory, or None for pinned memory.
+        format: The `Format` that the tensor is labelled with.
+    """
+
+    __slots__ = ("__weakref__", "_lease", "_runtime", "_view", "device", "format")
 
     def __init__(
         self,
-        host: Host,
+        runtime: Runtime,
         device: "Device | None",
         view: View,
         lease: Lease | Sublease | None,
         format: Format,
     ) -> None:
-        self._host, self._view, self._lease = host, view, lease
+        self._runtime = runtime
+        self._view = view
+        self._lease = lease
         self.device = device
-        """None for pinned host memory."""
         self.format = format
 
     @property
     def name(self) -> str:
+        """The name of the allocation, as findings show it."""
         return self._view.buffer.name
 
     @property
     def shape(self) -> Shape:
+        """The size of each axis."""
         return self._view.layout.shape
 
     @property
     def strides(self) -> tuple[int, ...]:
-        """In elements, as the vendor counts them."""
+        """The step along each axis. It is counted in elements, as the vendor does."""
         return self._view.layout.strides
 
     @property
     def offset(self) -> int:
-        """In elements, from the start of the allocation."""
+        """The number of elements from the start of the allocation to the first element."""
         return self._view.layout.offset
 
     @property
@@ -67,19 +83,22 @@ class Tensor:
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return self._view.layout.size
 
     @property
     def nbytes(self) -> int:
+        """The size of the elements in bytes. Types of less than a byte count as packed."""
         return self._view.nbytes
 
     @property
     def address(self) -> int:
-        """Of the byte that holds the first element."""
+        """The simulated address of the byte that holds the first element."""
         return self._view.buffer.address + self.offset * self._view.dtype.bits // 8
 
     def __len__(self) -> int:
@@ -91,22 +110,38 @@ class Tensor:
         view = self._view
         shape, strides = view.layout.shape, view.layout.strides
         if type(key) is int and shape and 0 <= key < shape[0] and self.format is _ND:
+            # This is the most common index, so it has a fast path.
             row = Layout(shape[1:], strides[1:], view.layout.offset + key * strides[0])
-            part = View(view.buffer, view.dtype, row)  # the commonest index, spelt out for speed
-            return Tensor(self._host, self.device, part, self._lease, _ND)
+            part = View(view.buffer, view.dtype, row)
+            return Tensor(self._runtime, self.device, part, self._lease, _ND)
         return self._with(view.layout.index(key))
 
     def reshape(self, *shape: Any) -> "Tensor":
-        """A view, never a copy: a shape that the strides cannot express is refused."""
+        """Return a view with another shape. It is never a copy.
+
+        Args:
+            *shape: The new sizes, or one sequence of them. One size may be -1.
+
+        Raises:
+            ArgumentError: The number of elements differs, or strides cannot express the shape.
+        """
         return self._with(self._view.layout.reshape(*shape))
 
     def transpose(self, *axes: Any) -> "Tensor":
-        """As numpy's: a permutation of all the axes, which by default reverses them."""
+        """Return a view with its axes permuted, as numpy does.
+
+        Args:
+            *axes: The new order of all the axes. By default, they are reversed.
+
+        Raises:
+            ArgumentError: `axes` is not a permutation.
+        """
         order = axes[0] if len(axes) == 1 and isinstance(axes[0], tuple | list) else axes
         return self._with(self._view.layout.transpose(order or range(self.ndim)[::-1]), True)
 
     @property
     def T(self) -> "Tensor":
+        """A view with the axes reversed."""
         return self.transpose()
 
     def _with(self, layout: Layout, reordered: bool = False) -> "Tensor":
@@ -114,20 +149,30 @@ class Tensor:
         if format is not _ND and format not in BLOCKED_FORMATS:
             format = _ND if reordered or len(layout.shape) != self.ndim else format
         view = View(view.buffer, view.dtype, layout)
-        return Tensor(self._host, self.device, view, self._lease, format)
+        return Tensor(self._runtime, self.device, view, self._lease, format)
 
     @exclusive
     def numpy(self) -> Array:
-        """Pinned: a live view. Device: a blocking copy that waits for no stream."""
+        """Return the elements as an ndarray.
+
+        For pinned memory this is a live view, whose reads and writes are checked. For device memory
+        it is a blocking copy which, like the vendor's, waits for no stream.
+
+        Raises:
+            ArgumentError: numpy has no type for the elements.
+            CaptureError: A capture forbids blocking copies.
+        """
+        runtime, buffer = self._runtime, self._view.buffer
         if self.device is not None:
-            return self.device._read(self)
-        self._numpy_dtype("tensor.numpy")
-        host, buffer = self._host, self._view.buffer
-        if not host.values and not buffer.storage:
+            task, array = download_task(self.device, self._view, "tensor.numpy")
+            copy_synchronously(self.device, "tensor.numpy", task)
+            return array
+        numpy_dtype(self._view, "tensor.numpy")
+        if not runtime.values and not buffer.storage:
             buffer.storage = Storage.of_zeros(buffer.stored_bytes)
-        if host.checker:
-            host.checker.expose(buffer)
-        return HostArray.of(self, self._view.array())
+        if checker := runtime.slots.get(Checker):
+            checker.mark_exposed(buffer)
+        return HostArray.of(PinnedMemory(runtime, self._view, self))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if self.device is not None:
@@ -136,106 +181,95 @@ class Tensor:
             )
         return np.array(as_read(self.numpy(), "array"), dtype, copy=copy)
 
-    def _numpy_dtype(self, call: str) -> np.dtype[Any]:
-        dtype = self._view.dtype
-        if dtype.numpy is None:
-            extra = "; install npuloop[hifloat8]" if dtype is DataType.HIFLOAT8 else ""
-            raise ArgumentError(
-                f"{call}: numpy has no type for {dtype}{extra}", Code.UNSUPPORTED_DATA_TYPE
-            )
-        return dtype.numpy
-
-    def _zeros(self, call: str) -> Array:
-        """What the host reads when there are no values."""
-        return np.broadcast_to(np.zeros((), self._numpy_dtype(call)), self.shape)
-
     @exclusive
     def record_stream(self, stream: "Stream") -> None:
-        """Keep a pool from reusing this memory until `stream` has done its work up to the release.
+        """Tell this tensor's pool that another stream uses it.
 
-        Other tensors need no such care: they return only once all queued work on them is done.
+        After the tensor is released, the pool does not reuse its memory until that stream has done
+        the work that it had then. A tensor from no pool needs no such call.
+
+        Args:
+            stream: The other stream.
+
+        Raises:
+            ArgumentError: `stream` is not a stream of this simulation.
         """
-        self._host.admit("record_stream")
-        if not hasattr(stream, "memcpy") or stream._host is not self._host:
+        self._runtime.expect_callable("record_stream")
+        if not hasattr(stream, "memcpy") or runtime_of(stream) is not self._runtime:
             raise ArgumentError(f"record_stream: expected a Stream of this run, found {stream!r}")
-        block = self._view.buffer.block
-        if block and not self._view.buffer.freed and stream._worker is not block.pool.worker:
-            block.also_used_by.append(stream._worker)
+        buffer, worker = self._view.buffer, worker_of(stream)
+        block = buffer.slots.get(Block)
+        if block and not buffer.freed and worker is not block.owner:
+            block.recorded_streams.append(worker)
 
     @exclusive
     def free(self) -> None:
-        """Give the allocation back at once, without waiting for the tasks that use it."""
-        host, buffer = self._host, self._view.buffer
-        counters = Counters() if buffer.block else host.tally.memory(buffer.device)
+        """Give the allocation back at once. Like the vendor's call, this waits for no task.
+
+        Raises:
+            ArgumentError: The tensor is only a part of its allocation.
+        """
+        runtime, buffer = self._runtime, self._view.buffer
+        is_pooled = Block in buffer.slots
+        counters = Counters() if is_pooled else runtime.counters.memory(buffer.device)
         counters.release_total += 1
         if self.size != buffer.whole.size:
             raise ArgumentError(
                 f"tensor.free: expected a whole allocation, found a part of one, {self!r}",
                 Code.INVALID_PARAM,
             )
-        host.call("tensor.free", 0 if buffer.block else host.chip.free_call_ns)
-        lease = self._lease.lease if isinstance(self._lease, Sublease) else None
-        if buffer.block and any(lease in capture.leases for capture in host.captures):
-            return  # as when it is dropped: the graph keeps what its capture allocated
-        if host.checker:
-            host.checker.free(buffer)
+        call = runtime.call("tensor.free", 0 if is_pooled else runtime.chip.free_call_ns)
+        if is_pooled and isinstance(self._lease, Sublease):
+            recordings = recordings_of(call.strand.process).open
+            if any(self._lease.lease in each.leases for each in recordings):
+                return  # The graph keeps what its capture allocated, as if it had been dropped.
+        if checker := runtime.slots.get(Checker):
+            checker.check_free(buffer, call)
         elif buffer.freed:
             raise NpuError(f"tensor.free: {self.name!r} has been freed already")
         if not buffer.freed:
-            host.heap.free(buffer, host.clock.now)
+            runtime.heap.free(buffer, runtime.clock.now)
             counters.release_succ += 1
 
     def __repr__(self) -> str:
         layout = self._view.layout
         parts = [f"{self._view.dtype}[{', '.join(map(str, self.shape))}]"]
         parts.append("pinned" if self.device is None else f"on device {self.device.index}")
-        parts += [f"strides={layout.strides}"] * (not layout.contiguous)
-        parts += [f"offset={layout.offset}"] * bool(layout.offset)
-        parts += [self.format.name] * (self.format is not _ND)
-        parts += ["freed"] * self._view.buffer.freed
+        if not layout.contiguous:
+            parts.append(f"strides={layout.strides}")
+        if layout.offset:
+            parts.append(f"offset={layout.offset}")
+        if self.format is not _ND:
+            parts.append(self.format.name)
+        if self._view.buffer.freed:
+            parts.append("freed")
         return f"<Tensor {self.name!r} {' '.join(parts)}>"
 
 
-_ND = Format.ND
+view_of: Callable[[Tensor], View] = attrgetter("_view")
+"""Returns the view behind a tensor."""
 
 
-def allocate(
-    host: Host,
-    device: "Device | None",
-    shape: Shape,
-    dtype: DataType,
-    name: str | None,
-    call: Callable[[bool], None] | None = None,
-    format: Format = _ND,
-    policy: MallocPolicy = MallocPolicy.HUGE_FIRST,
-    pool: Pool | None = None,
-) -> Tensor:
-    """`call` spends the host's time, and is told whether a pool had a block ready.
+def with_view(tensor: Tensor, view: View) -> Tensor:
+    """Return a tensor over other elements of the same allocation, which it keeps alive too."""
+    return Tensor(tensor._runtime, tensor.device, view, tensor._lease, tensor.format)
 
-    With none, it is part of a launch, which waits for memory that queued work will give back.
-    """
-    if name is not None:
-        expect(name, str, "name")
-    buffer = Buffer("", device.index if device else None, shape, dtype)
-    with host.lock:
-        block = pool.find(buffer.stored_bytes) if pool else None
-        if call:
-            call(block is not None)
-        buffer.name = name or host.sites.table[host.site].variable or "tensor"
-        buffer.site, buffer.made_by, buffer.format = host.site, host.call_id, format
-        buffer.may_leak = "leak" in allowed.get()
-        if pool:
-            lease = pool.settle(buffer, block or pool.grow(buffer))
-        else:
-            lease = reserve(host, buffer, policy, call is None)
-        for capture in host.captures:
-            capture.leases.append(lease)
-    held = Sublease(lease) if host.captures else lease
-    return Tensor(host, device, View(buffer, dtype, buffer.whole), held, format)
+
+def with_layout(tensor: Tensor, layout: Layout) -> Tensor:
+    """Return a view of the same allocation with any layout."""
+    return tensor._with(layout)
+
+
+def unowned(device: "Device", view: View, format: Format = _ND) -> Tensor:
+    """Return a tensor that, like a task, has only an address and keeps no memory alive."""
+    return Tensor(runtime_of(device), device, view, None, format)
 
 
 def view_on(device: "Device", tensor: Tensor, call: str, pinned: bool = True) -> View:
-    """The view behind a tensor, if `device` can use it."""
+    """Return the view behind a tensor, or raise if `device` cannot use it.
+
+    `pinned` says whether pinned memory is accepted too.
+    """
     if not isinstance(tensor, Tensor):
         hint = "; upload it with dev.tensor(array)" if isinstance(tensor, np.ndarray) else ""
         raise ArgumentError(
@@ -243,8 +277,8 @@ def view_on(device: "Device", tensor: Tensor, call: str, pinned: bool = True) ->
         )
     if tensor.device is device:
         return tensor._view
-    if tensor._host is not device._host:
-        which = "a finished" if tensor._host.finished else "another"
+    if tensor._runtime is not runtime_of(device):
+        which = "a finished" if tensor._runtime.finished else "another"
         raise ArgumentError(f"{call}: {tensor!r} belongs to {which} simulation", Code.WRONG_CONTEXT)
     if tensor.device is None and pinned:
         return tensor._view
@@ -254,6 +288,7 @@ def view_on(device: "Device", tensor: Tensor, call: str, pinned: bool = True) ->
 
 
 def to_array(values: Any, call: str) -> Array:
+    """Turn an argument into an ndarray. If it is pinned memory, this counts as a host read."""
     try:
         return np.asarray(as_read(values, call))
     except ValueError as error:

@@ -1,59 +1,67 @@
-"""Where a simulation's trace is, during its run and after: in memory, or on disk."""
+"""Keeps a simulation's trace during its run and after: in memory, or on disk."""
 
 from pathlib import Path
 
 import msgspec
 
 from ...device.errors import TraceError
-from ..host.runtime import Host
+from ..check.findings import Findings
+from ..host.runtime import Runtime
 from ..trace.model import Header, Report
 from ..trace.trace import Trace
 from .context import Launcher
 
 
-class Keeper:
-    def __init__(self, host: Host, devices: int, seed: int, path: Path | None) -> None:
-        self._host, self._recorder, self._path = host, host.recorder, path
-        self._devices, self._seed = devices, seed
-        self.is_own = bool(path) or not host.recorder.on
-        """Whether the program chose its place, so that `npuloop run -o` has no say."""
+class TraceStore:
+    def __init__(self, runtime: Runtime, devices: int, seed: int, path: Path | None) -> None:
+        self._runtime = runtime
+        self._recorder = runtime.recorder
+        self._devices = devices
+        self._seed = seed
+        self._path = path
+        self.is_chosen_by_program = bool(path) or not runtime.recorder.on
+        """Whether the program said where the trace goes. `npuloop run -o` then has no effect."""
         self._final: Trace | None = None
 
-    def open(self, offer: Launcher | None) -> None:
-        recorder, sites = self._recorder, self._host.sites.table
+    def open(self, launcher: Launcher | None) -> None:
+        recorder, sites = self._recorder, self._runtime.sites.table
         if path := self._path:
-            recorder.stream(lambda: path, self._header(), sites)
-            recorder.spill()  # so that a bad path stops the run before it starts
-        elif offer and offer.next_path and recorder.on:
-            recorder.stream(offer.next_path, self._header(), sites)
+            recorder.write_to_disk(lambda: path, self._header(), sites)
+            recorder.flush()  # A bad path then stops the run before it starts.
+        elif launcher and launcher.next_path and recorder.on:
+            recorder.write_to_disk(launcher.next_path, self._header(), sites)
 
     def close(self, interrupted: bool) -> None:
+        """Complete the trace. The file of an `interrupted` run stays marked as cut short."""
         if self._recorder.spool:
-            spool = self._recorder.spill(self._reports(), self._header().notes)
+            spool = self._recorder.flush(self._reports(), self._header().notes)
             if not interrupted:
                 spool.finish()
         elif self._recorder.on:
             self._final = self.trace()
 
     def trace(self) -> Trace:
-        host, recorder = self._host, self._recorder
+        runtime, recorder = self._runtime, self._recorder
         if not recorder.on:
             raise TraceError("there is no trace: the simulation was made with trace=False")
-        if host.finished and recorder.spool and not self._final:
+        if runtime.finished and recorder.spool and not self._final:
             self._final = Trace(*recorder.spool.read())
-        return self._final or recorder.snapshot(self._header(), host.sites.table, self._reports())
+        if self._final:
+            return self._final
+        return Trace(self._header(), recorder.snapshot(runtime.sites.table, self._reports()))
 
     def _header(self) -> Header:
-        host = self._host
-        header = Header(msgspec.to_builtins(host.chip), self._devices, self._seed)
-        for worker in (each for each in host.workers if each.pending and host.finished):
-            what, site = worker.describe()
-            at = host.sites.table[site].brief
-            header.notes.append(
-                f"When the run ended, {worker.name!r} was stuck at {at}: it {what}."
-            )
+        runtime = self._runtime
+        header = Header(msgspec.to_builtins(runtime.chip), self._devices, self._seed)
+        for worker in runtime.workers:
+            if worker.pending and runtime.finished:
+                what, site = worker.describe_wait()
+                at = runtime.sites.table[site].brief
+                header.notes.append(
+                    f"When the run ended, {worker.name!r} was stuck at {at}: it {what}."
+                )
         return header
 
     def _reports(self) -> list[Report]:
-        findings = self._host.checker.findings if self._host.checker else ()
+        findings = self._runtime.slots.get(Findings) or ()
         return [Report(f.kind, f.severity, f.sites, f.fix, str(f)) for f in findings]

@@ -1,130 +1,72 @@
-"""Advice on host calls that lose overlap, and on what a program leaves behind."""
+"""Advice on host calls that lose overlap or do nothing.
 
-import gc
-import types
-from typing import TYPE_CHECKING
+Each kind of advice is listed in `findings.ADVICE`, and has a function here that calls `advise`.
+"""
 
-from ...device.memory import Buffer
+from collections.abc import Sequence
+
 from ...device.units import show_bytes, show_time
-from ..core.vector_clock import Actor
-from ..memory.heap import Lease
-from .findings import Party, allowed
-from .waits import WORTH_SAYING_NS
+from ..core.observers import Observer
+from ..core.task import Task
+from ..host.runtime import Runtime
+from ..host.strand import HostCall
+from .broad_waits import WORTH_SAYING_NS
+from .findings import Findings, Party, allowed
+from .wording import NATIVE, wording_of
 
-if TYPE_CHECKING:
-    from ..host.runtime import Host
-
-# With no other task to delay, a stall has to be this long before it is worth a word.
 _LONE_STALL_NS = 1_000_000
-_INSTEAD = {
-    "synchronize": "await it instead of calling synchronize()",
-    "numpy": "use await stream.download(t)",
-    "destroy": "await the stream first",
-    "a full queue": "await an event now and then, so that the host does not run so far ahead",
-}
-_IN_TORCH = "await the stream first, or copy with non_blocking=True and pinned memory"
-_PIN = "copy from or into npu.pinned memory, and await the stream"
+"""A stall that delays no other task must be this long before it gets advice."""
 
 
-def _advise(host: "Host", kind: str, headline: str, party: Party, fix: str) -> None:
-    if host.checker and kind not in allowed.get():
-        host.checker.findings.add(kind, headline, [party], fix)
+def advise(runtime: Runtime, kind: str, headline: str, parties: Sequence[Party], fix: str) -> None:
+    """Report a finding, unless checks are off or the calling code allows its kind."""
+    if (findings := runtime.slots.get(Findings)) and kind not in allowed.get():
+        findings.add(kind, headline, parties, fix)
 
 
-def blocked(host: "Host", call: str, site: int, start_ns: int) -> None:
-    stall = host.clock.now - start_ns
-    # Under a perturbed seed the stall is an invented one.
-    if stall < WORTH_SAYING_NS or host.chance or not (host.loop or host.foreign):
-        return
-    if not host.checker or not host.at_home:
-        return
-    victim, delay = host.loop.most_delayed(start_ns) if host.loop else ("", 0)
-    if delay < WORTH_SAYING_NS and (stall < _LONE_STALL_NS or not call.endswith("synchronize")):
-        return
-    headline = f"{call} blocked the event loop for {show_time(stall)}"
-    if delay >= WORTH_SAYING_NS:
-        headline += f", and delayed {victim!r} by {show_time(delay)}"
-    fix = _INSTEAD.get(call.rpartition(".")[2], _IN_TORCH if call.startswith("aten::") else _PIN)
-    _advise(host, "blocking-call", headline, ("call", call, host.sites.table[site]), fix)
+class BlockingCalls(Observer):
+    """Gives `blocking-call` advice when a call keeps an event loop from running other tasks."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+
+    def host_blocked(self, call: str, site: int, start_ns: int, tasks: Sequence[Task]) -> None:
+        runtime = self._runtime
+        stall_ns = runtime.clock.now - start_ns
+        # Under a fuzzer the length of the stall is invented, so it says nothing.
+        if stall_ns < WORTH_SAYING_NS or runtime.fuzzer or not runtime.driver.has_loop:
+            return
+        headline = f"{call} blocked the event loop for {show_time(stall_ns)}"
+        delayed, delay_ns = runtime.driver.most_delayed(start_ns)
+        if delay_ns >= WORTH_SAYING_NS:
+            headline += f", and delayed {delayed!r} by {show_time(delay_ns)}"
+        elif stall_ns < _LONE_STALL_NS or not call.endswith("synchronize"):
+            return
+        wording = wording_of(tasks[0].actor) if tasks else NATIVE
+        parties = [("call", call, runtime.sites.table[site])]
+        advise(runtime, "blocking-call", headline, parties, wording.avoid_blocking(call))
 
 
-def pageable_copy(host: "Host", stream: Actor, nbytes: int, start_ns: int) -> None:
-    memory, fix = "a plain ndarray", "use a tensor from npu.pinned, or await stream.download(t)"
-    if stream.in_torch:
-        memory, fix = "pageable memory", "non_blocking=True needs a tensor from pin_memory()"
-    _advise(
-        host,
+def pageable_copy(runtime: Runtime, call: HostCall, copy: Task, blocked_ns: int) -> None:
+    """The program asked for an asynchronous copy, but pageable memory made the host block."""
+    wording = wording_of(copy.actor)
+    advise(
+        runtime,
         "pageable-copy",
-        f"a copy of {show_bytes(nbytes)} with {memory} blocked the host for "
-        f"{show_time(host.clock.now - start_ns)}, until {stream.name!r} had drained",
-        ("copy", "memcpy", host.sites.table[host.site]),
-        fix,
+        f"a copy of {show_bytes(copy.cost.copied_bytes)} with {wording.pageable_memory} blocked "
+        f"the host for {show_time(blocked_ns)}, until {copy.actor.name!r} had drained",
+        [("copy", "memcpy", runtime.sites.table[call.site])],
+        wording.avoid_pageable_copy,
     )
 
 
-def shared_stream_scope(host: "Host", call: str, scope: int) -> None:
-    sites = host.sites.table
-    if host.checker and "stream-scope" not in allowed.get():
-        host.checker.findings.add(
-            "stream-scope",
-            "a task awaits inside a stream scope, so another task's work goes to that stream: "
-            "the current stream belongs to the thread",
-            [("scope", "torch.npu.stream", sites[scope]), ("launch", call, sites[host.site])],
-            f"leave the scope at {sites[scope].brief} before each await",
-        )
-
-
-def unrecorded_wait(host: "Host", call: str) -> None:
-    site = host.sites.table[host.site]
-    _advise(
-        host,
+def unrecorded_wait(runtime: Runtime, call: HostCall) -> None:
+    """The program waited for an event that has no record."""
+    site = runtime.sites.table[call.site]
+    advise(
+        runtime,
         "unrecorded-wait",
         "this event has never been recorded, so the wait holds nothing",
-        ("wait", call, site),
+        [("wait", call.name, site)],
         f"record the event before {site.brief}: a later record does not reach an earlier wait",
     )
-
-
-def leaks(host: "Host", result: object, since: int = 0) -> None:
-    """Tensors made after the call `since` that are still held, other than through `result`."""
-    if not host.checker:
-        return
-
-    def held() -> list[Buffer]:
-        host.heap.read_notes()
-        return [b for b in host.heap.held() if b.made_by > since and not b.may_leak]
-
-    if not held() or not set(held()) - (returned := _reachable(result)):
-        return
-    host.heap.collect()
-    for buffer in held():
-        if buffer not in returned:
-            where = "pinned" if buffer.device is None else f"device {buffer.device}"
-            host.checker.findings.add(
-                "leak",
-                f"{buffer.name} ({show_bytes(buffer.nbytes)}, {where}) is still held at exit",
-                [("made", "alloc", host.sites.table[buffer.site])],
-                "drop the reference that outlives the program, or call free() on every path",
-            )
-
-
-def data_buffer_leaks(host: "Host") -> None:
-    while host.checker and host.data_buffers:
-        site = host.sites.table[host.data_buffers.pop(next(iter(host.data_buffers)))]
-        host.checker.findings.add(
-            "leak", "a DataBuffer was never destroyed", [("made", "create", site)], "call destroy()"
-        )
-
-
-def _reachable(result: object) -> set[Buffer]:
-    buffers, seen, frontier = set(), set(), [result]
-    while frontier:
-        each = frontier.pop()
-        if id(each) in seen or isinstance(each, type | types.ModuleType | types.FunctionType):
-            continue
-        seen.add(id(each))
-        if isinstance(each, Lease):
-            buffers.add(each.buffer)
-        elif type(each).__name__ != "Host":  # which leads to everything
-            frontier += gc.get_referents(each)
-    return buffers

@@ -1,221 +1,269 @@
-"""Judges each access to memory against the order that the program set up.
+"""The checker judges each access to memory against the order that the program set up.
 
-A task is checked when it runs, against what the host knew when it queued it.
+A task is checked when it runs, against what the host knew when it queued the task.
 """
 
 import itertools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ...device.dtypes import poison
 from ...device.footprint import Footprint, Runs
 from ...device.memory import Atomic, Buffer, Indexed, View
-from ..core.task import Task
-from ..core.vector_clock import HOST, Actor, Known, merged
-from .findings import Findings, Kinds, allowed
-from .history import History, Uses, history_of
+from ..core.observers import Observer
+from ..core.task import CALLBACK, COPY, Task, awaited_record
+from ..core.vector_clock import HOST, Actor, VectorClock, join
+from ..core.worker import Worker
+from ..host.runtime import Runtime
+from ..host.strand import HostCall
+from ..memory.block import Block
+from .broad_waits import BroadWaits
+from .findings import Findings, allowed
+from .history import DeferredAccesses, History, history_of
 from .index import Access
+from .reports import Reporter
 from .snapshots import Snapshots
-from .waits import Waits
-from .wording import Reporter
-
-if TYPE_CHECKING:
-    from ..host.runtime import Host
 
 
-class Checker:
-    def __init__(self, host: "Host", strict: Kinds) -> None:
-        self._host, self._clock = host, host.clock
-        self.findings = Findings(strict)
-        self._reporter = Reporter(self.findings, host.sites.table)
+class Checker(Observer):
+    """Finds races, uses after free and reads of unwritten memory. It is in `runtime.slots`."""
+
+    def __init__(self, runtime: Runtime, findings: Findings) -> None:
+        self._runtime = runtime
+        self._findings = findings
+        self._reporter = Reporter(findings, runtime.sites.table)
         self._snapshots = Snapshots(self._reporter)
-        self.host_actor = Actor(HOST, "host", "host", None)
-        self._slots = itertools.count(HOST + 1)
-        self._spare_slots: list[int] = []
-        self._callbacks = 0
-        """How many are pending, any of which may use a numpy view."""
-        self.waits = Waits(host, self.findings, self.host_actor)
+        self.host = Actor(HOST, "host", "host", None)
+        self.broad_waits = BroadWaits(runtime, findings, self.host)
+        self._new_indexes = itertools.count(HOST + 1)
+        self._spare_indexes: list[int] = []
+        self._pending_callbacks = 0
+        """How many callbacks are queued. Any of them may use a numpy view of pinned memory."""
 
-    def new_slot(self) -> int:
-        return self._spare_slots.pop() if self._spare_slots else next(self._slots)
+    def worker_opened(self, worker: Worker) -> None:
+        spare = self._spare_indexes
+        worker.actor.index = spare.pop() if spare else next(self._new_indexes)
 
-    def retire(self, actor: Actor) -> None:
-        """The host has heard all that `actor` did, so whoever takes its slot comes after it."""
-        self.waits.conclude(actor)
-        self._spare_slots.append(actor.slot)
+    def worker_closed(self, worker: Worker) -> None:
+        """The host has waited for all the stream's work, so a new stream can take its index."""
+        self.broad_waits.conclude(worker.actor)
+        self._spare_indexes.append(worker.actor.index)
 
-    def queued(self, task: Task) -> None:
-        """Of a copy or a callback."""
-        self._callbacks += task.kind == "callback"
-        for view in task.reads:
-            if view.buffer.device is None and self._host.values and view.layout.size:
-                history_of(view.buffer)
-                self._snapshots.queued(view, _access(task, view, False))
+    def task_queued(self, task: Task, worker: Worker) -> None:
+        task.vector_clock = self.host.vector_clock
+        if kinds := allowed.get():
+            task.allowed |= kinds
+        if task.kind is COPY:
+            self._snapshot_sources(task)
+        elif task.kind is CALLBACK:
+            self._pending_callbacks += 1
 
-    def uses_dropped(self, task: Task, dropped: set[Buffer]) -> None:
-        """A graph keeps addresses, so what it uses may have been dropped since its capture."""
+    def task_ended(self, task: Task, ready_ns: int, predecessors: Sequence[Task]) -> None:
+        actor, broad_waits = task.actor, self.broad_waits
+        if task.vector_clock is not actor.host_clock:
+            actor.synchronize_with_host(task.vector_clock)
+        if predecessors and (record := awaited_record(task)):
+            broad_waits.wait_ended(
+                actor, task.site, ready_ns, actor.vector_clock, task.allowed, record
+            )
+        elif broad_waits.open:
+            broad_waits.task_ended(task, ready_ns)
+        if predecessors:
+            for earlier in predecessors:
+                actor.synchronize_with(earlier.vector_clock, earlier.actor.index, earlier.id)
+        actor.latest_id = task.id
+        task.vector_clock = actor.vector_clock
+        if task.reads:
+            self._check_views(task, task.reads, False)
+        if task.writes:
+            self._check_views(task, task.writes, True)
+        if task.cost.ns:
+            broad_waits.last_work[actor.index] = task
+        if task.kind is CALLBACK:  # A callback runs on the host, and may tell any task there.
+            self._pending_callbacks -= 1
+            self._order_host_after([task])
+
+    def task_computed(self, task: Task) -> None:
+        """A callback may have written to pinned memory through a view that nobody tracks."""
+        if task.kind is CALLBACK and self._snapshots.open:
+            self._snapshots.refresh(after=task.id)
+
+    def block_assigned(self, memory: Buffer, tenant: Buffer, waited_for: Sequence[Task]) -> None:
+        """The tenants of a block share its accesses, except those that the pool waited for."""
+        shared, own = history_of(memory), history_of(tenant)
+        for task in waited_for:
+            shared.prune(task.vector_clock | {task.actor.index: task.id})
+        own.reads = shared.reads
+        own.writes = shared.writes
+
+    def host_synchronized(self, tasks: Sequence[Task]) -> None:
+        if self.broad_waits.open and any(task.actor.kind == "stream" for task in tasks):
+            self.broad_waits.conclude(self.host)
+        self._order_host_after(tasks)
+
+    def host_wait_cancelled(self, tasks: Sequence[Task], site: int) -> None:
+        for task in tasks:
+            self._reporter.cancelled_awaits[task.actor.index] = task.id, site
+
+    def check_host_access(
+        self, buffer: Buffer, footprint: Footprint, writes: bool, name: str
+    ) -> None:
+        """Judge an access that host code makes to pinned memory."""
+        runtime = self._runtime
+        now = runtime.clock.now
+        site = runtime.sites.caller(2)
+        vector_clock = self.host.vector_clock
+        if task := runtime.computing_task:  # The code is a callback, or a task's `run` function.
+            access = Access(footprint, writes, task.actor, task.id, name, site, now, task.allowed)
+            vector_clock = join(vector_clock, task.vector_clock)
+            vector_clock[HOST] = task.vector_clock.get(HOST, 0)
+        else:
+            id = runtime.recorder.next_id()
+            access = Access(footprint, writes, self.host, id, name, site, now, allowed.get())
+            self.broad_waits.host_accessed(buffer, access)
+        # Every task that is queued later comes after this access. Only pending ones can race.
+        may_race_later = buffer.users > 0 or self._pending_callbacks > 0
+        self._check(buffer, access, vector_clock, keep=may_race_later)
+
+    def check_free(self, buffer: Buffer, call: HostCall) -> None:
+        """Judge `tensor.free()` as a write to the whole buffer."""
+        history = history_of(buffer)
+        size = buffer.stored_bytes
+        free = Access(
+            Footprint(0, size, size), True, self.host, call.id, "free", call.site,
+            self._runtime.clock.now, allowed.get(),
+        )  # fmt: skip
+        if history.freed_by:
+            self._reporter.use_after_free(buffer, free, history.freed_by)
+            return
+        # A pool's block may still be in use when it is freed. Its next tenant is judged instead.
+        if Block not in buffer.slots:
+            for index in (history.writes, history.reads):
+                for use in index.unordered(free, self.host.vector_clock):
+                    self._reporter.use_after_free(buffer, use, free)
+            history = buffer.slots[History] = History(size)
+        history.freed_by = free
+
+    def check_replay(self, task: Task, dropped: set[Buffer]) -> None:
+        """Report the buffers of a replayed task that the program dropped after the capture."""
         for views, writes in ((task.reads, False), (task.writes, True)):
             for view in views:
                 if view.buffer in dropped and not history_of(view.buffer).freed_by:
                     self._reporter.stale_address(view.buffer, _access(task, view, writes))
 
-    def ran(self, task: Task, ready_ns: int, follows: Sequence[Task]) -> None:
-        actor = task.actor
-        if task.known is not actor.from_host:
-            actor.inherit(task.known)
-        if task.awaits:
-            self.waits.ended(actor, task.site, ready_ns, actor.known, task.allowed, task.awaits)
-        elif self.waits.open:
-            self.waits.task_ran(task, ready_ns)
-        for earlier in follows:
-            actor.follow(earlier.known, earlier.actor.slot, earlier.id)
-        actor.latest, task.known = task.id, actor.known
-        if task.reads:
-            self._touched(task, task.reads, False)
-        if task.writes:
-            self._touched(task, task.writes, True)
-        if task.cost.ns:
-            self.waits.last_work[actor.slot] = task
-        if task.kind == "callback":  # it runs on the host, and may tell any task there
-            self._callbacks -= 1
-            self._learn([task])
+    def mark_initialized(self, buffer: Buffer) -> None:
+        """The host filled the buffer as it allocated it."""
+        history_of(buffer).written.whole = True
 
-    def _touched(self, task: Task, views: tuple[View, ...], writes: bool) -> None:
+    def mark_exposed(self, buffer: Buffer) -> None:
+        """The host has a view of pinned memory, through which it may write without being seen."""
+        if (history := history_of(buffer)).exposed_at is None:
+            history.exposed_at = self._runtime.sites.caller(2)
+            self._snapshots.exposed(buffer)
+
+    def conclude(self) -> None:
+        """Report what was still waiting for more evidence when the program ended."""
+        self._snapshots.host_synchronized(None)
+        for actor in list(self.broad_waits.open):
+            self.broad_waits.conclude(actor)
+
+    def _snapshot_sources(self, copy: Task) -> None:
+        """Snapshot the pinned memory that a queued copy will read."""
+        for view in copy.reads:
+            if view.buffer.device is None and self._runtime.values and view.layout.size:
+                self._snapshots.queued(view, _access(copy, view, False))
+
+    def _order_host_after(self, tasks: Sequence[Task]) -> None:
+        for task in tasks:
+            self.host.synchronize_with(task.vector_clock, task.actor.index, task.id)
+        if self._snapshots.open:
+            self._snapshots.host_synchronized(self.host.vector_clock)
+
+    def _check_views(self, task: Task, views: tuple[View, ...], writes: bool) -> None:
+        """Judge the reads or the writes of a task.
+
+        A stream owns a buffer while only it uses the buffer. Its accesses then need no search.
+        """
         actor = task.actor
         for view in views:
-            buffer, plain = view.buffer, type(view) is View
-            owner = buffer.owner
-            if writes and view.layout is buffer.whole and not (owner or buffer.history):
-                owner = buffer.owner = None if buffer.device is None else Uses(actor)
-            if owner and owner.actor is actor and plain:
-                use = view.layout, view.dtype, writes, task.site, task.allowed
-                owner.noted[use] = task.id, task.name, task.end_ns
-                if len(owner.noted) > owner.prune_at:
-                    owner.prune(self._known_to_all())
-            elif plain:
-                self._check(buffer, access := _access(task, view, writes), task.known)
-                if buffer.history.last_actor is actor:
-                    _claim(buffer, access, task.known)
-                buffer.history.last_actor = actor
-            else:
+            buffer = view.buffer
+            slots = buffer.slots
+            owned = slots.get(DeferredAccesses)
+            if not owned and writes and view.layout is buffer.whole:
+                is_new = History not in slots
+                if is_new and buffer.device is not None:
+                    owned = slots[DeferredAccesses] = DeferredAccesses(actor)
+            if type(view) is not View:
                 self._check_parts(task, view, writes)
+            elif owned and owned.actor is actor:
+                key = view.layout, view.dtype, writes, task.site, task.allowed
+                owned.latest[key] = task.id, task.name, task.end_ns
+                if len(owned.latest) > owned.prune_at:
+                    owned.prune(self._known_to_all())
+            else:
+                access = _access(task, view, writes)
+                history = self._check(buffer, access, task.vector_clock)
+                if history.last_actor is actor:
+                    _take_ownership(buffer, history, access, task.vector_clock)
+                history.last_actor = actor
             if buffer.device is None and not writes and buffer in self._snapshots.open:
-                self._snapshots.ran(buffer, task.id)
+                self._snapshots.copy_ran(buffer, task.id)
 
     def _check_parts(self, task: Task, view: View, writes: bool) -> None:
-        for part in view.slices(self._host.values) if type(view) is Indexed else (view,):
+        """Judge an indexed or an atomic access."""
+        for part in view.slices(self._runtime.values) if type(view) is Indexed else (view,):
             access = _access(task, part, writes)
             if type(view) is Atomic:
                 access.name = f"atomic {view.operation}"
-            self._check(view.buffer, access, task.known)
+            self._check(view.buffer, access, task.vector_clock)
 
-    def called(self, task: Task) -> None:
-        """A task's Python function has run, and may have written through a view unseen."""
-        if self._snapshots.open:
-            self._snapshots.refresh(after=task.id)
-
-    def heard(self, tasks: Sequence[Task]) -> None:
-        """The host knows that `tasks` are done."""
-        if self.waits.open and any(task.actor.kind == "stream" for task in tasks):
-            self.waits.conclude(self.host_actor)
-        self._learn(tasks)
-
-    def _learn(self, tasks: Sequence[Task]) -> None:
-        for task in tasks:
-            self.host_actor.follow(task.known, task.actor.slot, task.id)
-        if self._snapshots.open:
-            self._snapshots.heard(self.host_actor.known)
-
-    def abandoned(self, tasks: Sequence[Task], site: int) -> None:
-        for task in tasks:
-            self._reporter.abandoned[task.actor.slot] = task.id, site
-
-    def host_access(self, buffer: Buffer, footprint: Footprint, writes: bool, name: str) -> None:
-        host, now, known = self._host, self._clock.now, self.host_actor.known
-        site = host.sites.caller(2)
-        if task := host.in_task:
-            access = Access(footprint, writes, task.actor, task.id, name, site, now, task.allowed)
-            known = merged(known, task.known) | {HOST: task.known.get(HOST, 0)}
-        else:
-            id = host.recorder.next_id()
-            access = Access(footprint, writes, self.host_actor, id, name, site, now, allowed.get())
-            self.waits.host_accessed(buffer, access)
-        # Every task that is queued from now on comes after it, so only those pending can race.
-        self._check(buffer, access, known, keep=buffer.users > 0 or self._callbacks > 0)
-
-    def written_at_birth(self, buffer: Buffer) -> None:
-        history_of(buffer).written.whole = True
-
-    def expose(self, buffer: Buffer) -> None:
-        if (history := history_of(buffer)).exposed_at is None:
-            history.exposed_at = self._host.sites.caller(2)
-            self._snapshots.exposed(buffer)
-
-    def free(self, buffer: Buffer) -> None:
-        host, history, size = self._host, history_of(buffer), buffer.stored_bytes
-        free = Access(
-            Footprint(0, size, size), True, self.host_actor, host.call_id, "free", host.site,
-            self._clock.now, allowed.get(),
-        )  # fmt: skip
-        if history.freed_by:
-            return self._reporter.use_after_free(buffer, free, history.freed_by)
-        if buffer.block:  # a pool's block may still be in use: the next tenant is judged instead
-            history.freed_by = free
-            return None
-        for index in (history.writes, history.reads):
-            for use in index.unordered(free, self.host_actor.known):
-                self._reporter.use_after_free(buffer, use, free)
-        buffer.history = History(size)
-        buffer.history.freed_by = free
-        return None
-
-    def settle(self) -> None:
-        """Report what was waiting for more evidence."""
-        self._snapshots.heard(None)
-        for actor in list(self.waits.open):
-            self.waits.conclude(actor)
-
-    def _check(self, buffer: Buffer, access: Access, known: Known, keep: bool = True) -> None:
-        history, footprint = buffer.history, access.footprint
-        if buffer.owner or not history:
+    def _check(
+        self, buffer: Buffer, access: Access, vector_clock: VectorClock, keep: bool = True
+    ) -> History:
+        """Judge one access against the buffer's history, and with `keep` add it there."""
+        history = buffer.slots.get(History)
+        if not history or DeferredAccesses in buffer.slots:
             history = history_of(buffer)
+        footprint = access.footprint
         if not footprint.run:
-            return
-        if history.freed_by and not (buffer.block and access.id < history.freed_by.id):
+            return history
+        if history.freed_by and not (Block in buffer.slots and access.id < history.freed_by.id):
             self._reporter.use_after_free(buffer, access, history.freed_by)
-            return
+            return history
         index = history.writes
-        rivals = index.unordered(access, known) if index.size else []
+        rivals = index.unordered(access, vector_clock) if index.size else []
         if access.writes:
             if history.reads.size:
-                rivals += history.reads.unordered(access, known)
+                rivals += history.reads.unordered(access, vector_clock)
             if not history.written.whole:
                 history.written.add(footprint)
             if buffer in self._snapshots.open:
                 self._snapshots.written(buffer, footprint)
         else:
             index = history.reads
-            if (missing := history.written.missing(footprint)) and _unwritten(buffer, missing):
-                access.unwritten = self._reporter.uninitialized(buffer, access, missing)
+            missing = history.written.missing(footprint)
+            if missing and _is_surely_unwritten(buffer, history, missing):
+                access.uninitialized = self._reporter.uninitialized(buffer, access, missing)
         for rival in rivals:
             self._reporter.race(buffer, rival, access)
-            if rival.unwritten and not history.written.missing(rival.footprint):
-                self.findings.withdraw(rival.unwritten)  # the read was merely early
+            if rival.uninitialized and not history.written.missing(rival.footprint):
+                self._findings.withdraw(rival.uninitialized)  # That read was only too early.
         if keep:
             index.add(access)
             if history.reads.size + history.writes.size > history.prune_at:
                 history.prune(self._known_to_all())
+        return history
 
-    def _known_to_all(self) -> Known:
-        """What every pending task, and so every future one, is known to come after."""
-        heads = [worker.pending[0] for worker in self._host.workers if worker.pending]
+    def _known_to_all(self) -> VectorClock:
+        """Return what every pending task, and so every future one, is known to come after."""
+        heads = [worker.pending[0] for worker in self._runtime.workers if worker.pending]
         if not heads:
-            return self.host_actor.known
+            return self.host.vector_clock
         oldest = min(heads, key=lambda task: task.id)
-        from_host = oldest.actor.from_host if oldest.actor.latest == oldest.id else oldest.known
-        return (from_host or {}) | {HOST: oldest.id}
+        is_being_checked = oldest.actor.latest_id == oldest.id
+        host_clock = oldest.actor.host_clock if is_being_checked else oldest.vector_clock
+        return (host_clock or {}) | {HOST: oldest.id}
 
 
 def _access(task: Task, view: View, writes: bool) -> Access:
@@ -225,20 +273,21 @@ def _access(task: Task, view: View, writes: bool) -> Access:
     )  # fmt: skip
 
 
-def _claim(buffer: Buffer, access: Access, known: Known) -> None:
-    """Make a stream the owner of a buffer that is all written, if it follows every access there.
+def _take_ownership(
+    buffer: Buffer, history: History, access: Access, vector_clock: VectorClock
+) -> None:
+    """Make a stream the owner of a fully written buffer, if it comes after every access there.
 
-    The host shares pinned memory, and the tenants of a pool's block share their accesses.
+    No stream can own pinned memory, which the host shares, or a tenant of a pool's block.
     """
-    history: History = buffer.history
-    private = buffer.device is not None and not (buffer.block or history.freed_by)
-    if private and history.written.whole and history.all_before(access, known):
-        buffer.owner = Uses(access.actor)
+    can_be_owned = buffer.device is not None and not (Block in buffer.slots or history.freed_by)
+    if can_be_owned and history.written.whole and history.all_before(access, vector_clock):
+        buffer.slots[DeferredAccesses] = DeferredAccesses(access.actor)
 
 
-def _unwritten(buffer: Buffer, missing: Runs) -> bool:
-    """With a view out, the host may have written unseen. Only a NaN of poison disproves it."""
-    if buffer.history.exposed_at is None:
+def _is_surely_unwritten(buffer: Buffer, history: History, missing: Runs) -> bool:
+    """The host may have written through an exposed view. Only a poison NaN proves it has not."""
+    if history.exposed_at is None:
         return True
     if buffer.storage is None or "float" not in str(buffer.dtype) or buffer.dtype.bits < 16:
         return False

@@ -5,21 +5,26 @@ import numpy as np
 from ...device.footprint import MOST_RUNS, Footprint, Runs, gaps, merge
 
 _NOTHING: Runs = np.empty(0, np.int64), np.empty(0, np.int64)
-_FEWEST_TO_FOLD = 1024
+_FEWEST_TO_MERGE = 1024
 
 
 class Coverage:
-    """A footprint of over `MOST_RUNS` runs errs towards silence: as a write it covers its gaps
-    too, and as a read it passes once anything has been written."""
+    """A set of bytes, as sorted runs.
 
-    __slots__ = ("_fold_at", "_recent", "_runs", "_size", "whole")
+    A footprint of more than `MOST_RUNS` runs is approximated so that it can cause a miss, but no
+    false alarm. As a write, it covers its gaps too. As a read, it passes once anything is written.
+    """
+
+    __slots__ = ("_merge_at", "_recent", "_runs", "_size", "whole")
 
     def __init__(self, size: int) -> None:
-        self._size, self.whole = size, False
+        self._size = size
+        self.whole = False
         self._runs = _NOTHING
-        # Folded into the runs only when a read needs it, since most reads repeat some write.
+        # Recent writes are merged into the runs only when a read needs that, since most reads
+        # repeat the footprint of some write.
         self._recent: dict[int, Footprint] = {}
-        self._fold_at = _FEWEST_TO_FOLD
+        self._merge_at = _FEWEST_TO_MERGE
 
     @property
     def is_empty(self) -> bool:
@@ -30,26 +35,30 @@ class Coverage:
             self.whole = True
             return
         earlier = self._recent.setdefault(footprint.start, footprint)
-        if len(self._recent) > self._fold_at if earlier is footprint else earlier != footprint:
-            self._fold()
+        must_merge = (
+            len(self._recent) > self._merge_at if earlier is footprint else earlier != footprint
+        )
+        if must_merge:
+            self._merge_recent()
             self._recent[footprint.start] = footprint
 
     def missing(self, footprint: Footprint) -> Runs | None:
+        """Return the bytes of `footprint` that have never been written, if there are any."""
         if self.whole or self._recent.get(footprint.start) == footprint:
             return None
-        self._fold()
+        self._merge_recent()
         if self.whole or (footprint.count > MOST_RUNS and len(self._runs[0])):
             return None
         missing = gaps(footprint.intervals(), self._runs)
         return missing if len(missing[0]) else None
 
     def intervals(self) -> list[tuple[int, int]]:
-        self._fold()
+        self._merge_recent()
         if self.whole:
             return [(0, self._size)]
         return list(zip(self._runs[0].tolist(), self._runs[1].tolist(), strict=True))
 
-    def _fold(self) -> None:
+    def _merge_recent(self) -> None:
         if not self._recent:
             return
         plain = [footprint for footprint in self._recent.values() if not footprint.period]
@@ -63,5 +72,5 @@ class Coverage:
                 parts, unmerged = [merge(parts)], 0
         self._runs = merge(parts)
         self._recent.clear()
-        self._fold_at = _FEWEST_TO_FOLD + len(self._runs[0])
+        self._merge_at = _FEWEST_TO_MERGE + len(self._runs[0])
         self.whole = self.whole or self._runs[1][0] - self._runs[0][0] == self._size

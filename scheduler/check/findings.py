@@ -1,4 +1,4 @@
-"""What the checker reports, and which reports fail a run."""
+"""Findings: what the checks report, and which of those reports fail a run."""
 
 import contextlib
 from collections.abc import Hashable, Iterable, Iterator, Sequence
@@ -6,46 +6,52 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Literal
 
-from ...device.errors import ArgumentError, NpuError
+from ...device.errors import NpuError, known_words
 from ..trace.model import Site
 
-ERRORS: tuple[str, ...] = ("race", "host-race", "use-after-free", "uninitialized")
-ERRORS += ("out-of-bounds", "misaligned", "pipe-race", "core-race", "flag")
+ERRORS = (
+    "race", "host-race", "use-after-free", "uninitialized",
+    "out-of-bounds", "misaligned", "pipe-race", "core-race", "flag",
+)  # fmt: skip
 ADVICE = ("blocking-call", "pageable-copy", "unrecorded-wait", "broad-wait", "leak", "stream-scope")
 
 Kinds = frozenset[str]
 allowed: ContextVar[Kinds] = ContextVar("npuloop.allowed", default=frozenset())
+"""The kinds that `allow` has switched off for the running code."""
 
 Party = tuple[str, str, Site]
-"""A role such as "write", what did it, and where."""
+"""One line of a finding: a role such as "write", the task or call that had it, and its site."""
 
 
 @dataclass
 class Finding:
+    """An error or a piece of advice. `str(finding)` gives the whole report.
+
+    Attributes:
+        kind: What was found, such as "race" or "blocking-call".
+        count: How many times the same lines caused it.
+    """
+
     kind: str
     _headline: str
     _parties: Sequence[Party]
     _fixes: list[str]
     count: int = 1
-    """How often these lines made this fault."""
-    _step: int = field(default=0, compare=False)
-
-    def _again(self, step: int) -> None:
-        """A task or a call counts once, however many of its operands are at fault."""
-        self.count += not step or step != self._step
-        self._step = step
+    _last_step: int = field(default=0, compare=False)
 
     @property
     def severity(self) -> Literal["error", "advice"]:
+        """An "error" always fails the run. "advice" fails it only under `strict`."""
         return "advice" if self.kind in ADVICE else "error"
 
     @property
     def sites(self) -> tuple[str, ...]:
-        """A "file:line" for each party."""
+        """The "file:line" of each line of the program that the finding involves."""
         return tuple(str(site) for _, _, site in self._parties)
 
     @property
     def fix(self) -> str:
+        """The suggested change to the program."""
         return "; and ".join(self._fixes)
 
     def __str__(self) -> str:
@@ -62,7 +68,11 @@ class Finding:
 
 
 class CheckError(NpuError):
-    """A run ended with errors, or with advice that `strict` forbids."""
+    """A run ended with errors, or with advice that `strict` forbids.
+
+    Attributes:
+        findings: The findings that failed the run.
+    """
 
     def __init__(self, findings: list[Finding]) -> None:
         super().__init__(report(findings))
@@ -77,7 +87,10 @@ def report(findings: Iterable[Finding]) -> str:
 
 
 class Findings:
-    """One finding for each kind and set of lines, however often a loop repeats the fault."""
+    """The findings of a run. They are in `runtime.slots`, unless checks are off.
+
+    There is one finding for each kind and set of lines, however often a loop repeats the fault.
+    """
 
     def __init__(self, strict: Kinds) -> None:
         self._strict = strict
@@ -89,34 +102,41 @@ class Findings:
     def failing(self) -> list[Finding]:
         return [found for found in self if found.severity == "error" or found.kind in self._strict]
 
-    def find(self, kind: str, sites: Iterable[Site]) -> Finding | None:
-        return self._found.get((kind, frozenset(map(str, sites))))
-
     def add(
         self, kind: str, headline: str, parties: Sequence[Party], fix: str, step: int = 0
     ) -> Finding:
-        new = Finding(kind, headline, parties, [fix], _step=step)
+        new = Finding(kind, headline, parties, [fix], _last_step=step)
         found = self._found.setdefault((kind, frozenset(new.sites)), new)
         if found is not new:
-            found._again(step)
+            self.repeat(found, step)
         return found
+
+    def repeat(self, finding: Finding, step: int) -> None:
+        """Count the fault again. One task or call, whose id is `step`, counts only once."""
+        if not step or step != finding._last_step:
+            finding.count += 1
+        finding._last_step = step
+
+    def add_fix(self, finding: Finding, fix: str) -> None:
+        if fix not in finding._fixes:
+            finding._fixes.append(fix)
 
     def withdraw(self, finding: Finding) -> None:
         self._found.pop((finding.kind, frozenset(finding.sites)), None)
 
 
-def to_kinds(kinds: Iterable[str] | str, known: Sequence[str], what: str) -> Kinds:
-    given = list(kinds) if isinstance(kinds, list | tuple | set | frozenset) else [kinds]
-    for kind in given:
-        if kind not in known:
-            raise ArgumentError(f"{what}: expected one of {', '.join(known)}, found {kind!r}")
-    return frozenset(map(str, given))
-
-
 @contextlib.contextmanager
 def allow(kind: str, *more: str) -> Iterator[None]:
-    """Do not report these kinds of finding for calls that this task makes in the scope."""
-    token = allowed.set(allowed.get() | to_kinds((kind, *more), ERRORS + ADVICE, "allow"))
+    """Switch off some kinds of finding for the calls that this task makes in a `with` scope.
+
+    Args:
+        kind: A kind of error or advice, such as "race".
+        *more: Further kinds.
+
+    Raises:
+        ArgumentError: A kind is unknown.
+    """
+    token = allowed.set(allowed.get() | known_words((kind, *more), ERRORS + ADVICE, "allow"))
     try:
         yield
     finally:

@@ -1,4 +1,4 @@
-"""The accesses to one allocation that a later access could still race with."""
+"""The accesses to one buffer that a later access could still race with."""
 
 from collections.abc import Iterator
 
@@ -8,7 +8,7 @@ from ...device.dtypes import DataType
 from ...device.footprint import Footprint
 from ...device.layout import Layout
 from ...device.memory import Buffer, View
-from ..core.vector_clock import Actor, Known
+from ..core.vector_clock import Actor, VectorClock
 from .coverage import Coverage
 from .findings import Kinds
 from .index import Access, Index
@@ -17,50 +17,57 @@ _FIRST_PRUNING = 64
 
 
 class History:
+    """What the checker knows of one buffer. It is kept in `buffer.slots`."""
+
     __slots__ = ("exposed_at", "freed_by", "last_actor", "prune_at", "reads", "writes", "written")
 
     def __init__(self, size: int) -> None:
-        self.reads, self.writes = Index(), Index()
+        self.reads = Index()
+        self.writes = Index()
         self.written = Coverage(size)
         self.freed_by: Access | None = None
         self.exposed_at: int | None = None
-        """Where the host first took a numpy view, through which it may act unseen."""
+        """The site at which the host first took a numpy view, through which it may act unseen."""
         self.last_actor: Actor | None = None
         self.prune_at = _FIRST_PRUNING
 
     def conflicts(self, footprint: Footprint, writes: bool) -> Iterator[Access]:
-        """The accesses that one of `footprint` must be ordered with, whether it is or not."""
+        """Yield the accesses that an access to `footprint` needs an order with."""
         yield from self.writes.overlapping(footprint)
         if writes:
             yield from self.reads.overlapping(footprint)
 
-    def all_before(self, access: Access, known: Known) -> bool:
-        return self.writes.all_before(access, known) and self.reads.all_before(access, known)
+    def all_before(self, access: Access, vector_clock: VectorClock) -> bool:
+        """Return whether every access in the history is ordered before `access`."""
+        return self.writes.all_before(access, vector_clock) and self.reads.all_before(
+            access, vector_clock
+        )
 
-    def prune(self, known_to_all: Known) -> None:
+    def prune(self, known_to_all: VectorClock) -> None:
+        """Forget the accesses that every later access is known to come after."""
         self.reads.prune(known_to_all)
         self.writes.prune(known_to_all)
         self.prune_at = max(2 * (self.reads.size + self.writes.size), _FIRST_PRUNING)
 
 
-class Uses(Struct, gc=False):
-    """One actor's accesses that cannot be wrong, as they follow all that they could race with.
+class DeferredAccesses(Struct, gc=False):
+    """Accesses of one actor that cannot be wrong, since they follow all they could race with.
 
-    They are only noted, and not filed in a history until some other access needs a search.
+    They stay in a cheap dict, and move to the history only when another access needs a search.
     """
 
     actor: Actor
-    noted: dict[tuple[Layout, DataType, bool, int, Kinds], tuple[int, str, int]] = {}
-    """By view, direction, site and allowance: the id, name and end of the latest."""
+    latest: dict[tuple[Layout, DataType, bool, int, Kinds], tuple[int, str, int]] = {}
+    """Maps layout, dtype, is-a-write, site and allowed kinds to the latest id, name and end."""
     prune_at: int = _FIRST_PRUNING
 
-    def prune(self, known_to_all: Known) -> None:
-        heard = known_to_all.get(self.actor.slot, 0)
-        self.noted = {use: task for use, task in self.noted.items() if task[0] > heard}
-        self.prune_at = max(2 * len(self.noted), _FIRST_PRUNING)
+    def prune(self, known_to_all: VectorClock) -> None:
+        known_id = known_to_all.get(self.actor.index, 0)
+        self.latest = {key: task for key, task in self.latest.items() if task[0] > known_id}
+        self.prune_at = max(2 * len(self.latest), _FIRST_PRUNING)
 
-    def file(self, buffer: Buffer, history: History) -> None:
-        in_order = sorted(self.noted.items(), key=lambda use: use[1])
+    def move_to(self, history: History, buffer: Buffer) -> None:
+        in_order = sorted(self.latest.items(), key=lambda entry: entry[1])
         for (layout, dtype, writes, site, allowed), (id, name, ns) in in_order:
             if (footprint := View(buffer, dtype, layout).footprint()).run:
                 index = history.writes if writes else history.reads
@@ -68,10 +75,10 @@ class Uses(Struct, gc=False):
 
 
 def history_of(buffer: Buffer) -> History:
-    """File what the buffer's owner has noted, end its ownership, and give the history."""
-    history: History = buffer.history or History(buffer.stored_bytes)
-    if buffer.owner:
-        history.written.whole = True  # or it would have had no owner
-        buffer.owner.file(buffer, history)
-    buffer.history, buffer.owner = history, None
+    """Return the buffer's complete history. If a stream owned the buffer, it no longer does."""
+    slots = buffer.slots
+    history = slots[History] = slots.get(History) or History(buffer.stored_bytes)
+    if deferred := slots.pop(DeferredAccesses, None):
+        history.written.whole = True  # Only a fully written buffer can have an owner.
+        deferred.move_to(history, buffer)
     return history

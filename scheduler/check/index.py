@@ -1,4 +1,4 @@
-"""Accesses to one allocation, and finding those that another overlaps."""
+"""A spatial index of the accesses to one buffer, which finds those that a new access overlaps."""
 
 from collections import deque
 from collections.abc import Iterable
@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ...device.footprint import Footprint
-from ..core.vector_clock import HOST, Actor, Known
+from ..core.vector_clock import HOST, Actor, VectorClock
 from .findings import Finding, Kinds
 
 _Cell = TypeVar("_Cell")
@@ -17,6 +17,8 @@ _RECENT = 64
 
 
 class Access(Struct, gc=False):
+    """One read or write: its bytes, and the id, name, site and end of the step that made it."""
+
     footprint: Footprint
     writes: bool
     actor: Actor
@@ -25,18 +27,18 @@ class Access(Struct, gc=False):
     site: int
     ns: int
     allowed: Kinds
-    unwritten: Finding | None = None
-    """The report that this read came before any write, which a race may yet explain."""
+    uninitialized: Finding | None = None
+    """The finding that this read came before any write. A race may still explain that."""
 
 
 _Grid = dict[int, tuple[Access, ...]]
 
 
 class Index:
-    """Accesses, found by the bytes that they touch, at a cost that does not grow with their number.
+    """Finds accesses by the bytes that they touch, at a cost that does not grow with their number.
 
-    Each is filed in a grid whose cells are just larger than it is. A strided one is filed again by
-    where it falls within its period, so that the columns of a matrix land in different cells.
+    Each access is kept in a grid whose cells are just larger than the access. A strided access is
+    also placed by its offset within its period, so the columns of a matrix land in different cells.
     """
 
     __slots__ = (
@@ -46,13 +48,15 @@ class Index:
 
     def __init__(self) -> None:
         self._grids: dict[tuple[int, int, int], _Grid] = {}
-        self.latest: Known = {}
-        """Each actor's last access."""
+        self.latest: VectorClock = {}
+        """The id of each actor's latest access."""
         self.size = 0
-        # While all are aligned tiles of one size, as whole tensors and rows are, one cell answers.
+        # Often all accesses are aligned tiles of one size, such as whole tensors or rows. A search
+        # then needs only one cell of one grid.
         self._tile = self._tile_bits = 0
         self._tiles: _Grid = {}
         self._searches: dict[object, tuple[Footprint, int]] = {}
+        """For each actor and site: its last search, and the value of `_added` at that time."""
         self._added = 0
 
     def add(self, access: Access) -> None:
@@ -61,8 +65,8 @@ class Index:
         if run == self._tile and not (start % run or footprint.period):
             grid, number = self._tiles, start >> self._tile_bits
         else:
-            grid, number = self._file(footprint)
-        self.latest[actor.slot] = access.id
+            grid, number = self._find_cell(footprint)
+        self.latest[actor.index] = access.id
         if self._searches:
             self._recent.append(access)
             self._added += 1
@@ -70,12 +74,12 @@ class Index:
             grid[number] = (access,)
             self.size += 1
             return
-        # An access stands in for an earlier one that it covers, from the same actor and line:
-        # whatever races with that races with this.
+        # An access replaces an earlier one that it covers, if both have the same actor and site.
+        # Whatever races with the earlier access also races with the later one.
         for earlier in cell:
             if (
                 earlier.site == access.site
-                and earlier.actor.slot == actor.slot
+                and earlier.actor.index == actor.index
                 and earlier.allowed == access.allowed
             ):
                 other = earlier.footprint
@@ -86,7 +90,8 @@ class Index:
         grid[number] = (*cell, access)
         self.size += 1
 
-    def _file(self, footprint: Footprint) -> tuple[_Grid, int]:
+    def _find_cell(self, footprint: Footprint) -> tuple[_Grid, int]:
+        """Return the grid for accesses of this shape, and the number of the cell in it."""
         start, period, run = footprint.start, footprint.period, footprint.run
         extent_bits, run_bits = (footprint.stop - start - 1).bit_length(), (run - 1).bit_length()
         grid = self._grids.setdefault((period, extent_bits, run_bits), {})
@@ -102,41 +107,41 @@ class Index:
                 start - (1 << extent_bits) + 1 >> extent_bits, (stop - 1 >> extent_bits) + 1
             )
             if period:
-                cells = _folded(grid, numbers, footprint, period, run_bits)
+                cells = _cells_in_period(grid, numbers, footprint, period, run_bits)
             else:
                 cells = map(grid.get, numbers) if len(numbers) < len(grid) else grid.values()
             for cell in cells:
                 found += [access for access in cell or () if footprint.overlaps(access.footprint)]
         return found
 
-    def unordered(self, access: Access, known: Known) -> list[Access]:
-        """The overlapping accesses that are not known to come before `access`."""
+    def unordered(self, access: Access, known: VectorClock) -> list[Access]:
+        """Return the overlapping accesses that are not known to come before `access`."""
         footprint = access.footprint
         start = footprint.start
         if footprint.run == self._tile and not (start % self._tile or footprint.period):
             found = []
             for other in self._tiles.get(start >> self._tile_bits, ()):
                 rival = other.actor is not access.actor and other.footprint.start == start
-                if rival and not _before(other.actor.slot, other.id, access, known):
+                if rival and not _before(other.actor.index, other.id, access, known):
                     found.append(other)
             return found
         if self.all_before(access, known):
             return []
-        unseen = self._unseen(access)
-        return [each for each in unseen if not _before(each.actor.slot, each.id, access, known)]
+        unseen = self._not_yet_judged(access)
+        return [each for each in unseen if not _before(each.actor.index, each.id, access, known)]
 
-    def all_before(self, access: Access, known: Known) -> bool:
-        for slot, id in self.latest.items():  # noqa: SIM110 (a generator would be slower)
-            if not _before(slot, id, access, known):
+    def all_before(self, access: Access, known: VectorClock) -> bool:
+        for actor_index, id in self.latest.items():
+            if not _before(actor_index, id, access, known):
                 return False
         return True
 
-    def _unseen(self, access: Access) -> list[Access]:
-        """What overlaps `access`, less what the same actor and line have been judged against.
+    def _not_yet_judged(self, access: Access) -> list[Access]:
+        """Return what overlaps `access`, except what its actor and site were judged against.
 
         Otherwise a loop that reads all that has been written so far would take quadratic time.
         """
-        footprint, key = access.footprint, (access.actor.slot, access.site, access.allowed)
+        footprint, key = access.footprint, (access.actor.index, access.site, access.allowed)
         if self.size <= _RECENT:
             return self.overlapping(footprint)
         seen, added = self._searches.get(key, (None, 0))
@@ -152,33 +157,36 @@ class Index:
             return found
         return found + self.overlapping(replace(footprint, start=seen.start + seen.run, run=more))
 
-    def prune(self, known: Known) -> None:
+    def prune(self, known: VectorClock) -> None:
+        """Forget the accesses that `known` covers."""
         if not self.latest.keys() & known.keys():
             return
         accesses = [a for grid in self._grids.values() for c in grid.values() for a in c]
         Index.__init__(self)
         for access in sorted(accesses, key=lambda access: access.id):
-            if access.id > known.get(access.actor.slot, 0):
+            if access.id > known.get(access.actor.index, 0):
                 self.add(access)
 
 
-def _before(slot: int, id: int, access: Access, known: Known) -> bool:
-    if slot == access.actor.slot or (slot == HOST and id < access.id):
+def _before(actor_index: int, id: int, access: Access, known: VectorClock) -> bool:
+    """Return whether an actor's step `id` comes before `access`, whose clock is `known`."""
+    if actor_index == access.actor.index or (actor_index == HOST and id < access.id):
         return True
-    return id <= known.get(slot, 0)
+    return id <= known.get(actor_index, 0)
 
 
-def _folded(
+def _cells_in_period(
     grid: dict[int, _Cell], numbers: range, footprint: Footprint, period: int, run_bits: int
 ) -> Iterable[_Cell | None]:
-    """The cells among `numbers` that could hold something at `footprint`'s place in the period."""
+    """Return the cells among `numbers` that cover the offset of `footprint` within the period."""
     reach = footprint.run + sum(
         stride * (count - 1) for stride, count in footprint.repeats if stride % period
     )
     first = (footprint.start - (1 << run_bits) + 1) % period
     last = first + min(reach + (1 << run_bits) - 2, period - 1)
     places = [range(first >> run_bits, (min(last, period - 1) >> run_bits) + 1)]
-    places += [range((last - period >> run_bits) + 1)] * (last >= period)
+    if last >= period:  # The footprint wraps round to the start of the period.
+        places.append(range((last - period >> run_bits) + 1))
     if len(numbers) * sum(map(len, places)) >= len(grid):
         return grid.values()
     each = {place for stretch in places for place in stretch}

@@ -1,7 +1,8 @@
-"""The backstop for host writes that go round the checker, as through `np.asarray`.
+"""Catches host writes that bypass the checker, such as those through `np.asarray`.
 
-Once a view of pinned memory is out, the source of each copy from it is fingerprinted when the copy
-is queued, and must be the same when the copy runs and when the host hears that it has.
+Once the host has a view of pinned memory, the source of each copy from it gets a fingerprint when
+the copy is queued. The fingerprint must be the same when the copy runs, and when the host learns
+that it has run.
 """
 
 import functools
@@ -13,11 +14,12 @@ from msgspec import Struct
 
 from ...device.footprint import Footprint
 from ...device.memory import Buffer, View
-from ..core.vector_clock import Known
+from ..core.vector_clock import VectorClock
+from .history import History, history_of
 from .index import Access
-from .wording import Reporter
+from .reports import Reporter
 
-# A host that never waits must not make the list grow for ever.
+# The finished copies that are watched on each stream. A host that never waits needs this limit.
 _MOST_DONE = 64
 
 
@@ -31,12 +33,13 @@ class Snapshots:
     def __init__(self, reporter: Reporter) -> None:
         self._reporter = reporter
         self.open: dict[Buffer, dict[int, _Snapshot]] = {}
-        """By source, then by the copy's id."""
+        """The snapshots being watched, by source buffer and then by the copy's id."""
         self._done: dict[int, deque[_Snapshot]] = defaultdict(deque)
+        """For each stream, the snapshots of copies that have run but have not been waited for."""
 
     def queued(self, view: View, copy: Access) -> None:
         snapshot = self.open.setdefault(view.buffer, {})[copy.id] = _Snapshot(view, copy)
-        if view.buffer.history.exposed_at is not None:
+        if history_of(view.buffer).exposed_at is not None:
             snapshot.fingerprint = _fingerprint(view)
 
     def exposed(self, buffer: Buffer) -> None:
@@ -44,6 +47,7 @@ class Snapshots:
             snapshot.fingerprint = _fingerprint(snapshot.view)
 
     def refresh(self, after: int) -> None:
+        """Accept what the memory holds now, for the copies that were queued `after` an id."""
         fingerprint = functools.cache(_fingerprint)
         for snapshots in self.open.values():
             for id, snapshot in snapshots.items():
@@ -56,21 +60,21 @@ class Snapshots:
             if snapshot.copy.footprint.overlaps(footprint):
                 self._close(snapshot)
 
-    def ran(self, buffer: Buffer, id: int) -> None:
+    def copy_ran(self, buffer: Buffer, id: int) -> None:
         if snapshot := self.open[buffer].get(id):
             self._compare(snapshot)
-            done = self._done[snapshot.copy.actor.slot]
+            done = self._done[snapshot.copy.actor.index]
             done.append(snapshot)
             if len(done) > _MOST_DONE:
-                self._settle(done.popleft())
+                self._compare_and_close(done.popleft())
 
-    def heard(self, known: Known | None) -> None:
-        """The host has heard of the copies that `known` covers, or the run is over."""
-        for slot, done in self._done.items():
-            while done and (known is None or done[0].copy.id <= known.get(slot, 0)):
-                self._settle(done.popleft())
+    def host_synchronized(self, known: VectorClock | None) -> None:
+        """The host has waited for the copies that `known` covers. None means that the run ended."""
+        for index, done in self._done.items():
+            while done and (known is None or done[0].copy.id <= known.get(index, 0)):
+                self._compare_and_close(done.popleft())
 
-    def _settle(self, snapshot: _Snapshot) -> None:
+    def _compare_and_close(self, snapshot: _Snapshot) -> None:
         if snapshot.copy.id in self.open.get(snapshot.view.buffer, ()):
             self._compare(snapshot)
             self._close(snapshot)
@@ -81,7 +85,8 @@ class Snapshots:
             return
         if snapshot.fingerprint != _fingerprint(snapshot.view):
             snapshot.fingerprint = None
-            self._reporter.unseen_write(buffer, snapshot.copy, buffer.history.exposed_at)
+            exposed_at = buffer.slots[History].exposed_at or 0
+            self._reporter.unseen_write(buffer, snapshot.copy, exposed_at)
 
     def _close(self, snapshot: _Snapshot) -> None:
         snapshots = self.open[snapshot.view.buffer]

@@ -1,186 +1,43 @@
-"""The words of the reports on memory: what happened to which bytes, and what would fix it."""
+"""How suggested fixes are spelled. A front end supplies its own wording for its streams."""
 
-import numpy as np
-
-from ...device.dtypes import packed_bytes
-from ...device.footprint import Runs, common
-from ...device.memory import Buffer
 from ..core.vector_clock import Actor
-from ..trace.model import Site
-from .findings import Finding, Findings, Party
-from .index import Access
 
-_ATOMICS = ("atomic add", "atomic max", "atomic min")
-
-
-def region(buffer: Buffer, runs: Runs) -> str:
-    """The smallest slice of the tensor that holds `runs`, and their bytes."""
-    item, shape = buffer.dtype.stored_bytes, buffer.whole.shape or (1,)
-    firsts, lasts = runs[0] // item, (runs[1] - 1) // item
-    slices, wrapped = [], False
-    for size, low, high in zip(
-        shape, np.unravel_index(firsts, shape), np.unravel_index(lasts, shape), strict=True
-    ):
-        slices.append(f"0:{size}" if wrapped else f"{low.min()}:{high.max() + 1}")
-        wrapped = wrapped or bool((low != high).any())
-    start, stop = int(runs[0].min()), int(runs[1].max())
-    if buffer.dtype.bits < 8:
-        start, stop = start * buffer.dtype.bits // 8, packed_bytes(stop, buffer.dtype)
-    within = "within " if len(firsts) > 1 else ""
-    return f"{buffer.name}[{', '.join(slices)}] ({within}bytes {start}-{stop})"
+_INSTEAD_OF_BLOCKING = {
+    "synchronize": "await it instead of calling synchronize()",
+    "numpy": "use await stream.download(t)",
+    "destroy": "await the stream first",
+    "a full queue": "await an event now and then, so that the host does not run so far ahead",
+}
+_USE_PINNED = "copy from or into npu.pinned memory, and await the stream"
 
 
-def place(actor: Actor) -> str:
-    if actor.kind == "stream":
-        return f"on {actor.name!r}"
-    return "by the host" if actor.kind == "host" else "by a blocking copy"
+class FixWording:
+    """The wording for npuloop's own API.
+
+    A front end subclasses it, and puts an instance in `actor.slots[FixWording]` for each stream.
+    """
+
+    pageable_memory = "a plain ndarray"
+    """What the program calls host memory that is not pinned."""
+    avoid_pageable_copy = "use a tensor from npu.pinned, or await stream.download(t)"
+    declare_writes = "; a stream.task that writes them must list the tensor in writes="
+    """A hint at the end of the fix for a read of memory that was never written."""
+
+    def host_wait(self, stream: str) -> str:
+        """Return the code that makes the host wait for a stream."""
+        return f"await {stream} (or {stream}.synchronize())"
+
+    def stream_wait(self, waiter: str, waited: str) -> str:
+        """Return the code that makes one stream wait for another."""
+        return f"{waiter}.wait({waited}.record())"
+
+    def avoid_blocking(self, call: str) -> str:
+        """Say what to do instead of a call that blocked the event loop."""
+        return _INSTEAD_OF_BLOCKING.get(call.rpartition(".")[2], _USE_PINNED)
 
 
-def host_wait(actor: Actor) -> str:
-    blocking = f"{actor.variable}.synchronize()"
-    return blocking if actor.in_torch else f"await {actor.variable} (or {blocking})"
+NATIVE = FixWording()
 
 
-def _stream_wait(waiter: str, waited: str, in_torch: bool) -> str:
-    return f"{waiter}.wait_stream({waited})" if in_torch else f"{waiter}.wait({waited}.record())"
-
-
-class Reporter:
-    def __init__(self, findings: Findings, sites: list[Site]) -> None:
-        self._findings, self._sites = findings, sites
-        self._known_races: dict[tuple[str, int, int], Finding] = {}
-        self.abandoned: dict[int, tuple[int, int]] = {}
-        """By slot: the id and the site of the latest await for that actor that was cancelled."""
-
-    def race(self, buffer: Buffer, one: Access, other: Access) -> None:
-        first, second = sorted((one, other), key=lambda access: access.id)
-        kind = "race" if first.actor.kind == second.actor.kind == "stream" else "host-race"
-        commute = first.name == second.name and first.name in _ATOMICS
-        if commute or kind in first.allowed or kind in second.allowed:
-            return
-        if found := self._known_races.get((kind, first.site, second.site)):
-            found._again(other.id)
-            return
-        parties = [self._party(first), self._party(second)]
-        bytes_shared = region(buffer, common(first.footprint, second.footprint))
-        headline = (
-            f"{bytes_shared} is {_verb(second)} {place(second.actor)} "
-            f"with no order after its {parties[0][0]} {place(first.actor)}"
-        )
-        fix = self._ordering(first, second)
-        if reuse := self._reuse(buffer, first, second):
-            headline, fix = reuse
-        found = self._findings.add(kind, headline, parties, fix, other.id)
-        if fix not in found._fixes:  # a loop can race both ways round, and each way needs a wait
-            found._fixes.append(fix)
-        self._known_races[kind, first.site, second.site] = found
-
-    def _reuse(self, buffer: Buffer, first: Access, second: Access) -> tuple[str, str] | None:
-        """The words for a race between two tenants of a pool's block."""
-        tenants = buffer.block.tenants if buffer.block else ()
-        old, new = (
-            next((each for each in reversed(tenants) if each.made_by < access.id), None)
-            for access in (first, second)
-        )
-        if new is None or old is new:
-            return None
-        name, user, owner = (old or new).name, first.actor, buffer.block.pool.worker.actor
-        headline = (
-            f"{new.name} (made at {self._sites[new.site].brief}) reuses the pool block of {name}, "
-            f"and is {_verb(second)} {place(second.actor)} while that may still be "
-            f"{_verb(first)} {place(user)}"
-        )
-        if user is owner:
-            return headline, self._ordering(first, second)
-        wait = _stream_wait(owner.variable, user.variable, user.in_torch)
-        return headline, (
-            f"before {name} is released, call {name}.record_stream({user.variable}); "
-            f"or else add {wait if user.device == owner.device else host_wait(user)} there"
-        )
-
-    def _ordering(self, first: Access, second: Access) -> str:
-        earlier, later = first.actor, second.actor
-        theirs, site = self._sites[first.site], self._sites[second.site]
-        within_a_graph = site.replayed_at and site.replayed_at == theirs.replayed_at
-        if site.replayed_at and not (within_a_graph and later.variable == earlier.variable):
-            site = self._sites[site.replayed_at]
-        before = f"before {site.brief}, add"
-        if later.kind == "stream" and earlier.device == later.device:
-            alike = later.variable == earlier.variable  # made by one line, or in one graph
-            waiter, waited = (each.name if alike else each.variable for each in (later, earlier))
-            if waiter == waited:
-                return (
-                    f"two streams are named {waiter!r}: share one, give each its own "
-                    f"tensor, or before {site.brief} make the later wait for the earlier"
-                )
-            return f"{before} {_stream_wait(waiter, waited, later.in_torch)}"
-        awaited, cancelled_at = self.abandoned.get(earlier.slot, (0, 0))
-        if first.id <= awaited:
-            return (
-                f"{before} {host_wait(earlier)}. The await at {self._sites[cancelled_at].brief} "
-                "was cancelled, but the work ran on: wait again, shielded, before letting go"
-            )
-        return f"{before} {host_wait(earlier)}"
-
-    def use_after_free(self, buffer: Buffer, use: Access, free: Access) -> None:
-        if "use-after-free" in use.allowed | free.allowed:
-            return
-        bytes_used, at = region(buffer, use.footprint.intervals()), self._sites[free.site].brief
-        parties = [self._party(free), self._party(use)]
-        if use.name == free.name == "free":
-            headline = f"{buffer.name} is freed twice"
-            fix = "remove one of the two calls"
-        elif use.id > free.id:
-            headline = f"{bytes_used} is {_verb(use)} {place(use.actor)} after it was freed"
-            fix = f"remove the free at {at}: a dropped tensor returns once its work is done"
-        else:
-            parties.reverse()
-            headline = (
-                f"{bytes_used} is freed with no order after its {parties[0][0]} {place(use.actor)}"
-            )
-            fix = f"{self._ordering(use, free)}, or drop the tensor instead of freeing it"
-        self._findings.add("use-after-free", headline, parties, fix, max(use.id, free.id))
-
-    def stale_address(self, buffer: Buffer, use: Access) -> None:
-        if "use-after-free" not in use.allowed:
-            self._findings.add(
-                "use-after-free",
-                f"{buffer.name} is {_verb(use)} by a graph, but was released after the capture: "
-                "a graph keeps addresses, not tensors",
-                [self._party(use), ("free", "dropped", self._sites[buffer.dropped_at])],
-                f"keep {buffer.name} for as long as the graph, and copy new values into it",
-                use.id,
-            )
-
-    def uninitialized(self, buffer: Buffer, read: Access, missing: Runs) -> Finding | None:
-        if "uninitialized" in read.allowed:
-            return None
-        return self._findings.add(
-            "uninitialized",
-            f"{region(buffer, missing)} is read {place(read.actor)}, but was never written",
-            [self._party(read)],
-            f"before {self._sites[read.site].brief}, write those elements, or read only the rest"
-            + "; a stream.task that writes them must list the tensor in writes="
-            * (not read.actor.in_torch),
-            read.id,
-        )
-
-    def unseen_write(self, buffer: Buffer, copy: Access, exposed_at: int) -> None:
-        if "host-race" not in copy.allowed:
-            self._findings.add(
-                "host-race",
-                f"{region(buffer, copy.footprint.intervals())} was changed through a numpy view "
-                f"with no order after its read {place(copy.actor)}",
-                [self._party(copy), ("write", "view", self._sites[exposed_at])],
-                f"before writing to {buffer.name} again, add {host_wait(copy.actor)}",
-            )
-
-    def _party(self, access: Access) -> Party:
-        role = "free" if access.name == "free" else "write" if access.writes else "read"
-        site = self._sites[access.site]
-        replay = f" (replayed at {self._sites[site.replayed_at].brief})" * bool(site.replayed_at)
-        return role, access.name + replay, site
-
-
-def _verb(access: Access) -> str:
-    return "written" if access.writes else "read"
+def wording_of(actor: Actor) -> FixWording:
+    return actor.slots.get(FixWording) or NATIVE

@@ -1,87 +1,92 @@
-"""Signals that bind late: a wait may be queued before the record that releases it."""
+"""The signal behind a notify or an external event. A wait may be queued before its record."""
 
 from collections import deque
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from ...device.cost import Cost
-from ..core.clock import Action, suspend
-from ..core.task import Gate, Task
-from ..host.runtime import Host
-
-if TYPE_CHECKING:
-    from ..api.device import Device
+from ..core.clock import Action, Clock, Steps
+from ..core.sites import Sites
+from ..core.task import RECORD, WAIT, Body, Dependency, Task
 
 
-class Signal(Gate):
-    """One bit. A record sets it and a wait needs it set. A reset clears it, or else the wait does.
+class Signal(Dependency):
+    """One bit. A record sets it, and a wait holds its stream until it is set.
 
-    A waiter comes after the record that set the bit, since nothing held it for later ones.
+    A notify's wait clears the bit again. An external event's bit is cleared only by a reset.
+    A wait is ordered only after the record that set the bit, since later records did not hold it.
     """
 
-    def __init__(self, host: Host, name: str, consumed: bool) -> None:
-        self._host, self._name, self._consumed = host, name, consumed
+    def __init__(self, clock: Clock, name: str, cleared_by_wait: bool) -> None:
+        self._clock = clock
+        self._name = name
+        self._cleared_by_wait = cleared_by_wait
         self._set_by: Task | None = None
-        self._waiting: deque[tuple[list[Task], Action]] = deque()
-        self._lost: Task | None = None
-        """The latest record that found the bit set already."""
         self._cleared_by: Task | None = None
+        self._lost_record: Task | None = None
+        """The latest record that found the bit already set."""
+        self._waiting: deque[tuple[Task, list[Task], Action]] = deque()
+        """For each wait: its task, the list that gets the releasing record, and what resumes it."""
 
-    def task(self, name: str, ns: int = 0) -> Task:
-        """A "record", a "reset" or a "wait"."""
-        return Task(name, "wait" if name == "wait" else "record", Cost(ns, "modelled"), gate=self)
+    def record_task(self, ns: int) -> Task:
+        return Task("record", RECORD, Cost(ns, "modelled"), body=_Write(self, sets=True))
 
-    async def enter(self, task: Task) -> Sequence[Task]:
-        if task.name != "wait":
-            return ()
+    def reset_task(self) -> Task:
+        return Task("reset", RECORD, body=_Write(self, sets=False))
+
+    def wait_task(self) -> Task:
+        return Task("wait", WAIT, dependency=self)
+
+    def wait(self, task: Task) -> Steps[Sequence[Task]]:
         released_by: list[Task] = []
         if self._set_by:
-            self._release(released_by)
+            self._release(released_by, self._set_by)
         else:
-            try:
-                await suspend(lambda resume: self._waiting.append((released_by, resume)))
-            finally:
-                self._waiting = deque(each for each in self._waiting if each[0] is not released_by)
-        if self._consumed:
+            yield lambda resume: self._waiting.append((task, released_by, resume))
+        if self._cleared_by_wait:
             self._cleared_by = task
         return released_by
 
-    def leave(self, task: Task) -> None:
-        if task.name == "reset":
-            self._set_by, self._cleared_by = None, task
-        elif task.name == "record" and self._set_by:
-            self._lost = task
-        elif task.name == "record":
-            self._set_by, self._lost = task, None
-            while self._set_by and self._waiting:
-                released_by, resume = self._waiting.popleft()
-                self._release(released_by)
-                self._host.clock.soon(resume)
+    def cancel(self, task: Task) -> None:
+        self._waiting = deque(each for each in self._waiting if each[0] is not task)
 
-    def _release(self, released_by: list[Task]) -> None:
-        released_by += [self._set_by] if self._set_by else []
-        if self._consumed:
-            self._set_by = None
-
-    def describe(self, task: Task) -> str:
-        sites, waits = self._host.sites.table, f"waits for {self._name}"
+    def describe(self, task: Task, sites: Sites) -> str:
+        waits = f"waits for {self._name}"
         if not self._cleared_by:
             return f"{waits}, which no record has reached"
-        cleared = f"the {self._cleared_by.name} at {sites[self._cleared_by.site].brief}"
-        if not self._lost:
+        cleared = f"the {self._cleared_by.name} at {sites.table[self._cleared_by.site].brief}"
+        if not self._lost_record:
             return f"{waits}, which no record has reached since {cleared}"
-        lost = sites[self._lost.site].brief
+        lost = sites.table[self._lost_record.site].brief
         return (
             f"{waits}: the record at {lost} merged with the one before, and {cleared} cleared both"
         )
 
+    def set(self, record: Task) -> None:
+        if self._set_by:
+            self._lost_record = record
+            return
+        self._set_by = record
+        self._lost_record = None
+        while self._set_by and self._waiting:
+            _, released_by, resume = self._waiting.popleft()
+            self._release(released_by, record)
+            self._clock.soon(resume)
 
-class Notify:
-    """A signal for one waiter at a time, which other devices can record. A wait consumes it."""
+    def clear(self, reset: Task) -> None:
+        self._set_by = None
+        self._cleared_by = reset
 
-    def __init__(self, device: "Device", name: str) -> None:
-        self.device, self._host = device, device._host
-        self._signal = Signal(self._host, f"notify {name}".rstrip(), consumed=True)
+    def _release(self, released_by: list[Task], record: Task) -> None:
+        released_by.append(record)
+        if self._cleared_by_wait:
+            self._set_by = None
 
-    def __repr__(self) -> str:
-        return f"<Notify on device {self.device.index}>"
+
+class _Write(Body):
+    """The body of a record or a reset."""
+
+    def __init__(self, signal: Signal, sets: bool) -> None:
+        self._write = signal.set if sets else signal.clear
+
+    def compute(self, task: Task) -> None:
+        self._write(task)

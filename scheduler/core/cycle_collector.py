@@ -8,17 +8,25 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-# Bounded, since a finalizer in the other thread may need a lock that ours holds.
-_TRIES, _RETRY_S = 2000, 0.001
+# The retries are bounded, since a finalizer in another thread may need a lock that we hold.
+_TRIES = 2000
+_RETRY_S = 0.001
 
 
 class _Collector:
-    """One callback serves all: removing one during a collection makes Python skip the next."""
+    """Tells finalizers whether the cycle collector is what called them.
+
+    All simulations share one `gc` callback. If each had its own, removing one during a collection
+    would make Python skip the next.
+    """
 
     def __init__(self) -> None:
-        self._lock, self._watchers = threading.RLock(), 0
+        self._lock = threading.RLock()
+        self._watchers = 0
         self._thread: int | None = None
+        """The thread in which a collection is running."""
         self._asking: set[int] = set()
+        """The threads that have asked for a full collection, and have not yet had one."""
 
     def watch(self) -> None:
         with self._lock:
@@ -34,10 +42,11 @@ class _Collector:
                 gc.callbacks.remove(self._on_collection)
 
     def runs_here(self) -> bool:
+        """Return whether a collection is running in the calling thread."""
         return self._thread == threading.get_ident()
 
     def collect(self) -> None:
-        """`gc.collect()` does nothing while another thread is collecting, so try until it has."""
+        """Run a full collection. `gc.collect()` does nothing while another thread collects."""
         self._asking.add(me := threading.get_ident())
         for _ in range(_TRIES):
             gc.collect()
@@ -47,8 +56,10 @@ class _Collector:
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """For parsing, and for reading another thread's frames. Python 3.11 may collect in the
-        middle of either, and so run other code that corrupts them."""
+        """Prevent collections while code is parsed, or while another thread's frames are read.
+
+        Python 3.11 may collect in the middle of either, and so run code that corrupts them.
+        """
         with self._lock:
             pauses = sys.version_info < (3, 12) and gc.isenabled()
             try:

@@ -1,29 +1,36 @@
-"""How a seed other than 0 perturbs the schedule. All randomness comes from here."""
+"""Perturbs the schedule under a seed other than 0. All of a run's randomness comes from here."""
 
 import random
-from typing import Any
+from typing import TypeVar
 
-_SLOW, _FAST = 0.25, 0.15
+_Item = TypeVar("_Item")
+_SHARE_SLOW = 0.25
+_SHARE_FAST = 0.15
 
 
-class Chance:
+class ScheduleFuzzer:
     def __init__(self, seed: int) -> None:
         self._random = random.Random(seed)
         self._ties = 0
 
     def latency(self, ns: int) -> int:
-        """Mostly a jitter, but often orders of magnitude, so that no sleep is long enough."""
-        draw, uniform = self._random.random(), self._random.uniform
-        if draw < _SLOW:
+        """Return a random duration in place of `ns`.
+
+        Most results are close to `ns`. Many are orders of magnitude away, so that a program
+        cannot hide a missing wait behind a sleep.
+        """
+        draw = self._random.random()
+        uniform = self._random.uniform
+        if draw < _SHARE_SLOW:
             return round(ns * 10 ** uniform(1, 3))
-        if draw < _SLOW + _FAST:
+        if draw < _SHARE_SLOW + _SHARE_FAST:
             return round(ns * 10 ** uniform(-2, 0))
         return round(ns * uniform(0.8, 1.25))
 
-    def tie(self) -> int:
-        """A rank among things that are due at one instant. No two are equal."""
+    def break_tie(self) -> int:
+        """Return a random rank among the actions of one instant. No two ranks are equal."""
         self._ties += 1
         return self._random.getrandbits(32) << 48 | self._ties
 
-    def shuffled(self, items: list[Any]) -> list[Any]:
+    def shuffled(self, items: list[_Item]) -> list[_Item]:
         return self._random.sample(items, len(items))

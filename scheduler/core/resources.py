@@ -1,4 +1,4 @@
-"""How running tasks share a device: its cores and copy engines, and its memory bandwidth."""
+"""How running tasks share a device: its cores, its copy engines and its memory bandwidth."""
 
 import functools
 import math
@@ -10,28 +10,30 @@ from msgspec import Struct
 from ...device.chip import Chip
 from ...device.cost import Cost, resources
 from ...device.errors import TaskError
-from .clock import Action, Clock, Steps
+from ...device.slots import Slots
+from .clock import END_OF_INSTANT, Action, Clock, Steps
 from .task import Task
 
 _RATE = attrgetter("rate")
 
 
 class Units:
-    """The cores or the copy engines of one kind.
+    """The cores, or the copy engines, of one kind.
 
-    They go to ready tasks by priority, then to the task that was queued first. Nothing is
-    pre-empted, and no task overtakes a wider one that is waiting.
+    Ready tasks get them by priority, then in the order in which they were queued. No task is
+    pre-empted, and no task overtakes a waiting task that needs more units.
     """
 
     def __init__(self, clock: Clock, count: int) -> None:
         self._clock = clock
         self._free = list(range(count))
         self._waiting: list[tuple[int, int, int, list[int], Action]] = []
+        """A heap of: priority, task id, units wanted, the list to put them in, what to resume."""
         self.released_by = 0
         """The id of the task that last gave units back."""
 
     def take(self, count: int) -> list[int] | None:
-        """At once, if no other task can ask for them in this instant."""
+        """Return `count` units at once, if no other task can ask for them in this instant."""
         free = self._free
         if self._waiting or count > len(free) or self._clock.next_ns == self._clock.now:
             return None
@@ -40,18 +42,19 @@ class Units:
         return taken
 
     def acquire(self, task: Task, priority: int, count: int) -> Steps[list[int]]:
+        """Wait for `count` units, and return their numbers."""
         granted: list[int] = []
 
         def wait(resume: Action) -> None:
             heappush(self._waiting, (priority, task.id, count, granted, resume))
 
-        # Dealt out at the instant's end, when every task that becomes ready in it has asked.
-        self._clock.last(self._deal)
+        self._grant_later()
         try:
             yield wait
-        except GeneratorExit:  # its stream was aborted
+        except GeneratorExit:  # The task's stream was aborted.
             self._waiting = sorted(each for each in self._waiting if each[3] is not granted)
-            self._clock.last(self._deal)
+            self._free = sorted(self._free + granted)
+            self._grant_later()
             raise
         return granted
 
@@ -60,22 +63,31 @@ class Units:
         self._free.sort()
         self.released_by = task.id
         if self._waiting:
-            self._clock.last(self._deal)
+            self._grant_later()
 
-    def _deal(self) -> None:
+    def _grant_later(self) -> None:
+        """Grant units only when every task that becomes ready in this instant has asked."""
+        self._clock.soon(self._grant, END_OF_INSTANT)
+
+    def _grant(self) -> None:
         while self._waiting and self._waiting[0][2] <= len(self._free):
             _, _, count, granted, resume = heappop(self._waiting)
             granted += self._free[:count]
             del self._free[:count]
-            self._clock.soon(resume)  # not now, or its next task could ask before others have
+            # If the worker resumed right here, its next task could overtake the other waiters.
+            self._clock.soon(resume)
 
 
 class _Flow(Struct, eq=False):
+    """The memory traffic of one running task."""
+
     rate: float
+    """The bytes per nanosecond that the task moves at full speed."""
     left_ns: float
-    """What remains of the task, at full speed."""
+    """The time that the task still needs at full speed."""
     resume: Action = tuple
     speed: float = 0
+    """The share of full speed that the task gets now."""
     due_ns: int = 0
 
 
@@ -83,61 +95,68 @@ class Bandwidth:
     """Max-min fair sharing: a task that asks for little keeps its speed, and the rest slow down."""
 
     def __init__(self, clock: Clock, gb_s: float) -> None:
-        self._clock, self._capacity = clock, gb_s
+        self._clock = clock
+        self._capacity = gb_s
         self._flows: list[_Flow] = []
-        self._shared_ns = 0
+        self._last_shared_ns = 0
 
     def use(self, cost: Cost) -> Steps[None]:
+        """Spend the task's time, which is longer while other tasks need the memory too."""
         flow = _Flow(min(cost.memory_bytes / cost.ns, self._capacity), cost.ns)
-
         try:
-            yield functools.partial(self._join, flow)
+            yield functools.partial(self._add, flow)
         finally:
             self._flows.remove(flow)
             if self._flows:
                 self._share()
 
-    def _join(self, flow: _Flow, resume: Action) -> None:
+    def _add(self, flow: _Flow, resume: Action) -> None:
         flow.resume = resume
         self._flows.append(flow)
         if len(self._flows) > 1:
-            return self._share()
-        self._shared_ns = now = self._clock.now
-        flow.speed, flow.due_ns = 1, now + int(flow.left_ns)
-        return self._clock.at(flow.due_ns, functools.partial(self._finish, flow))
+            self._share()
+            return
+        self._last_shared_ns = now = self._clock.now
+        flow.speed = 1
+        flow.due_ns = now + int(flow.left_ns)
+        self._clock.at(flow.due_ns, functools.partial(self._finish, flow))
 
     def _share(self) -> None:
-        now, capacity = self._clock.now, self._capacity
+        now = self._clock.now
+        capacity = self._capacity
         self._flows.sort(key=_RATE)
         for served, flow in enumerate(self._flows):
-            flow.left_ns -= (now - self._shared_ns) * flow.speed
+            flow.left_ns -= (now - self._last_shared_ns) * flow.speed
             grant = min(flow.rate, capacity / (len(self._flows) - served))
             capacity -= grant
             if (speed := grant / flow.rate) != flow.speed:
                 flow.speed = speed
                 flow.due_ns = now + max(math.ceil(flow.left_ns / speed - 1e-3), 0)
                 self._clock.at(flow.due_ns, functools.partial(self._finish, flow))
-        self._shared_ns = now
+        self._last_shared_ns = now
 
     def _finish(self, flow: _Flow) -> None:
-        if flow.due_ns == self._clock.now and flow in self._flows:
+        if flow.due_ns == self._clock.now and flow in self._flows:  # Otherwise it was rescheduled.
             flow.resume()
 
 
 class Hardware:
-    """What the workers of one device compete for, and the state that they share."""
+    """One device: the resources that its workers compete for, and the state that they share."""
 
     def __init__(self, clock: Clock, chip: Chip) -> None:
-        self._clock, self._counts = clock, resources(chip)
+        self._clock = clock
+        self._counts = resources(chip)
         self._units: dict[tuple[str | None, int | None], Units] = {}
         self.bandwidth = Bandwidth(clock, chip.memory_gb_s)
-        self.vector = self.units(Cost(0, "given", "vector"))
-        self.ring_free_ns = 0
-        self.stops_on_failure = self.saturates = False
+        self.vector_cores = self.units(Cost(0, "given", "vector"))
+        self.stops_on_failure = False
         self.stopped_by: TaskError | None = None
-        self.overflow: str | None = None
+        """In stop mode, the failure that has halted the device."""
+        self.stop_was_reported = False
+        self.slots = Slots()
 
     def units(self, cost: Cost) -> Units:
+        """Return the cores or engines that a task of this cost needs."""
         if (key := (cost.resource, cost.peer)) not in self._units and cost.resource:
             self._units[key] = Units(self._clock, self._counts[cost.resource])
         return self._units[key]

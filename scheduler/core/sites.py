@@ -1,4 +1,4 @@
-"""Which line of the user's program made a call."""
+"""Finds the site of a call: the line of the user's program that made it."""
 
 import ast
 import itertools
@@ -33,51 +33,55 @@ UNKNOWN = 0
 
 
 class Sites:
-    """Numbers call sites in the order they are first met."""
+    """Numbers the sites in the order in which they are first seen. `table` maps numbers back."""
 
     def __init__(self) -> None:
         self.table = [Site("<unknown>", 0, "", "")]
-        # By id, since hashing a code object costs more than the rest of a launch.
+        # The key is a code object's id and an offset in it. Hashing the code object itself would
+        # cost more than the rest of a launch.
         self._numbers: dict[tuple[int, int], int] = {}
         self._keep_ids_unique: list[CodeType] = []
 
     def caller(self, depth: int) -> int:
-        """The nearest frame of user code, at least `depth` calls above this one."""
+        """Return the nearest line of user code that is at least `depth` frames up the stack."""
         frame: FrameType | None = sys._getframe(depth)
         while frame is not None:
             number = self._numbers.get((id(frame.f_code), frame.f_lasti))
-            if number or (number is None and (number := self._of(frame))):
+            if number or (number is None and (number := self._number_of(frame))):
                 return number
             frame = frame.f_back
         return UNKNOWN
 
     def awaiting(self, coroutine: Any) -> int:
-        """The innermost line of user code at which a coroutine is suspended."""
+        """Return the innermost line of user code at which a coroutine is suspended."""
         number = UNKNOWN
         while frame := getattr(coroutine, "cr_frame", None):
-            number = self._of(frame) or number
+            number = self._number_of(frame) or number
             coroutine = coroutine.cr_await
         return number
 
     def replayed(self, captured: int, at: int) -> int:
+        """Return the site of a task that was captured at one site and replayed at another."""
         if (key := (-captured, at)) not in self._numbers:
             self._numbers[key] = len(self.table)
             self.table.append(replace(self.table[captured], replayed_at=at))
         return self._numbers[key]
 
-    def _of(self, frame: FrameType) -> int:
+    def _number_of(self, frame: FrameType) -> int:
         key = id(frame.f_code), frame.f_lasti
         if key not in self._numbers:
             self._keep_ids_unique.append(frame.f_code)
             if is_library(frame):
                 self._numbers[key] = UNKNOWN
             else:
-                self.table.append(_describe(frame))  # first, as reading the file may be interrupted
+                # Describe the site before numbering it, since Ctrl-C may interrupt the reading.
+                self.table.append(_describe(frame))
                 self._numbers[key] = len(self.table) - 1
         return self._numbers[key]
 
 
 def is_library(frame: FrameType) -> bool:
+    """Return whether a frame is in library code, which reports do not point to."""
     module = str(frame.f_globals.get("__name__"))
     return module.partition(".")[0] in _LIBRARIES and not module.startswith(_BUNDLED_PROGRAMS)
 
@@ -91,7 +95,7 @@ def _describe(frame: FrameType) -> Site:
 
 @collector.paused()
 def _assigned(before: bytes) -> str:
-    """The variable that takes the value of a call, from the part of its line before it."""
+    """Return the variable that a call is assigned to, given its line up to the call."""
     if not (statement := _ASSIGNMENT.fullmatch(before.decode(errors="replace"))):
         return ""
     targets = [target.strip() for target in statement[1].split(",")]

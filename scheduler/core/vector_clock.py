@@ -1,57 +1,71 @@
-"""Vector clocks: who is known to have done what.
+"""Vector clocks, which say what is known to have happened before what.
 
-Ids rise with the host's calls and a stream runs in order, so one id for each actor says it all.
-The host is one actor, because plain Python state can order its tasks unseen. That can hide a race,
-but never invents one.
+Ids rise with the host's calls, and a stream runs its tasks in order. So one id for each actor
+describes all that is known of that actor.
+
+The whole host is one actor, because plain Python state can order its tasks and threads in ways
+that npuloop cannot see. This choice can hide a race, but it never invents one.
 """
 
-Known = dict[int, int]
-"""For each actor's slot, the id of its latest step that happened before. Never changed in place."""
+from types import MappingProxyType
+from typing import cast
 
+from ...device.slots import Slots
+
+VectorClock = dict[int, int]
+"""Maps the index of each actor to the id of its latest step that happened before.
+
+Many tasks share one vector clock, so a vector clock is never changed in place.
+"""
+
+EMPTY = cast(VectorClock, MappingProxyType({}))
 HOST = 0
+"""The host's index in every vector clock."""
 
 
 class Actor:
+    """Something whose steps happen in order: a stream, the host, or a pipe of a core."""
+
     __slots__ = (
-        "device",
-        "from_host",
-        "in_torch",
-        "kind",
-        "known",
-        "latest",
-        "name",
-        "slot",
-        "variable",
-    )
+        "device", "host_clock", "index", "kind", "latest_id", "name", "slots", "variable",
+        "vector_clock",
+    )  # fmt: skip
 
-    def __init__(self, slot: int, kind: str, name: str, device: int | None) -> None:
-        self.slot, self.kind, self.name, self.device = slot, kind, name, device
+    def __init__(self, index: int, kind: str, name: str, device: int | None) -> None:
+        self.index = index
+        """The actor's key in vector clocks."""
+        self.kind = kind
+        self.name = name
+        self.device = device
         self.variable = name
-        """How a fix spells it."""
-        self.in_torch = False
-        self.known: Known = {}
-        self.from_host: Known | None = None
-        """What the host knew when it queued the latest task."""
-        self.latest = 0
+        """The expression by which a suggested fix names the actor."""
+        self.vector_clock: VectorClock = {}
+        self.host_clock: VectorClock | None = None
+        """The host's vector clock when it queued the actor's latest task."""
+        self.latest_id = 0
+        self.slots = Slots()
 
-    def inherit(self, from_host: Known) -> None:
-        self.from_host = from_host
-        if from_host.get(self.slot, 0) >= self.latest:
-            self.known = from_host  # the host has heard of all that this actor knew
+    def synchronize_with_host(self, host_clock: VectorClock) -> None:
+        """Order the actor after all that the host knew when it queued the actor's next task."""
+        self.host_clock = host_clock
+        if host_clock.get(self.index, 0) >= self.latest_id:
+            self.vector_clock = host_clock  # The host already knows all that this actor knows.
         else:
-            self.known = merged(self.known, from_host)
+            self.vector_clock = join(self.vector_clock, host_clock)
 
-    def follow(self, known: Known, slot: int, id: int) -> None:
-        """Come after the task `id` of the actor in `slot`, which itself knew `known`."""
-        if self.known.get(slot, 0) < id:
-            self.known = both = merged(self.known, known)
-            both[slot] = id
-            both[HOST] = max(both.get(HOST, 0), id)
+    def synchronize_with(self, other_clock: VectorClock, index: int, id: int) -> None:
+        """Order the actor after step `id` of actor `index`, whose clock was `other_clock`."""
+        if self.vector_clock.get(index, 0) < id:
+            self.vector_clock = joined = join(self.vector_clock, other_clock)
+            joined[index] = id
+            # The host queued that step, so all that the host did earlier came before it too.
+            joined[HOST] = max(joined.get(HOST, 0), id)
 
 
-def merged(first: Known, second: Known) -> Known:
-    both = first.copy()
-    for slot, id in second.items():
-        if both.get(slot, 0) < id:
-            both[slot] = id
-    return both
+def join(first: VectorClock, second: VectorClock) -> VectorClock:
+    """Return a new vector clock that knows what either of the two knows."""
+    joined = first.copy()
+    for index, id in second.items():
+        if joined.get(index, 0) < id:
+            joined[index] = id
+    return joined

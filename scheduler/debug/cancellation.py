@@ -1,30 +1,47 @@
-"""Cancels whichever task makes the run's k-th await."""
+"""`cancel_at=k` cancels the asyncio task that makes the run's k-th await."""
 
 import asyncio
 import weakref
+from typing import cast
 
-from ..host.internals import AnyTask, is_shielded
+from ..core.observers import Observer
+from ..host.asyncio_internals import AnyTask, is_shielded, owner_of
+from ..host.loop import VirtualLoop
 
 
-class Canceller:
-    """An await does not count if no caller could cancel it: under a shield, in a task that was
-    started under one, or in the clean-up of a task that is being cancelled already."""
+class Canceller(Observer):
+    """Counts awaits, and cancels at the chosen one. It is kept in `runtime.slots`.
 
-    def __init__(self, cancel_at: int | None) -> None:
+    An await does not count if no caller could cancel it. That is so under a shield, in a task that
+    was started under a shield, and in the clean-up of a task that is already being cancelled.
+    """
+
+    def __init__(self, cancel_at: int) -> None:
         self._cancel_at = cancel_at
-        self._shielded = weakref.WeakSet[AnyTask]()
+        self._started_under_shield = weakref.WeakSet[AnyTask]()
         self.awaits = 0
         self.victim: str | None = None
-        """Who was cancelled, and where."""
+        """Which task was cancelled, and at which line."""
 
-    def born(self, task: AnyTask) -> None:
-        parent = asyncio.current_task(task.get_loop())
-        if parent and (parent in self._shielded or is_shielded(parent)):
-            self._shielded.add(task)
+    def coroutine_created(self, coroutine: AnyTask) -> None:
+        parent = asyncio.current_task(coroutine.get_loop())
+        if parent and self._is_protected(parent):
+            self._started_under_shield.add(coroutine)
 
-    def chooses(self, task: AnyTask) -> bool:
-        """Whether to cancel `task`, which has just taken a step."""
-        if task.done() or task.cancelling() or task in self._shielded or is_shielded(task):
-            return False
+    def coroutine_stepped(self, coroutine: AnyTask) -> None:
+        loop = cast(VirtualLoop, coroutine.get_loop())
+        if loop.is_shutting_down or coroutine.done() or coroutine.cancelling():
+            return
+        if self._is_protected(coroutine):
+            return
         self.awaits += 1
-        return self.awaits == self._cancel_at
+        if self.awaits == self._cancel_at:
+            sites = loop.runtime.sites
+            site = sites.table[sites.awaiting(coroutine.get_coro())]
+            owner = owner_of(coroutine)
+            through = "" if owner is coroutine else f", by way of {loop.strand(owner).name!r}"
+            self.victim = f"{loop.strand(coroutine).name!r} at {site.brief}{through}  {site.text}"
+            owner.cancel()
+
+    def _is_protected(self, task: AnyTask) -> bool:
+        return task in self._started_under_shield or is_shielded(task)

@@ -1,31 +1,79 @@
-"""What a stream does about infinities and NaNs in the outputs of its kernels."""
+"""Overflow detection and saturation: what streams do about infinities and NaNs in outputs."""
 
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
 
 import numpy as np
 
 from ...device.dtypes import DataType
-from ..core.task import Task
-
-if TYPE_CHECKING:
-    from ..core.resources import Hardware
+from ..core.observers import Observer
+from ..core.resources import Hardware
+from ..core.task import KERNEL, Body, Task
+from ..core.worker import Worker
+from ..host.runtime import Runtime
 
 _FLOATS = (DataType.FLOAT, DataType.FLOAT16, DataType.BF16)
 
 
-def watch(task: Task, hardware: "Hardware", where: str, detects: bool, saturates: bool) -> None:
-    if task.kind != "kernel" or not (compute := task.run):
-        return
-    outputs, culprit = task.writes, f"{task.name} at {where}"
+@dataclass
+class DeviceOverflow:
+    """The overflow state of one device."""
 
-    def run() -> None:
-        compute()
-        for view in outputs:
+    saturates: bool = False
+    """Whether streams that are made from now on saturate."""
+    status: str | None = None
+    """The first kernel that overflowed since the status was reset."""
+
+
+class OverflowWatcher(Observer):
+    def __init__(self) -> None:
+        self.detecting: set[Worker] = set()
+        self._saturating: set[Worker] = set()
+
+    def worker_opened(self, worker: Worker) -> None:
+        if device_overflow(worker.hardware).saturates:
+            self._saturating.add(worker)
+
+    def worker_closed(self, worker: Worker) -> None:
+        self.detecting.discard(worker)
+        self._saturating.discard(worker)
+
+    def task_launched(self, task: Task, worker: Worker) -> None:
+        """The settings at the launch count, so a graph keeps those of its capture."""
+        detects = worker in self.detecting
+        saturates = worker in self._saturating
+        if task.kind is not KERNEL or not (detects or saturates):
+            return
+        task.fusable = False  # Fusion would hide the outputs between the fused operators.
+        if task.body and not task.runs_at_start:
+            culprit = f"{task.name} at {worker.scheduler.sites.table[task.site].brief}"
+            device = device_overflow(worker.hardware) if detects else None
+            task.body = _WatchedBody(task.body, culprit, device, saturates)
+
+
+@dataclass
+class _WatchedBody(Body):
+    inner: Body
+    culprit: str
+    reports_to: DeviceOverflow | None
+    saturates: bool
+
+    def compute(self, task: Task) -> None:
+        self.inner.compute(task)
+        for view in task.writes:
             if view.dtype not in _FLOATS or np.isfinite(array := view.array()).all():
                 continue
-            if detects:
-                hardware.overflow = hardware.overflow or culprit
-            if saturates and view.dtype is DataType.FLOAT16:  # float32 ignores the mode
+            if self.reports_to:
+                self.reports_to.status = self.reports_to.status or self.culprit
+            if self.saturates and view.dtype is DataType.FLOAT16:  # float32 ignores the mode.
                 np.nan_to_num(array, copy=False)
 
-    task.run = run
+
+def device_overflow(hardware: Hardware) -> DeviceOverflow:
+    return hardware.slots.setdefault(DeviceOverflow, DeviceOverflow())
+
+
+def overflow_watcher(runtime: Runtime) -> OverflowWatcher:
+    """Return the simulation's watcher, which starts to observe when it is first needed."""
+    watcher = runtime.slots.setdefault(OverflowWatcher, OverflowWatcher())
+    runtime.observers.add(watcher)
+    return watcher

@@ -1,1 +1,1 @@
-"""Where host code runs: our own event loop, threads, or a loop that someone else runs."""
+"""The host side of a simulation: its calls and waits, its event loops and its threads."""

@@ -1,47 +1,33 @@
-"""Says who waits for whom when nothing can go on."""
+"""The deadlock report: who waits for whom when nothing can go on."""
 
 from typing import TYPE_CHECKING
 
 from ...device.errors import DeadlockError
-from .internals import waiting_on
+from .driver import Waiter
 
 if TYPE_CHECKING:
-    from .runtime import Host
+    from .runtime import Runtime
 
-STUCK = "everything is waiting, and nothing is left that could happen"
+_NOTHING_LEFT = "everything is waiting, and nothing is left that could happen"
 
 
-def deadlock(host: "Host", headline: str = STUCK, blocked_in: str | None = None) -> DeadlockError:
-    """`blocked_in` is the blocking call that holds the host, if one does."""
-    rows = []
+def deadlock(
+    runtime: "Runtime", headline: str = _NOTHING_LEFT, blocked_in: tuple[str, int] | None = None
+) -> DeadlockError:
+    """Build the error. `blocked_in` is the name and site of the call that blocks this thread."""
+    waiters: list[Waiter] = []
     if blocked_in:
-        rows.append(
-            (f"host {host.running_strand().name!r}", f"is blocked in {blocked_in}", host.site)
-        )
-    elif loop := host.loop:
-        for task in loop.unfinished():
-            what, others = waiting_on(task)
-            if others:
-                what = "for " + " and ".join(repr(loop.strand(other).name) for other in others)
-            elif awaited := loop.strand(task).awaiting:
-                what = "for " + " and ".join(
-                    f"stream {each.actor.name!r}" for each in awaited if not each.done
-                )
-            else:
-                what = f"on {what}"
-            rows.append(
-                (
-                    f"task {loop.strand(task).name!r}",
-                    f"waits {what}",
-                    host.sites.awaiting(task.get_coro()),
-                )
-            )
-    for worker in host.workers:
+        call, site = blocked_in
+        waiters.append((f"host {runtime.running_strand().name!r}", f"is blocked in {call}", site))
+    else:
+        waiters += runtime.process.driver.waiting_tasks()
+    several_devices = any(worker.actor.device for worker in runtime.workers)
+    for worker in runtime.workers:
         if worker.pending:
-            device = f" of device {worker.actor.device}" * any(w.actor.device for w in host.workers)
-            rows.append((f"stream {worker.name!r}{device}", *worker.describe()))
+            device = f" of device {worker.actor.device}" if several_devices else ""
+            waiters.append((f"stream {worker.name!r}{device}", *worker.describe_wait()))
     lines = [f"deadlock: {headline}"]
-    for who, what, number in rows:
-        site = host.sites.table[number]
-        lines += [f"  {who} {what}", f"    {site.brief}  {site.text}".rstrip()]
+    for who, what, number in waiters:
+        at = runtime.sites.table[number]
+        lines += [f"  {who} {what}", f"    {at.brief}  {at.text}".rstrip()]
     return DeadlockError("\n".join(lines))

@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING
 
+from .asyncio_internals import progress
 from .deadlock import deadlock
-from .internals import progress
 
 if TYPE_CHECKING:
     from .loop import VirtualLoop
@@ -15,22 +15,23 @@ class Heartbeats:
     """Counts the timers of a stretch in which no call is made and the devices are idle."""
 
     def __init__(self, loop: "VirtualLoop") -> None:
-        self._loop, self._host = loop, loop.host
+        self._loop = loop
+        self._runtime = loop.runtime
         self._beats = self._since_ns = self._call = 0
         self._halfway: list[object] = []
 
     def count(self, beats: int) -> None:
-        host = self._host
+        runtime = self._runtime
         self._beats += beats
-        if self._call == host.call_id and host.clock.next_ns is None:
+        if self._call == runtime.last_call_id and runtime.clock.next_ns is None:
             if self._beats - beats < _IDLE_BEATS // 2 <= self._beats:
                 self._halfway = self._progress()  # not sooner, so that busy programs never pay
             if self._beats < _IDLE_BEATS:
                 return
             if self._is_stuck():
                 self._beats = 0
-                raise deadlock(host, f"for {_IDLE_BEATS:,} timers, only heartbeats have run")
-        self._beats, self._since_ns, self._call = 0, host.clock.now, host.call_id
+                raise deadlock(runtime, f"for {_IDLE_BEATS:,} timers, only heartbeats have run")
+        self._beats, self._since_ns, self._call = 0, runtime.clock.now, runtime.last_call_id
 
     def _progress(self) -> list[object]:
         return [progress(task) for task in self._loop.unfinished()]

@@ -8,7 +8,7 @@ import itertools
 import math
 import weakref
 from collections import deque
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextvars import Context, copy_context
 from heapq import heapify, heappop, heappush
@@ -18,13 +18,16 @@ from typing import Any, cast
 from msgspec.structs import replace
 
 from ...device.errors import DeadlockError
-from ..core.fuzzer import Chance
+from ..core.clock import Action
+from ..core.fuzzer import ScheduleFuzzer
 from ..core.sites import UNKNOWN
+from ..core.task import Task
+from .asyncio_internals import AnyTask, is_wake_up, run_handle, stepped_by, waiting_on
 from .deadlock import deadlock
+from .driver import NO_LOOP, Driver, Waiter
 from .heartbeats import Heartbeats
-from .internals import AnyTask, is_wake_up, owner_of, stepped_by
 from .parking import anyio_workers
-from .runtime import Host
+from .runtime import Runtime
 from .strand import Strand, Wake, task_name
 
 # After this many turns at one instant time moves on, or a `sleep(0)` poll would freeze it. It
@@ -69,11 +72,13 @@ class _Task(asyncio.Task[Any]):
         loop = cast(VirtualLoop, self.get_loop())
         if self.done():
             loop.join(self)
-        self.listeners.append(loop.host.strand)
+        self.listeners.append(loop.process.strand)
         super().add_done_callback(callback, **options)
 
 
-class VirtualLoop(asyncio.SelectorEventLoop):
+class VirtualLoop(asyncio.SelectorEventLoop, Driver):
+    has_loop = True
+
     _ready: deque[asyncio.Handle]
     _selector: BaseSelector
     _stopping: bool
@@ -81,8 +86,12 @@ class VirtualLoop(asyncio.SelectorEventLoop):
     _check_closed: Callable[[], None]
     _process_events: Callable[[object], None]
 
-    def __init__(self, host: Host) -> None:
-        self.host, self._clock = host, host.clock
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime = runtime
+        self.process = runtime.process
+        self._clock = runtime.clock
+        self._wake: Wake | None = None
+        """The cause of whatever is being made ready, when that is not the running strand."""
         super().__init__()
         # asyncio's own heap is not stable, and in virtual time equal deadlines are the rule.
         self._timers: list[tuple[int, int, _Timer]] = []
@@ -92,21 +101,21 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         self._turns = self._turns_ns = 0
         self._nudge_ns: float = _FIRST_NUDGE_NS
         self._heartbeats = Heartbeats(self)
-        self._ending = False
+        self.is_shutting_down = False
         self.set_task_factory(self._new_task)
 
     def _new_task(self, loop: object, coroutine: Any, **options: Any) -> AnyTask:
         task = _Task(next(self._numbers), coroutine, loop=self, **options)
-        if self.host.canceller:
-            self.host.canceller.born(task)
+        for hook in self.runtime.observers.coroutine_created:
+            hook(task)
         return task
 
     def run_forever(self) -> None:
-        self.host.loop = self
+        self.process.driver = self
         try:
             super().run_forever()
         finally:
-            self.host.loop = None
+            self.process.driver = NO_LOOP
 
     def time(self) -> float:
         return self._clock.now / 1e9
@@ -115,8 +124,12 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         self, callback: Callable[..., object], *args: Any, context: Context | None = None
     ) -> asyncio.Handle:
         self._check_closed()
-        handle, host, now = _Handle(callback, args, self, context), self.host, self._clock.now
-        handle.wake = host.wake or Wake("task", host.strand.last_span, now, now)
+        handle = _Handle(callback, args, self, context)
+        now = self._clock.now
+        if task := self.runtime.computing_task:
+            handle.wake = Wake("device", (task.id,), task.queued_ns, now)
+        else:
+            handle.wake = self._wake or Wake("task", self.process.strand.last_span, now, now)
         self._ready.append(handle)
         return handle
 
@@ -147,7 +160,7 @@ class VirtualLoop(asyncio.SelectorEventLoop):
             due = max(round(max(when, 0) * 1e9), now)
             while due / 1e9 < when:  # or a caller that compares time() with it would spin for ever
                 due += 1
-            timer.strand = self.host.strand
+            timer.strand = self.process.strand
             timer.wake = Wake("timer", timer.strand.last_span, now, due)
             heappush(self._timers, (due, next(self._numbers), timer))
         return timer
@@ -163,9 +176,11 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         self, callback: Callable[..., object], *args: Any, context: Context | None = None
     ) -> asyncio.Handle:
         handle = super().call_soon_threadsafe(callback, *args, context=context)
-        if self.host.lock.acquire(blocking=False):  # never blocks, as signal handlers call it too
-            self.host.threads.nudge()
-            self.host.lock.release()
+        if self.runtime.lock.acquire(
+            blocking=False
+        ):  # never blocks, as signal handlers call it too
+            self.runtime.threads.notify()
+            self.runtime.lock.release()
         return handle
 
     def run_in_executor(  # type: ignore[override]
@@ -173,12 +188,12 @@ class VirtualLoop(asyncio.SelectorEventLoop):
     ) -> asyncio.Future[Any]:
         """A job in a thread takes part in virtual time. One in a process takes none."""
         self._check_closed()
-        threads, job = self.host.threads, functools.partial(function, *args)
+        threads, job = self.runtime.threads, functools.partial(function, *args)
         if executor is None:
             executor = self._default_executor = self._default_executor or ThreadPoolExecutor(
                 _THREADS
             )
-        with self.host.lock:
+        with self.runtime.lock:
             turn, in_thread = threads.submitted(executor), isinstance(executor, ThreadPoolExecutor)
         if in_thread:
             named = function
@@ -200,36 +215,36 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         return future
 
     def _run_once(self) -> None:
-        host, clock = self.host, self._clock
-        with host.lock:
+        runtime, clock = self.runtime, self._clock
+        with runtime.lock:
             self._turns = self._turns + 1 if clock.now == self._turns_ns else 0
             self._turns_ns = clock.now
-            if self._turns > _TURNS_AT_ONE_INSTANT and not host.threads.has_busy():
+            if self._turns > _TURNS_AT_ONE_INSTANT and not runtime.threads.has_busy():
                 nudged = clock.now + round(self._nudge_ns)
                 self._heartbeats.count(_TURNS_AT_ONE_INSTANT)
                 clock.advance(min(self._next_ns() or nudged, nudged))
                 self._turns, self._nudge_ns = 0, min(self._nudge_ns * _NUDGE_GROWTH, 1e12)
             self._gather_ready()
             while not self._has_work():
-                if host.shared:
-                    host.threads.hold(self._has_work, step=self._step)
+                if runtime.is_concurrent:
+                    runtime.threads.block(self._has_work, step=self._step)
                 elif not self._step():
-                    if not host.threads.has_company():
-                        raise deadlock(host)
-                    host.shared = True
+                    if not runtime.threads.has_other_threads():
+                        raise deadlock(runtime)
+                    runtime.is_concurrent = True
         count = len(self._ready)
-        if host.chance and count > 1:
+        if runtime.fuzzer and count > 1:
             batch = [self._ready.popleft() for _ in range(count)]
-            self._ready.extendleft(reversed(_shuffle_wake_ups(batch, host.chance)))
+            self._ready.extendleft(reversed(_shuffle_wake_ups(batch, runtime.fuzzer)))
         for _ in range(count):
             if not (handle := self._ready.popleft()).cancelled():
-                if host.shared:
-                    host.threads.take_turn()
+                if runtime.is_concurrent:
+                    runtime.threads.take_turn()
                 self._run_handle(handle)
                 # At once, or the workers of two callbacks would race for the earlier turn.
                 for thread in anyio_workers(self):
-                    with host.lock:
-                        host.threads.join(thread)
+                    with runtime.lock:
+                        runtime.threads.join(thread)
 
     def _has_work(self) -> bool:
         return bool(self._ready) or self._stopping
@@ -255,12 +270,12 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         if (ns := self._next_ns()) is not None:
             self._heartbeats.count(1)
             self._clock.advance(ns)
-            if not (self._timers or self.host.shared or self._watches_files()):
+            if not (self._timers or self.runtime.is_concurrent or self._watches_files()):
                 self._clock.run_while(lambda: not self._ready and not self._timers)
-        elif self._watches_files() and not self.host.shared:
+        elif self._watches_files() and not self.runtime.is_concurrent:
             self._process_events(self._selector.select(_SOCKET_WAIT_S))
         elif self._watches_files():
-            self.host.threads.pause(_SOCKET_WAIT_S)
+            self.runtime.threads.pause(_SOCKET_WAIT_S)
         else:
             return False
         self._gather_ready()
@@ -275,62 +290,105 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         return self._watches_files() or any(timer.wake.queued_ns <= since_ns for timer in timers)
 
     def _run_handle(self, handle: Any) -> None:
-        host, now = self.host, self._clock.now
+        runtime, now = self.runtime, self._clock.now
         wake = getattr(handle, "wake", None) or Wake("outside", (), now, now)
         if (task := stepped_by(handle)) is None:
-            host.waking(replace(wake, turns=wake.turns + 1), handle._run)
+            self._run_with_cause(replace(wake, turns=wake.turns + 1), lambda: run_handle(handle))
             return
-        if handle._args:
+        if is_wake_up(handle):
             self._nudge_ns = _FIRST_NUDGE_NS
-        outer = host.strand
-        host.strand = strand = self.strand(task)
-        if host.recorder.on:
+        outer = self.process.strand
+        self.process.strand = strand = self.strand(task)
+        if runtime.recorder.on:
             self._record_resumption(task, strand, wake)
         try:
-            handle._run()
-            if host.canceller and not self._ending and host.canceller.chooses(task):
-                site, owner = host.sites.table[host.sites.awaiting(task.get_coro())], owner_of(task)
-                through = f", by way of {self.strand(owner).name!r}" * (owner is not task)
-                host.canceller.victim = f"{strand.name!r} at {site.brief}{through}  {site.text}"
-                owner.cancel()
+            run_handle(handle)
+            for hook in runtime.observers.coroutine_stepped:
+                hook(task)
         finally:
             for listener in (
-                getattr(task, "listeners", ()) if task.done() and host.recorder.on else ()
+                getattr(task, "listeners", ()) if task.done() and runtime.recorder.on else ()
             ):
-                listener.joined += strand.last_span
-            strand.paused_ns, host.strand = self._clock.now, outer
+                listener.joined_spans += strand.last_span
+            strand.paused_ns, self.process.strand = self._clock.now, outer
+
+    def _run_with_cause(self, wake: Wake, action: Action) -> None:
+        """Run `action`, and give `wake` as the cause of whatever it makes ready."""
+        outer = self._wake
+        self._wake = wake
+        try:
+            action()
+        finally:
+            self._wake = outer
+
+    async def wait(
+        self, call: str, tasks: Sequence[Task], when_done: Callable[[Action], None]
+    ) -> None:
+        clock, strand = self._clock, self.process.strand
+        start = clock.now
+        after = tuple([task.id for task in tasks])
+        done = asyncio.Event()
+        with self.runtime.lock:
+            when_done(
+                lambda: self._run_with_cause(Wake("device", after, start, clock.now), done.set)
+            )
+        strand.awaiting = tasks
+        try:
+            await done.wait()
+        finally:
+            strand.awaiting = ()
+
+    def waiting_tasks(self) -> Iterator[Waiter]:
+        for task in self.unfinished():
+            strand = self.strand(task)
+            what, others = waiting_on(task)
+            if others:
+                what = "for " + " and ".join(repr(self.strand(other).name) for other in others)
+            elif strand.awaiting:
+                streams = (each.actor.name for each in strand.awaiting if not each.done)
+                what = "for " + " and ".join(f"stream {name!r}" for name in streams)
+            else:
+                what = f"on {what}"
+            site = self.runtime.sites.awaiting(task.get_coro())
+            yield f"task {strand.name!r}", f"waits {what}", site
 
     def _record_resumption(self, task: AnyTask, strand: Strand, wake: Wake) -> None:
-        polled = wake.cause == "task" and wake.after == strand.last_span == strand.resumption
+        polled = wake.cause == "task" and wake.after == strand.last_span == strand.span_at_resume
         strand.polls = strand.polls + 1 if polled else 0
         if strand.paused_ns is None:
             if wake.after or self._clock.now:
-                self.host.record("start", "await", UNKNOWN, wake.ready_ns, wake)
+                self.runtime.record_span("start", "await", UNKNOWN, wake.ready_ns, wake)
         # A poll yields by the thousand, with nothing in between that is worth a span.
         elif strand.polls <= _RECORDED_POLLS:
-            site = self.host.sites.awaiting(task.get_coro())
+            site = self.runtime.sites.awaiting(task.get_coro())
             name = "await"
-            if wake.cause == "task" and strand.joined and strand.joined[-1] in wake.after:
-                wake = replace(wake, after=tuple(dict.fromkeys(strand.joined)))
+            if (
+                wake.cause == "task"
+                and strand.joined_spans
+                and strand.joined_spans[-1] in wake.after
+            ):
+                wake = replace(wake, after=tuple(dict.fromkeys(strand.joined_spans)))
                 name = "await task"
-                strand.joined.clear()
-            self.host.record(name, "await", site, strand.paused_ns, wake)
-        strand.resumption = strand.last_span
+                strand.joined_spans.clear()
+            self.runtime.record_span(name, "await", site, strand.paused_ns, wake)
+        strand.span_at_resume = strand.last_span
 
     def join(self, task: AnyTask) -> None:
         """An await of a task that has ended does not suspend, but in a what-if it may have to."""
-        host, now = self.host, self._clock.now
+        runtime, now = self.runtime, self._clock.now
         if (
-            host.recorder.on
+            runtime.recorder.on
             and asyncio.current_task(self)
             and (last := self.strand(task).last_span)
         ):
-            host.record("join", "await", host.sites.caller(2), now, Wake("task", last, now, now))
+            runtime.record_span(
+                "join", "await", runtime.sites.caller(2), now, Wake("task", last, now, now)
+            )
 
     def strand(self, task: AnyTask) -> Strand:
         if (strand := self._strands.get(task)) is None:
             name = task_name(task.get_name(), task.get_coro())
-            strand = self._strands[task] = Strand(name, self.host.recorder, on_loop=True)
+            strand = self._strands[task] = Strand(name, self.process, self.runtime.recorder, True)
         return strand
 
     def most_delayed(self, since_ns: int) -> tuple[str, int]:
@@ -344,7 +402,7 @@ class VirtualLoop(asyncio.SelectorEventLoop):
                 ready.append((handle.wake.ready_ns, handle.strand))
             elif isinstance(handle, _Handle) and (task := stepped_by(handle)):
                 ready.append((handle.wake.ready_ns, self.strand(task)))
-        others = [(ns, strand.name) for ns, strand in ready if strand is not self.host.strand]
+        others = [(ns, strand.name) for ns, strand in ready if strand is not self.process.strand]
         ns, name = min(others, default=(now, ""))
         return name, now - max(ns, since_ns)
 
@@ -365,7 +423,7 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         """What `asyncio.run` does at its end, but in a repeatable order."""
         if self.is_closed():
             return
-        self._ending = True
+        self.is_shutting_down = True
         with contextlib.closing(self):
             if tasks := self.unfinished():
                 for task in tasks:
@@ -373,18 +431,20 @@ class VirtualLoop(asyncio.SelectorEventLoop):
                     task._log_destroy_pending = False  # type: ignore[attr-defined]
                 self.run_until_complete(asyncio.gather(*tasks, return_exceptions=True))
             self.run_until_complete(self.shutdown_asyncgens())
-            if self.host.threads.jobs and not self.host.threads.gave_up:
-                with self.host.lock:
-                    self.host.threads.hold(lambda: not self.host.threads.jobs, "the end of the run")
+            if self.runtime.threads.jobs and not self.runtime.threads.gave_up:
+                with self.runtime.lock:
+                    self.runtime.threads.block(
+                        lambda: not self.runtime.threads.jobs, ("the end of the run", UNKNOWN)
+                    )
 
     def close(self) -> None:
-        if not self.is_closed() and not self.is_running() and not self.host.finished:
-            with self.host.lock:
-                self.host.drain()  # while stream callbacks can still reach the loop
+        if not self.is_closed() and not self.is_running() and not self.runtime.finished:
+            with self.runtime.lock:
+                self.runtime.drain()  # while stream callbacks can still reach the loop
         super().close()
 
 
-def _shuffle_wake_ups(batch: list[asyncio.Handle], chance: Chance) -> list[asyncio.Handle]:
+def _shuffle_wake_ups(batch: list[asyncio.Handle], fuzzer: ScheduleFuzzer) -> list[asyncio.Handle]:
     """Callbacks, first steps and bare yields keep their order: correct programs rely on it."""
     runs = itertools.groupby(batch, is_wake_up)
-    return [h for wakes, run in runs for h in (chance.shuffled(list(run)) if wakes else run)]
+    return [h for wakes, run in runs for h in (fuzzer.shuffled(list(run)) if wakes else run)]

@@ -1,272 +1,150 @@
-"""The host: each call costs it time, and it can block on the device or await it."""
+"""The runtime: the state of one whole simulation, and the host call that spends time in it."""
 
-import asyncio
 import contextlib
-import functools
 import threading
-from collections.abc import Callable, Iterable, Sequence
 from threading import get_ident
-from typing import TYPE_CHECKING, Any, TypeVar, cast
-
-import anyio
 
 from ...device.chip import Chip
 from ...device.errors import NpuError
-from ..check import advice
-from ..core.clock import Action, Clock
-from ..core.counters import Tally
-from ..core.fuzzer import Chance
-from ..core.sites import UNKNOWN, Sites
-from ..core.task import Task
-from ..debug.cancellation import Canceller
-from ..debug.dumps.dumps import Dumps
-from ..debug.faults import Faults
+from ...device.memory import Buffer
+from ...device.slots import Slots
+from ..core.scheduler import Scheduler
+from ..memory.counters import ResourceCounters
 from ..memory.heap import Heap
 from ..trace.model import Span
 from ..trace.recorder import Recorder
 from .deadlock import deadlock
-from .strand import Strand, Wake
-from .threads import Over, Threads
-
-if TYPE_CHECKING:
-    from ..check.checker import Checker
-    from ..core.worker import Worker
-    from ..graph.capture import Recording
-    from .foreign import ForeignLoop
-    from .loop import VirtualLoop
-
-_Method = TypeVar("_Method", bound=Callable[..., Any])
+from .driver import NO_LOOP, Driver
+from .process import Process
+from .strand import HostCall, Strand, Wake
+from .threads import Condition, Threads
 
 
-def exclusive(method: _Method) -> _Method:
-    """A public method, which threads may call, of an object that has a `_host`."""
+class Runtime(Scheduler):
+    """Adds memory and the host to the scheduler. Upper layers keep their state in `slots`."""
 
-    @functools.wraps(method)
-    def locked(self: Any, *args: Any, **options: Any) -> Any:
-        with self._host.lock:
-            return method(self, *args, **options)
-
-    return cast(_Method, locked)
-
-
-class Host:
     def __init__(
         self, chip: Chip, devices: int, seed: int, values: bool, recorder: Recorder
     ) -> None:
-        self.chip, self.values, self.recorder = chip, values, recorder
-        self.chance = Chance(seed) if seed else None
-        self.clock = Clock(self.chance.tie if self.chance else None)
-        self.sites, self.tally, self.faults = Sites(), Tally(), Faults()
-        self.dumps = Dumps(self)
-        self.heap = Heap(chip, devices, self.clock, recorder, self.tally, self.sites)
+        super().__init__(chip, recorder, seed)
+        self.values = values
+        """Whether tasks compute values, or only take time."""
+        self.counters = ResourceCounters()
+        self.heap = Heap(self, devices, self.counters)
+        self.process = Process(recorder)
         self.lock = threading.RLock()
+        """Public calls hold this lock. A thread gives it up while it is blocked."""
         self.threads = Threads(self)
-        self.checker: Checker | None = None
-        self.canceller: Canceller | None = None
-        self.loop: VirtualLoop | None = None
-        self.foreign: ForeignLoop | None = None
-        self.shared = False
-        """Whether other threads, or a foreign loop, have had a part in the run."""
-        self.workers: list[Worker] = []
-        self.workers_made = self.graphs_made = 0
-        self.captures: list[Recording] = []
-        self.plugins: tuple[tuple[Any, ...], dict[str, Any]] = ((), {})
-        """The engines that the program passed, and their options."""
-        self.engines: Any = None
-        """What `kernels` makes of those, on first use."""
-        self.front_end: Any = None
-        """What the torch front end keeps."""
-        self.closing = contextlib.ExitStack()
-        """What is to be done when the simulation ends."""
-        self.data_buffers: dict[int, int] = {}
-        """The sites of those that have not been destroyed."""
-        self.in_task: Task | None = None
-        """The task whose Python function is being called."""
-        self.strand = self.new_strand("host")
-        """What is running on the thread that opened the simulation."""
-        self.wake: Wake | None = None
-        """The cause of whatever is being made ready, when that is not the running strand."""
-        self.refusal: str | None = None
-        """Why no call can be made now."""
+        self.is_concurrent = False
+        """Whether a second thread, or a foreign loop, has taken part in the run."""
+        self.last_call_id = 0
         self.finished = False
-        self.site, self.call_id = UNKNOWN, 0
-        """Of the latest call."""
-        self.home = get_ident()
+        self.slots = Slots()
+        self.at_exit = contextlib.ExitStack()
+        """What upper layers want done when the simulation ends."""
 
     def open(self) -> None:
-        self.home = get_ident()
+        self.process.main_thread = get_ident()
         self.threads.open()
         self.heap.open()
 
-    def new_strand(self, name: str) -> Strand:
-        return Strand(name, self.recorder)
+    def close(self) -> None:
+        self.heap.close()
+        with self.lock:
+            for worker in list(self.workers):
+                worker.close()
+        self.threads.close()
+        self.at_exit.close()
+
+    def reclaim(self, buffer: Buffer, ns: int) -> None:
+        self.heap.reclaim(buffer, ns)
 
     @property
-    def at_home(self) -> bool:
-        return get_ident() == self.home
+    def on_main_thread(self) -> bool:
+        return get_ident() == self.process.main_thread
+
+    @property
+    def driver(self) -> Driver:
+        """The driver of the calling thread."""
+        return self.process.driver if self.on_main_thread else NO_LOOP
 
     def running_strand(self) -> Strand:
-        if not self.at_home:
-            return self.threads.join(threading.current_thread()).strand or self.strand
-        return (self.foreign and self.foreign.strand()) or self.strand
+        if not self.on_main_thread:
+            return self.threads.join(threading.current_thread()).strand or self.process.strand
+        return self.process.driver.running_strand() or self.process.strand
 
-    def admit(self, name: str) -> None:
+    def expect_callable(self, call: str) -> None:
+        """Raise if the program may not call the runtime now."""
         if self.refusal:
-            raise NpuError(f"{name}: {self.refusal}")
+            raise NpuError(f"{call}: {self.refusal}")
 
-    def call(self, name: str, ns: int, own_frames: int = 1) -> None:
-        """Spend `ns` of host time in an API call, while the devices run on.
+    def call(self, name: str, ns: int, own_frames: int = 1) -> HostCall:
+        """Make a host call that takes `ns`. The devices run on during that time.
 
-        At least `own_frames` of the callers are ours, which shortens the search for the user's.
+        At least `own_frames` of the callers are npuloop's, which shortens the search for the site.
         """
-        if not self.shared and get_ident() != self.home and not self.finished:
+        process = self.process
+        if not self.is_concurrent and get_ident() != process.main_thread and not self.finished:
             self.threads.take_turn()
         if self.refusal:
-            self.admit(name)
-        if self.heap.notes:
-            self.heap.read_notes()
-        clock, recorder, site = self.clock, self.recorder, self.sites.caller(2 + own_frames)
-        if self.shared:
+            self.expect_callable(name)
+        if self.heap.dropped:
+            self.heap.process_dropped()
+        clock, recorder = self.clock, self.recorder
+        site = self.sites.caller(2 + own_frames)
+        if self.is_concurrent:
             strand = self.running_strand()
-            start = self._spend_in_company(name, ns)
-            end = start + ns
+            start = self._spend_concurrently(name, ns, site)
         else:
-            strand, start = self.strand, clock.now
-            clock.advance(end := start + ns)
-        self.site = site
-        self.call_id = call = recorder.next_id()
-        if recorder.on:
-            strand.last_span = (call,)
-            recorder.spans.append(Span(call, name, "host", strand.lane, start, end, site))
-            if recorder.room and len(recorder.spans) >= recorder.room:
-                recorder.spill()
-
-    def _spend_in_company(self, name: str, ns: int) -> int:
-        clock = self.clock
-        if self.foreign and self.at_home:
-            self.foreign.catch_up()
+            strand = process.strand
             start = clock.now
             clock.advance(start + ns)
+        self.last_call_id = id = recorder.next_id()
+        if recorder.on:
+            strand.last_span = (id,)
+            recorder.spans.append(Span(id, name, "host", strand.lane, start, start + ns, site))
+            if recorder.flush_at and len(recorder.spans) >= recorder.flush_at:
+                recorder.flush()
+        return HostCall(id, name, site, strand, start)
+
+    def _spend_concurrently(self, name: str, ns: int, site: int) -> int:
+        clock, driver = self.clock, self.driver
+        driver.before_call()
+        start = clock.now
+        if driver.follows_real_time:
+            clock.advance(start + ns)
         else:
-            start, over = clock.now, list[bool]()
+            over: list[bool] = []
             clock.at(start + ns, lambda: over.append(True))
-            self.threads.hold(over.__len__, name)
-        if self.foreign:
-            self.foreign.stirred()
+            self.threads.block(over.__len__, (name, site))
+        self.process.driver.notify_activity()
         return start
 
-    def run_until(self, over: Over, name: str) -> None:
-        """Block the calling thread while simulated time passes."""
-        if not self.shared:
-            self.clock.run_while(lambda: not over())
-            if over():
+    def block_until(self, condition: Condition, name: str, site: int) -> None:
+        """Block the calling thread, in the call `name`, while simulated time passes."""
+        if not self.is_concurrent:
+            self.clock.run_while(lambda: not condition())
+            if condition():
                 return
-            if not self.threads.has_company():
-                raise deadlock(self, blocked_in=name)
-            self.shared = True
-        self.threads.hold(over, name)
-        if self.foreign and self.at_home:
-            self.foreign.sleep_off_lead()
+            if not self.threads.has_other_threads():
+                raise deadlock(self, blocked_in=(name, site))
+            self.is_concurrent = True
+        self.threads.block(condition, (name, site))
+        self.driver.after_blocking()
 
-    def drain(self) -> bool:
-        """Let the devices finish, without the host hearing of it. Says whether they could."""
-        for worker in list(self.workers):
-            self.clock.run_while(worker.pending.__len__)
-        return not any(worker.pending for worker in self.workers)
-
-    def block(self, name: str, tasks: Sequence[Task], timeout_ns: int | None = None) -> bool:
-        """Hold the calling thread until it hears that `tasks` are done. False if it timed out."""
-        heard: list[bool] = []
-        self._when_heard(tasks, lambda: heard.append(True))
-        if timeout_ns is not None:
-            self.clock.at(self.clock.now + timeout_ns, lambda: heard.append(False))
-        self.stall(name, heard.__len__, "device", tasks)
-        if heard[0]:
-            self.hear(tasks)
-        return heard[0]
-
-    def hear(self, tasks: Sequence[Task]) -> None:
-        """From here on, the host comes after `tasks`."""
-        if self.checker:
-            self.checker.heard(tasks)
-
-    def stall(self, name: str, over: Action, cause: str, tasks: Iterable[Task]) -> None:
-        clock, site, start = self.clock, self.site, self.clock.now
-        self.run_until(over, name)
-        advice.blocked(self, name, site, start)
-        # One that did not have to wait is kept too, since in a what-if it may.
-        if (after := tuple([task.id for task in tasks])) or clock.now > start:
-            self.record(name, "blocked", site, start, Wake(cause, after, start, clock.now))
-
-    async def wait(self, name: str, tasks: Sequence[Task]) -> None:
-        """Let other host tasks run until the host hears that `tasks` are done."""
-        with self.lock:
-            if not (self.at_home and (self.loop or self.foreign)):
-                raise NpuError(
-                    f"{name}: this loop does not drive the simulation; "
-                    "run it with sim.run(main), or enter it here with `async with sim:`"
-                )
-            start, strand, after = self.clock.now, self.running_strand(), tuple(t.id for t in tasks)
-            heard = anyio.Event() if self.foreign else asyncio.Event()
-
-            def wake() -> None:
-                if self.foreign and not self.at_home:
-                    self.foreign.soon(heard.set)
-                else:
-                    self.waking(Wake("device", after, start, self.clock.now), heard.set)
-
-            self._when_heard(tasks, wake)
-            if self.foreign:
-                self.foreign.stirred()
-            strand.awaiting = tasks
-        try:
-            await heard.wait()
-        except BaseException:
-            if self.checker:
-                self.checker.abandoned(tasks, self.sites.caller(1))
-            raise
-        finally:
-            strand.awaiting = ()
-        with self.lock:
-            if self.foreign:  # our own loop records every await itself
-                why = Wake("device", after, start, self.clock.now)
-                self.record("await", "await", self.sites.caller(1), start, why)
-            self.hear(tasks)
-
-    def _when_heard(self, tasks: Sequence[Task], action: Action) -> None:
-        pending = [task for task in tasks if not task.done]
-
-        def check() -> None:
-            while pending:
-                if not (task := pending.pop()).done:
-                    return task.when_done(check)
-            wake_ns = self.chance.latency(self.chip.wake_ns) if self.chance else self.chip.wake_ns
-            heard_ns = max((task.end_ns + wake_ns for task in tasks), default=0)
-            return self.clock.at(max(heard_ns, self.clock.now), action)
-
-        check()
-
-    def waking(self, wake: Wake, action: Callable[..., object], *args: object) -> None:
-        """Run `action`, and give `wake` as the cause of whatever it makes ready on the loop."""
-        outer, self.wake = self.wake, wake
-        if self.foreign:
-            self.foreign.stirred()
-        try:
-            action(*args)
-        finally:
-            self.wake = outer
-
-    def record(self, name: str, kind: str, site: int, start: int, wake: Wake | None = None) -> None:
-        """Add a span that ends now to the running strand's lane."""
+    def record_span(
+        self, name: str, kind: str, site: int, start_ns: int, wake: Wake | None = None
+    ) -> None:
+        """Add a span that ends now to the lane of the running strand."""
         recorder = self.recorder
         if not recorder.on:
             return
         strand = self.running_strand()
-        fields = (recorder.next_id(), name, kind, strand.lane, start, self.clock.now, site)
+        fields = (recorder.next_id(), name, kind, strand.lane, start_ns, self.clock.now, site)
         strand.last_span = fields[:1]
         if wake is None:
             recorder.spans.append(Span(*fields))
         else:
             why = (wake.queued_ns, wake.ready_ns, wake.cause, wake.after)
             recorder.spans.append(Span(*fields, None, *why, turns=wake.turns))
-        recorder.keep_flat()
+        recorder.flush_if_full()

@@ -24,9 +24,9 @@ from .parking import is_parked, is_pooled, width
 from .strand import Strand
 
 if TYPE_CHECKING:
-    from .runtime import Host
+    from .runtime import Runtime
 
-Over = Callable[[], object]
+Condition = Callable[[], object]
 
 # Real seconds. How long a turn is waited for, since its holder may need the waiter to act; how
 # long a new thread may take to join; and how often stacks are looked at.
@@ -40,38 +40,38 @@ _open: set["Threads"] = set()
 class _Member:
     def __init__(self, thread: threading.Thread, turn: float, strand: Strand | None) -> None:
         self.thread, self.turn, self.strand = thread, turn, strand
-        self.over: Over | None = None
+        self.over: Condition | None = None
         """While it is held: whether it may go on."""
         self.slow = self.away = False
         self.dozing_since: float | None = None
 
 
 class Threads:
-    def __init__(self, host: "Host") -> None:
-        self._host = host
-        self._changed = threading.Condition(host.lock)
+    def __init__(self, runtime: "Runtime") -> None:
+        self._runtime = runtime
+        self._changed = threading.Condition(runtime.lock)
         self._members: dict[threading.Thread, _Member] = {}
         self._turns = itertools.count()
         self._starting, self._running = Counter[Executor](), Counter[Executor]()
         self._first_seen: dict[threading.Thread, float] = {}
         self._older: set[threading.Thread] = set()
-        self.home = threading.current_thread()
+        self.main = threading.current_thread()
         self.watchdog_s = math.inf
         self.gave_up = False
         self._callbacks: deque[Task] = deque()
-        self._escort: threading.Thread | None = None
+        self._helper: threading.Thread | None = None
         self._closed = threading.Event()
 
     def open(self) -> None:
-        self.home, self._older = threading.current_thread(), set(threading.enumerate())
-        self._members[self.home] = _Member(self.home, math.inf, None)
+        self.main, self._older = threading.current_thread(), set(threading.enumerate())
+        self._members[self.main] = _Member(self.main, math.inf, None)
         _open.add(self)
 
     def join(self, thread: threading.Thread, name: str = "thread") -> _Member:
         if thread not in self._members:
-            strand = self._host.new_strand(name)
+            strand = Strand(name, self._runtime.process, self._runtime.recorder)
             self._members[thread] = _Member(thread, next(self._turns), strand)
-            self._host.shared = True
+            self._runtime.is_concurrent = True
         return self._members[thread]
 
     def leave(self) -> None:
@@ -80,7 +80,7 @@ class Threads:
             self._changed.notify_all()
 
     @contextlib.contextmanager
-    def errand(self) -> Iterator[None]:
+    def attached_temporarily(self) -> Iterator[None]:
         """A thread that comes only for errands does not hold the clock between them."""
         thread = threading.current_thread()
         visits = thread not in self._members or self._members[thread].away
@@ -93,7 +93,7 @@ class Threads:
     def submitted(self, executor: Executor) -> int:
         """A job counts as busy from now on. Gives its turn."""
         self._starting[executor] += 1
-        self._host.shared = True
+        self._runtime.is_concurrent = True
         return next(self._turns)
 
     def run_job(
@@ -103,7 +103,10 @@ class Threads:
             self.withdraw(executor)
             self._running[executor] += 1
             member = self.join(threading.current_thread())
-            member.turn, member.strand = turn, Strand(name, self._host.recorder)
+            member.turn, member.strand = (
+                turn,
+                Strand(name, self._runtime.process, self._runtime.recorder),
+            )
         try:
             self.take_turn()
             return job()
@@ -121,8 +124,8 @@ class Threads:
         return self._starting.total() + self._running.total()
 
     def has_busy(self) -> bool:
-        me = self._members[self.home]
-        return self._host.shared and bool(
+        me = self._members[self.main]
+        return self._runtime.is_concurrent and bool(
             self._busy(me) or self._is_starting() or self.has_runnable()
         )
 
@@ -132,23 +135,25 @@ class Threads:
     def pause(self, seconds: float) -> None:
         self._changed.wait(seconds)
 
-    def nudge(self) -> None:
+    def notify(self) -> None:
         with self._changed:
             self._changed.notify_all()
 
     def take_turn(self) -> None:
         with self._changed:
-            self.hold(lambda: True)
+            self.block(lambda: True)
 
-    def hold(self, over: Over, call: str | None = None, step: Over | None = None) -> None:
+    def block(
+        self, over: Condition, call: tuple[str, int] | None = None, step: Condition | None = None
+    ) -> None:
         """Block this thread, which has the lock, until `over()`. `step` moves the clock on."""
-        host, me = self._host, self.join(threading.current_thread())
-        me.over, me.slow, site, call_id = over, False, host.site, host.call_id
+        runtime, me = self._runtime, self.join(threading.current_thread())
+        me.over, me.slow = over, False
         me.dozing_since, me.away = None, False
         since, cpu = time.monotonic(), time.process_time()
         self._changed.notify_all()
         try:
-            while not host.finished:
+            while not runtime.finished:
                 waited, busy = time.monotonic() - since, self._busy(me)
                 ahead = [m for m in self._members.values() if m is not me and m.over and m.over()]
                 if over():
@@ -158,30 +163,28 @@ class Threads:
                     if all(member.slow for member in busy) and (waited > _PATIENCE_S or not late):
                         return
                 elif not (busy or ahead or self._is_starting()) and self._drives(me):
-                    if (step or host.clock.step)():
+                    if (step or runtime.clock.step)():
                         self._changed.notify_all()
                         since = time.monotonic()
                         continue
                     if not self._could_act(waited):
-                        host.site = site
-                        raise self._stuck(deadlock(host, blocked_in=call))
+                        raise self._stuck(deadlock(runtime, blocked_in=call))
                 if waited > self.watchdog_s and self._watches(me):
                     if time.process_time() - cpu < waited / 2:  # or some thread is computing
                         why = f"for {self.watchdog_s:g} s of real time, a thread has seemed stuck"
                         self.gave_up = True
-                        raise self._stuck(deadlock(host, why))
+                        raise self._stuck(deadlock(runtime, why))
                     since, cpu = time.monotonic(), time.process_time()
-                if host.foreign:
-                    host.foreign.poke()
+                runtime.process.driver.keep_clock_moving()
                 self._changed.wait(min(_POLL_S + waited / 10, _GRACE_S))
-            raise NpuError(f"{call or 'thread'}: its simulation has finished")
+            raise NpuError(f"{call[0] if call else 'thread'}: its simulation has finished")
         finally:
-            me.over, host.site, host.call_id = None, site, call_id
+            me.over = None
 
     def _busy(self, me: _Member | None) -> list[_Member]:
         alive = set(threading.enumerate())
-        self._members = {t: m for t, m in self._members.items() if t in alive or t is self.home}
-        if self._host.foreign:  # whose time waits for no one
+        self._members = {t: m for t, m in self._members.items() if t in alive or t is self.main}
+        if self._runtime.process.driver.follows_real_time:  # whose time waits for no one
             return []
         others = (member for member in self._members.values() if member is not me)
         return [member for member in others if not member.over and not self._is_idle(member)]
@@ -190,14 +193,14 @@ class Threads:
         """A wait with a timeout may be a short sleep, or one round of an endless poll."""
         if member.away or not is_parked(member.thread):
             return member.away
-        if member.thread is self.home or is_parked(member.thread, timed=False):
+        if member.thread is self.main or is_parked(member.thread, timed=False):
             return True
         member.dozing_since = member.dozing_since or time.monotonic()
         return time.monotonic() - member.dozing_since > _PATIENCE_S
 
     def _is_starting(self) -> bool:
         """Whether a job or a new thread is about to join, or works on a job's behalf."""
-        if self._host.foreign:
+        if self._runtime.process.driver.follows_real_time:
             return False
         if any(self._running[executor] < width(executor) for executor in self._starting):
             return True
@@ -210,62 +213,62 @@ class Threads:
 
     def _drives(self, me: _Member) -> bool:
         """Callbacks may touch the loop, so its thread steps the clock, unless it is parked."""
-        if me.thread is self.home:
+        if me.thread is self.main:
             return True
-        on_loop = self._host.loop or self._host.foreign
-        return not self._members[self.home].over and (not on_loop or is_parked(self.home))
+        on_loop = self._runtime.process.driver.has_loop
+        return not self._members[self.main].over and (not on_loop or is_parked(self.main))
 
     def _watches(self, me: _Member) -> bool:
-        at_ease = self._host.foreign or self._members[self.home].over
-        return me.thread is self.home or not at_ease
+        at_ease = self._runtime.process.driver.follows_real_time or self._members[self.main].over
+        return me.thread is self.main or not at_ease
 
-    def escort(self, callback: Task) -> None:
+    def step_clock_for(self, callback: Task) -> None:
         """With no loop, every thread may park until a stream callback wakes it. So for as long as
         callbacks are pending, a thread of ours stands by to step the clock."""
         self._callbacks.append(callback)
-        if self._escort is None:
-            self._escort = threading.Thread(target=self._stand_by, name="npuloop", daemon=True)
-            self._older = {thread for thread in self._older if thread.is_alive()} | {self._escort}
-            self._escort.start()
+        if self._helper is None:
+            self._helper = threading.Thread(target=self._stand_by, name="npuloop", daemon=True)
+            self._older = {thread for thread in self._older if thread.is_alive()} | {self._helper}
+            self._helper.start()
 
     def _stand_by(self) -> None:
-        host = self._host
+        runtime = self._runtime
         while not self._closed.wait(_STAND_BY_S):
             with self._changed:
-                while self._callbacks and not host.finished:
+                while self._callbacks and not runtime.finished:
                     if self._callbacks[0].done:
                         self._callbacks.popleft()
                     elif self._busy(None) or any(each.over for each in self._members.values()):
                         break
                     else:
-                        host.shared = True
-                        if not host.clock.step():
+                        runtime.is_concurrent = True
+                        if not runtime.clock.step():
                             break
                 if not self._callbacks:
-                    self._escort = None
+                    self._helper = None
                     return
 
     def close(self) -> None:
         """Call it without the lock."""
         _open.discard(self)
         self._closed.set()
-        self.nudge()
-        if escort := self._escort:
-            escort.join()
+        self.notify()
+        if helper := self._helper:
+            helper.join()
 
     def _newer(self) -> set[threading.Thread]:
         """Those that were started during the run, unless they work for another simulation."""
         newer = set(threading.enumerate()) - self._older
         for other in _open - {self}:
-            newer -= {other._escort, *other._members}
+            newer -= {other._helper, *other._members}
         return newer
 
     def _neighbours(self) -> set[threading.Thread]:
         """Those that were started during the run and have opened their own simulation. They do
         not hold the clock, but this run may be waiting for their result."""
-        return {other.home for other in _open - {self}} - self._older
+        return {other.main for other in _open - {self}} - self._older
 
-    def has_company(self) -> bool:
+    def has_other_threads(self) -> bool:
         return bool(self._newer() or self._neighbours())
 
     def _could_act(self, waited: float) -> bool:

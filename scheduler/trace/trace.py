@@ -301,9 +301,6 @@ class Trace:
 
         return notebook_frame(self) if self._body.spans else None
 
-    def _of(self, spans: list[Span]) -> "Trace":
-        return with_spans(self, spans)
-
     @functools.cached_property
     def _extent(self) -> tuple[int, int]:
         return _first_start_and_last_end(self._body.spans)

@@ -23,19 +23,18 @@ if TYPE_CHECKING:
     from .scheduler.api.context import current
     from .scheduler.api.data_buffer import DataBuffer
     from .scheduler.api.device import Device
-    from .scheduler.api.event import Event
+    from .scheduler.api.event import Event, Notify
     from .scheduler.api.explore import explore
     from .scheduler.api.functions import annotate, get_device, host_work, pinned, pinned_empty
+    from .scheduler.api.graph import Graph
+    from .scheduler.api.group import Group, group
     from .scheduler.api.simulation import Simulation, run
     from .scheduler.api.stream import Stream
     from .scheduler.api.tensor import Tensor
     from .scheduler.check.findings import CheckError, Finding, allow
-    from .scheduler.comm.collectives import Group, group
-    from .scheduler.comm.signals import Notify
     from .scheduler.debug.dumps.config import Dump
     from .scheduler.debug.dumps.sinks import MemorySink, Sink
     from .scheduler.graph.capture import capture_mode
-    from .scheduler.graph.graph import Graph
     from .scheduler.trace.trace import Trace
     from .tools.dumps.compare import compare_dumps
     from .tools.dumps.reading import read_dumps
@@ -95,7 +94,7 @@ _HOMES = {
     "tools.dumps.rerun": "rerun",
     "scheduler.api.functions": "annotate get_device host_work pinned pinned_empty",
     "scheduler.check.findings": "CheckError Finding allow",
-    "scheduler.comm.collectives": "Group group",
+    "scheduler.api.group": "Group group",
     "scheduler.api.context": "current",
     "scheduler.api.data_buffer": "DataBuffer",
     "scheduler.api.device": "Device",
@@ -103,11 +102,10 @@ _HOMES = {
     "scheduler.debug.dumps.config": "Dump",
     "tools.dumps.reading": "read_dumps",
     "scheduler.debug.dumps.sinks": "MemorySink Sink",
-    "scheduler.api.event": "Event",
+    "scheduler.api.event": "Event Notify",
     "scheduler.api.explore": "explore",
     "scheduler.graph.capture": "capture_mode",
-    "scheduler.graph.graph": "Graph",
-    "scheduler.comm.signals": "Notify",
+    "scheduler.api.graph": "Graph",
     "scheduler.api.simulation": "Simulation run",
     "scheduler.api.stream": "Stream",
     "scheduler.api.tensor": "Tensor",

@@ -239,4 +239,4 @@ def test_graphs_that_come_and_go_leave_no_workers_behind(dev):
             fork.task("work", 1)
             s.wait(fork)
         s.replay(graph)
-    assert len(dev._host.workers) == 5
+    assert len(dev._runtime.workers) == 5

@@ -52,7 +52,7 @@ def test_a_finished_simulation_is_let_go_whole():
     sim = npu.Simulation()
     with contextlib.suppress(npu.DeadlockError):
         sim.run(main)
-    host = weakref.ref(sim._host)
+    host = weakref.ref(sim._runtime)
     del sim
     for thread in threading.enumerate():
         if thread.name.startswith("ThreadPoolExecutor"):

@@ -9,7 +9,7 @@ import msgspec
 from ...scheduler.api.functions import get_device
 from ...scheduler.api.simulation import Simulation
 from ...scheduler.trace.model import Span
-from ...scheduler.trace.trace import Trace
+from ...scheduler.trace.trace import Trace, body_of
 from .measure import Figure, medians, timed
 
 _SPANS = 1_000_000
@@ -42,7 +42,7 @@ def figures(rounds: int) -> Iterator[Figure]:
         trace = trace_of(_SPANS)
         path = Path(folder, "large.npt")
         trace.save(path)
-        encoded = msgspec.msgpack.encode(trace._body.spans)
+        encoded = msgspec.msgpack.encode(body_of(trace).spans)
         del trace
         decoding, loading = medians(
             rounds,

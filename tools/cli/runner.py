@@ -17,9 +17,9 @@ from typing import Any
 from unittest import mock
 
 from ...device.errors import ArgumentError, DeadlockError, NpuError
-from ...scheduler.api.context import Launcher, current, launcher
+from ...scheduler.api.context import Launcher, current_runtime, launcher
 from ...scheduler.api.explore import verdict
-from ...scheduler.api.simulation import Simulation
+from ...scheduler.api.simulation import Simulation, opened
 from ...scheduler.check.findings import CheckError
 from ...scheduler.core.sites import is_library
 from ...scheduler.host.loop import VirtualLoop
@@ -28,9 +28,12 @@ from ..pytorch.import_hook import torch_npu_import_hook
 
 @dataclass
 class Outcome:
+    """How a script ended."""
+
     simulations: list[Simulation]
     error: BaseException | None
     overruled: set[str]
+    """The flags for which the script gave a value of its own."""
 
 
 def run_script(
@@ -51,11 +54,11 @@ def _run_script(
 
     @functools.cache
     def provide() -> Simulation:
-        # The first to ask may be any task, so the simulation is entered in no one's context.
-        return provided.enter_context(Simulation()._lifetime())
+        # Any task may be the first to ask, so no task's context gets the simulation.
+        return provided.enter_context(opened(Simulation()))
 
-    offer = Launcher(defaults, provide, _numbered(output.absolute()).__next__ if output else None)
-    launcher.set(offer)
+    command = Launcher(defaults, provide, _numbered(output.absolute()).__next__ if output else None)
+    launcher.set(command)
     linecache.checkcache(str(path))
     error = None
     with (
@@ -71,17 +74,17 @@ def _run_script(
                 _run_as_main(path)
         except (Exception, SystemExit, KeyboardInterrupt, asyncio.CancelledError) as raised:
             error = raised
-    return Outcome(offer.opened, error, offer.overruled)
+    return Outcome(command.opened, error, command.overruled)
 
 
 def _new_loop() -> VirtualLoop:
-    return VirtualLoop(current()._host)
+    return VirtualLoop(current_runtime())
 
 
 def attempt(
     path: Path, arguments: list[str], defaults: dict[str, Any], seed: int, cancel_at: int | None
 ) -> tuple[BaseException | None, int]:
-    """One run of an exploration, with the program's own output set aside."""
+    """Make one run of an exploration, and discard what the program prints."""
     with contextlib.redirect_stdout(io.StringIO()):
         outcome = run_script(path, arguments, defaults | {"seed": seed, "cancel_at": cancel_at})
     if isinstance(outcome.error, KeyboardInterrupt):
@@ -109,7 +112,7 @@ def _user_frames(error: BaseException) -> list[traceback.FrameSummary]:
 
 
 def describe(error: BaseException) -> str:
-    """Our own errors say enough without a traceback. Others get the program's part of theirs."""
+    """Describe an error. One that is not npuloop's gets the program's part of its traceback."""
     frames, notes = _user_frames(error), getattr(error, "__notes__", ())
     if isinstance(error, SystemExit):
         return (

@@ -1,4 +1,4 @@
-"""What `npuloop run` does with a script, and prints of it. Each says whether it failed."""
+"""What `npuloop run` does with a script, and what it prints."""
 
 import contextlib
 import functools
@@ -10,8 +10,9 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from ...scheduler.api.explore import Failure, sweep, verdict
-from ...scheduler.api.simulation import Simulation
+from ...scheduler.api.explore import Failure, summarize, sweep, verdict
+from ...scheduler.api.handles import runtime_of
+from ...scheduler.api.simulation import Simulation, lifecycle_of
 from ...scheduler.check.findings import report
 from ..views.terminal import console
 from ..views.timeline import Timeline
@@ -19,41 +20,43 @@ from .runner import attempt, describe, run_script
 from .trace_commands import announce, save
 
 _LARGEST_DRAWN = 2**24
-"""In bytes on disk. Drawing a trace reads all of it."""
+"""The size in bytes of the largest trace file that is drawn. Drawing reads the whole file."""
 
 
 def once(
     program: Path, arguments: list[str], defaults: dict[str, Any], output: Path | None
 ) -> bool:
+    """Run the script once and print its report. Return whether it failed."""
     outcome = run_script(program, arguments, defaults, output)
     sys.stdout.flush()
-    traced = [each for each in outcome.simulations if each._host.recorder.on]
-    used = [each for each in traced if each._host.call_id] or traced[:1]
+    traced = [each for each in outcome.simulations if runtime_of(each).recorder.on]
+    used = [each for each in traced if runtime_of(each).last_call_id] or traced[:1]
     if isinstance(outcome.error, KeyboardInterrupt):
         _name_files(used, None, outcome.error)
         raise outcome.error
     error, _ = verdict(outcome.simulations, outcome.error)
     if not error:
         for each in used:
-            spool = each._host.recorder.spool
+            spool = runtime_of(each).recorder.spool
             if not spool or spool.path.stat().st_size <= _LARGEST_DRAWN:
                 console(stderr=True).print(Timeline(each.trace))
         if not outcome.simulations:
             print(f"{program} never used a simulation", file=sys.stderr)
-    advice = [f for each in outcome.simulations for f in each.findings if f not in each._failing()]
+    lifecycles = [lifecycle_of(each) for each in outcome.simulations]
+    advice = [f for each in lifecycles for f in each.findings if f not in each.failing_findings()]
     for text in filter(None, (report(advice), error and describe(error))):
         print(text, file=sys.stderr)
     for name in sorted(outcome.overruled):
         print(f"The program sets `{name}` itself, which overrules the flag", file=sys.stderr)
     _name_files(used, output, error)
-    if output and outcome.simulations and all(each._keeper.is_own for each in outcome.simulations):
+    if output and lifecycles and all(each.store.is_chosen_by_program for each in lifecycles):
         print(f"{output} was not written: the program sets `trace` itself", file=sys.stderr)
     return error is not None
 
 
 def _name_files(simulations: list[Simulation], output: Path | None, shown: object) -> None:
     for each in simulations:
-        if spool := each._host.recorder.spool:
+        if spool := runtime_of(each).recorder.spool:
             if spool.failure and spool.failure is not shown:
                 print(spool.failure, file=sys.stderr)
             announce(Path(os.path.relpath(spool.path)))
@@ -69,6 +72,8 @@ def explore(
     cancel: bool,
     jobs: int,
 ) -> bool:
+    """Run the script under many schedules. Return whether any run failed."""
+
     def with_command(failure: Failure) -> str:
         command = ["npuloop", "run", str(program)]
         chosen = {"seed": failure.seed, "cancel_at": failure.cancel_at}
@@ -78,7 +83,8 @@ def explore(
                 command.append(f"--{flag}" if value else f"--no-{flag}")
             elif value is not None:
                 command += [f"--{flag}", str(value)]
-        command += ["--", *arguments] * bool(arguments)
+        if arguments:
+            command += ["--", *arguments]
         return f"{describe(failure.error)}\nRepeat it: {shlex.join(command)}"
 
     with contextlib.ExitStack() as scope:
@@ -86,5 +92,5 @@ def explore(
         pool = scope.enter_context(ProcessPoolExecutor(jobs, spawn)) if jobs > 1 else None
         job = functools.partial(attempt, program, arguments, defaults)
         exploration = sweep(job, runs, cancel, pool)
-    print(exploration._report(with_command))
+    print(summarize(exploration, with_command))
     return bool(exploration.failures)

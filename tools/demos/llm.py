@@ -13,6 +13,7 @@ from npuloop.kernels import optimize
 
 from ...device.dtypes import Array
 from ...device.units import show_bytes, show_time
+from ...scheduler.trace.trace import with_spans
 from ..views.terminal import table
 from ..views.timeline import Timeline
 
@@ -184,12 +185,12 @@ def show(console: Console, options: dict[str, Any]) -> npu.Trace:
     def report(config: Config, mode: str, sim: npu.Simulation) -> npu.Trace:
         """Add a row for a run's last token, and return that token's part of the trace."""
         last = sim.trace.select(name="token")[-1]
-        step = sim.trace._of(
-            [s for s in sim.trace.spans if last.start_ns <= s.start_ns < last.end_ns]
+        step = with_spans(
+            sim.trace, [s for s in sim.trace.spans if last.start_ns <= s.start_ns < last.end_ns]
         )
         grid.add_row(
             f"{config.layers} layers, {config.width} wide", mode, show_time(last.duration_ns),
-            str(len(step.select(kind="kernel"))), show_bytes(sim._host.heap.peak),
+            str(len(step.select(kind="kernel"))), show_bytes(sim.stats.peak_memory_bytes),
         )  # fmt: skip
         return step
 

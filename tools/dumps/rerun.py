@@ -1,6 +1,5 @@
 """Repeats a task that faulted, from its exception dump."""
 
-import inspect
 from typing import Any
 
 from ... import ops
@@ -8,8 +7,8 @@ from ...device.chip import built_in_name
 from ...device.dtypes import Array
 from ...device.errors import DumpError
 from ...kernels import library
+from ...kernels.definitions.problem import Tiling, definition_of
 from ...kernels.operators.operator import Operator
-from ...kernels.operators.problem import Tiling
 from ...kernels.recipes import from_text
 from ...kernels.tile.launch import Kernel
 from ...scheduler.api.functions import get_device
@@ -84,10 +83,9 @@ def _launch(file: DumpFile, function: Any, tensors: list[Tensor]) -> list[Tensor
             blocks = int(attributes["block_dim"])
             args, options = arguments
         else:
-            bound = inspect.BoundArguments(function.__signature__, arguments)
+            args, options = definition_of(function).unbind(arguments)
             tiling = from_text(attributes["tiling"], ())
-            args = bound.args
-            options = bound.kwargs | {"tiling": tiling and Tiling(**tiling)}
+            options["tiling"] = tiling and Tiling(**tiling)
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise DumpError(f"cannot call {attributes.get('type')!r} again: {error}") from None
     if isinstance(function, Kernel):

@@ -11,9 +11,9 @@ import pytest
 
 from ...device.errors import DeadlockError
 from ...scheduler.api.context import exploring
-from ...scheduler.api.simulation import Simulation
-from ...scheduler.check import advice
+from ...scheduler.api.simulation import Simulation, lifecycle_of
 from ...scheduler.check.findings import Finding, Kinds, allowed, report
+from ...scheduler.check.leaks import report_leaked_tensors
 from ...scheduler.host.loop import VirtualLoop
 from ..pytorch.import_hook import torch_npu_import_hook
 
@@ -28,6 +28,8 @@ class MarkedRun:
         if self._fails:
             options = options | {"check": "collect"}  # so that the test fails, not its teardown
         self.simulation = Simulation(**options)
+        self._lifecycle = lifecycle_of(self.simulation)
+        self._runtime = self._lifecycle.runtime
         self._reported: list[Finding] = []
         self._jobs = asyncio.Queue[tuple[Awaitable[Any], asyncio.Future[_Outcome], Kinds]]()
         self._driver: asyncio.Task[None] | None = None
@@ -40,17 +42,17 @@ class MarkedRun:
     def as_plain_test(self, test: Callable[..., Any]) -> Callable[..., Any]:
         def plain(**arguments: Any) -> Any:
             __tracebackhide__ = True
-            began = self.simulation._host.call_id
+            began = self._runtime.last_call_id
             try:
                 result = test(**arguments)
                 result = self._drive(result) if inspect.isawaitable(result) else result
-                self.simulation._settle()
+                self._lifecycle.settle()
             except (Exception, pytest.fail.Exception) as error:
-                self.simulation._attach_findings(error)
+                self._lifecycle.attach_findings(error)
                 self._reported += self.simulation.findings
                 raise
-            advice.leaks(
-                self.simulation._host, [*arguments.values(), getattr(test, "__self__", None)], began
+            report_leaked_tensors(
+                self._runtime, [*arguments.values(), getattr(test, "__self__", None)], began
             )
             self._fail_on_findings()
             return result
@@ -80,7 +82,7 @@ class MarkedRun:
 
     @functools.cached_property
     def _loop(self) -> VirtualLoop:
-        return VirtualLoop(self.simulation._host)
+        return VirtualLoop(self._runtime)
 
     def _drive(self, awaitable: Awaitable[Any]) -> Any:
         __tracebackhide__ = True
@@ -127,7 +129,7 @@ class MarkedRun:
     def _fail_on_findings(self) -> None:
         __tracebackhide__ = True
         if new := [
-            f for f in self.simulation._failing() if self._fails and f not in self._reported
+            f for f in self._lifecycle.failing_findings() if self._fails and f not in self._reported
         ]:
             self._reported += new
             pytest.fail(report(new), pytrace=False)

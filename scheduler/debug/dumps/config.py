@@ -11,8 +11,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-from ....device.errors import ArgumentError, DumpError, expect
-from ...check.findings import to_kinds
+from ....device.errors import ArgumentError, DumpError, expect, known_words
 from ...io.files import json_text, read_within_limit
 from .sinks import Sink
 
@@ -67,9 +66,9 @@ class Dump:
     def __post_init__(self) -> None:
         if not isinstance(self.to, str | os.PathLike | Sink) or self.to == "":
             raise ArgumentError(f"Dump: expected a folder or a sink, found {self.to!r}")
-        to_kinds([self.level], ("all", "op", "kernel"), "Dump level")
-        to_kinds([self.mode], ("all", "input", "output"), "Dump mode")
-        to_kinds([self.data], ("tensor", "stats"), "Dump data")
+        known_words([self.level], ("all", "op", "kernel"), "Dump level")
+        known_words([self.mode], ("all", "input", "output"), "Dump mode")
+        known_words([self.data], ("tensor", "stats"), "Dump data")
         choices = {"kinds": KINDS, "stats": STATISTICS, "kernel_data": KERNEL_DATA}
         for field in (*choices, "names", "exclude"):
             names = _to_names(getattr(self, field), choices.get(field), f"Dump {field}")
@@ -85,7 +84,7 @@ def _to_names(given: Any, choices: tuple[str, ...] | None, what: str) -> tuple[s
     for name in names:
         expect(name, str, what)
     if choices:
-        to_kinds(names, choices, what)
+        known_words(names, choices, what)
     return names
 
 
@@ -198,7 +197,7 @@ def _from_vendor(settings: _Settings) -> Dump:
     if settings.dump_debug == "on":
         kinds.append("overflow")
     if scene:
-        to_kinds([scene], list(_SCENES), "dump_scene")
+        known_words([scene], list(_SCENES), "dump_scene")
         kinds.append(_SCENES[scene])
     if len(kinds) > 1:
         raise ValueError(

@@ -9,7 +9,7 @@ import pytest
 import npuloop as npu
 from npuloop import ops
 from npuloop.kernels import kernel, library
-from npuloop.scheduler.debug.dumps import dumps
+from npuloop.scheduler.debug.dumps import watch
 
 
 def model(dev, scale=1):
@@ -238,7 +238,7 @@ def test_a_kernel_is_not_blamed_for_what_it_left_unwritten(simulate):
 
 @pytest.mark.parametrize(("later", "kept"), [(7, True), (8, False)])
 def test_an_overwritten_slot_is_recognised(simulate, monkeypatch, later, kept):
-    monkeypatch.setattr(dumps, "_SIZE_WORDS", 20)
+    monkeypatch.setattr(watch, "_SIZE_WORDS", 20)
 
     def program(dev):
         bad_index(dev)

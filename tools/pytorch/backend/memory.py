@@ -12,8 +12,13 @@ from ....device.errors import ArgumentError, Code, NpuError
 from ....device.layout import Layout, to_shape
 from ....device.memory import View
 from ....device.units import round_up
+from ....scheduler.api.allocation import allocate, allocate_from_pool
 from ....scheduler.api.functions import get_device
-from ....scheduler.api.tensor import Tensor, allocate
+from ....scheduler.api.handles import runtime_of
+from ....scheduler.api.stream import pool_of
+from ....scheduler.api.tensor import Tensor, with_view
+from ....scheduler.api.tensor import view_of as native_view_of
+from ....scheduler.host.strand import HostCall
 from . import private
 from .state import State, current_state
 
@@ -47,13 +52,13 @@ class _Allocation:
             self._state.allocated[device.index] -= self._size
         else:
             size = _pinned_block_size(self.tensor.nbytes)
-            self._state.pinned_cache[size].append(self.tensor._view.buffer)
+            self._state.pinned_cache[size].append(native_view_of(self.tensor).buffer)
 
 
 def reserved_bytes(state: State, device: int) -> int:
     """Return the bytes that the pools of a device's streams hold, whether in use or cached."""
-    pools = (pool for pool in state.host.heap.pools if pool.worker.actor.device == device)
-    return sum(pool.reserved for pool in pools)
+    pools = (pool for pool in state.runtime.heap.pools if pool.device == device)
+    return sum(pool.reserved_bytes for pool in pools)
 
 
 def data_type(dtype: torch.dtype) -> DataType:
@@ -77,16 +82,19 @@ def new_storage(device: int, shape: Sequence[int], dtype: torch.dtype, operator:
     cached block for needs no host call of its own.
     """
     state = current_state()
-    host = state.host
-    pool = state.stream(device)._pool
+    runtime = state.runtime
+    pool = pool_of(state.stream(device))
 
-    def spend_host_time(cached: bool) -> None:
-        if not (cached and operator):
-            host.call("malloc" if operator else "empty", 0 if cached else host.chip.malloc_call_ns)
+    def call(is_cached: bool) -> HostCall:
+        if is_cached and operator:
+            return state.thread.last_call
+        ns = 0 if is_cached else runtime.chip.malloc_call_ns
+        return state.host_call("malloc" if operator else "empty", ns)
 
     sizes = to_shape(shape)
     kind = data_type(dtype)
-    tensor = allocate(host, get_device(device), sizes, kind, None, spend_host_time, pool=pool)
+    with runtime.lock:
+        tensor = allocate_from_pool(get_device(device), pool, call, sizes, kind)
     storage = private.device_storage(device, tensor.address, tensor.nbytes)
     storage.npuloop_memory = _Allocation(state, tensor)
     return storage
@@ -110,18 +118,18 @@ def new_pinned(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype)
     As in torch, a freed block counts as reusable only after its copies have ended.
     """
     state = current_state()
-    host = state.host
+    runtime = state.runtime
     sizes = _allocation_shape(shape, strides)
     cache = state.pinned_cache[_pinned_block_size(math.prod(sizes) * dtype.itemsize)]
     if cache and not cache[0].users:
         cache.pop(0)
         ns = 0
     else:
-        ns = host.chip.malloc_call_ns
-    tensor = allocate(
-        host, None, sizes, data_type(dtype), None, lambda _: host.call("pin_memory", ns)
-    )
-    array = tensor._view.array()
+        ns = runtime.chip.malloc_call_ns
+    kind = data_type(dtype)
+    with runtime.lock:
+        tensor = allocate(runtime, None, state.host_call("pin_memory", ns), sizes, kind)
+    array = native_view_of(tensor).array()
     with private.no_dispatch():
         flat = as_torch(array.reshape(-1), dtype) if array.size else torch.empty(0, dtype=dtype)
         flat.untyped_storage().npuloop_memory = _Allocation(state, tensor)
@@ -139,7 +147,7 @@ def memory_of(tensor: torch.Tensor) -> Tensor | None:
     Pinned memory counts as pageable once its simulation has ended.
     """
     memory: _Allocation | None = getattr(tensor.untyped_storage(), "npuloop_memory", None)
-    if memory and memory.tensor._host.finished and not memory.tensor.device:
+    if memory and runtime_of(memory.tensor).finished and not memory.tensor.device:
         return None
     return memory.tensor if memory else None
 
@@ -150,10 +158,10 @@ def view_of(tensor: torch.Tensor) -> View:
         raise NpuError(
             f"expected a tensor that the simulation allocated, found one on {tensor.device}"
         )
-    if whole._host.finished:
+    if runtime_of(whole).finished:
         raise ArgumentError(f"{whole.name!r} belongs to a finished simulation", Code.WRONG_CONTEXT)
     layout = Layout(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
-    return View(whole._view.buffer, data_type(tensor.dtype), layout)
+    return View(native_view_of(whole).buffer, data_type(tensor.dtype), layout)
 
 
 def as_npuloop(tensor: torch.Tensor) -> Tensor:
@@ -161,7 +169,7 @@ def as_npuloop(tensor: torch.Tensor) -> Tensor:
     view = view_of(tensor)
     whole = memory_of(tensor)
     assert whole is not None
-    return Tensor(whole._host, whole.device, view, whole._lease, whole.format)
+    return with_view(whole, view)
 
 
 def as_torch(array: Array, dtype: torch.dtype) -> torch.Tensor:

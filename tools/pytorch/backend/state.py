@@ -8,11 +8,16 @@ from typing import Any
 import torch
 
 from ....device.memory import Buffer
-from ....scheduler.api.context import current
+from ....scheduler.api.context import current_runtime
 from ....scheduler.api.functions import get_device
+from ....scheduler.api.handles import worker_of
+from ....scheduler.api.launch import launch
 from ....scheduler.api.stream import Stream
-from ....scheduler.check import advice
-from ....scheduler.host.runtime import Host
+from ....scheduler.check.wording import FixWording
+from ....scheduler.core.task import Task
+from ....scheduler.host.runtime import Runtime
+from ....scheduler.host.strand import HostCall
+from .wording import TORCH, advise_on_shared_scope
 
 
 class _ThreadState(threading.local):
@@ -24,13 +29,15 @@ class _ThreadState(threading.local):
         """The current stream of each device."""
         self.scopes: list[tuple[object, int]] = []
         """For each open stream scope: the asyncio task that opened it, and the call site."""
+        self.last_call: HostCall
+        """The thread's latest host call. An operator's outputs and its task belong to that call."""
 
 
 class State:
     """The torch front end's state in one simulation."""
 
-    def __init__(self, host: Host) -> None:
-        self.host = host
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime = runtime
         self.thread = _ThreadState()
         self.allocated = Counter[int]()
         """The bytes that live tensors hold, by device."""
@@ -57,21 +64,32 @@ class State:
     def default_stream(self, device: int) -> Stream:
         """Return a device's default stream, marked so that findings name it in torch's terms."""
         stream = get_device(device).default_stream
-        actor = stream._worker.actor
-        actor.in_torch = True
+        actor = worker_of(stream).actor
+        actor.slots[FixWording] = TORCH
         actor.variable = f"torch.npu.default_stream({device or ''})"
         return stream
+
+    def host_call(self, name: str, ns: int) -> HostCall:
+        """Spend the host's time on a call that queues no work, such as an allocation."""
+        self.thread.last_call = call = self.runtime.call(name, ns)
+        return call
 
     def call(self, name: str, ns: int) -> None:
         """Spend the host's time on a call that queues work on the current stream.
 
         Give advice if another asyncio task opened the stream scope that the call falls in.
         """
-        self.host.call(name, ns)
+        call = self.host_call(name, ns)
         if self.thread.scopes:
             opener, site = self.thread.scopes[-1]
             if opener and (task := running_task()) and task is not opener:
-                advice.shared_stream_scope(self.host, name, site)
+                advise_on_shared_scope(self.runtime, call, site)
+
+    def launch(
+        self, stream: Stream, task: Task, blocking: bool = False, pageable: bool = False
+    ) -> None:
+        """Launch `task` as the last step of the thread's latest call."""
+        launch(self.runtime, self.thread.last_call, worker_of(stream), task, blocking, pageable)
 
 
 def running_task() -> object:
@@ -81,11 +99,11 @@ def running_task() -> object:
 
 def current_state() -> State:
     """Return the state of the current simulation, which is created on first use."""
-    host = current()._host
-    if host.front_end is None:
-        host.front_end = State(host)
-    state: State = host.front_end
-    return state
+    runtime = current_runtime()
+    slots = runtime.process.slots
+    if State not in slots:
+        slots[State] = State(runtime)
+    return slots[State]
 
 
 def index_or_current(device: torch.device | None) -> int:

@@ -6,7 +6,7 @@ from typing import Any
 
 from ....device.errors import ArgumentError, CaptureError, Code, expect
 from ....scheduler.api.functions import get_device
-from ....scheduler.graph.graph import Graph
+from ....scheduler.api.graph import Graph
 from ..backend.state import current_state
 from .streams import Stream
 

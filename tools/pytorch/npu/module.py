@@ -6,8 +6,11 @@ from types import SimpleNamespace
 
 import torch
 
-from ....scheduler.api.context import current, launcher, running
+from ....scheduler.api.context import current, current_runtime, launcher, running
+from ....scheduler.api.device import Devices
 from ....scheduler.api.functions import get_device
+from ....scheduler.api.handles import worker_of
+from ....scheduler.graph.capture import Recording
 from ..backend import memory
 from ..backend.generator import get_rng_state, initial_seed, manual_seed, set_rng_state
 from ..backend.state import current_state
@@ -66,7 +69,7 @@ def _is_in_bad_fork() -> bool:
 
 
 def device_count() -> int:
-    return len(current()._devices) if is_available() else 0
+    return len(current_runtime().slots[Devices]) if is_available() else 0
 
 
 def current_device() -> int:
@@ -92,7 +95,7 @@ def synchronize(device: Device = None) -> None:
 
 
 def is_current_stream_capturing() -> bool:
-    return is_available() and current_state().stream()._worker.recording is not None
+    return is_available() and Recording in worker_of(current_state().stream()).slots
 
 
 def graph_pool_handle() -> object:
@@ -101,11 +104,11 @@ def graph_pool_handle() -> object:
 
 
 def get_device_name(device: Device = None) -> str:
-    return current_state().host.chip.name
+    return current_state().runtime.chip.name
 
 
 def get_device_properties(device: Device = None) -> SimpleNamespace:
-    chip = current_state().host.chip
+    chip = current_state().runtime.chip
     cores = {"cube_core_num": chip.cube_cores, "vector_core_num": chip.vector_cores}
     return SimpleNamespace(name=chip.name, total_memory=chip.memory_bytes, **cores)
 
@@ -150,10 +153,10 @@ def memory_stats(device: Device = None) -> dict[str, int]:
 
 def mem_get_info(device: Device = None) -> tuple[int, int]:
     """Return the free bytes and the total bytes of a device's memory."""
-    total = current_state().host.chip.memory_bytes
+    total = current_state().runtime.chip.memory_bytes
     return total - memory_reserved(device), total
 
 
 def empty_cache() -> None:
-    for each in current()._devices:
+    for each in current_runtime().slots[Devices]:
         each.empty_cache()

@@ -10,8 +10,11 @@ from ....device.errors import ArgumentError, Code, expect
 from ....scheduler.api import event as events
 from ....scheduler.api import stream as streams
 from ....scheduler.api.functions import get_device
+from ....scheduler.api.handles import worker_of
+from ....scheduler.check.wording import FixWording
 from ..backend.memory import as_npuloop
 from ..backend.state import current_state, running_task
+from ..backend.wording import TORCH
 from .devices import Device, device_index
 
 
@@ -22,9 +25,10 @@ class Stream:
         # In torch, 0 is the usual priority, and lower numbers come first.
         self._native = get_device(device_index(device)).stream(priority=priority)
         self._scopes: list[Any] = []
-        worker = self._native._worker
-        worker.actor.in_torch = True
-        self._native.name = worker.rename(worker.actor.variable)
+        worker = worker_of(self._native)
+        worker.actor.slots[FixWording] = TORCH
+        worker.rename(worker.actor.variable)
+        self._native.name = worker.name
 
     @classmethod
     def _wrap(cls, native: streams.Stream) -> Self:
@@ -40,7 +44,7 @@ class Stream:
 
     @property
     def npu_stream(self) -> int:
-        return self._native._worker.number
+        return worker_of(self._native).number
 
     def wait_stream(self, stream: "Stream") -> None:
         expect(stream, Stream, "wait_stream")
@@ -117,7 +121,7 @@ def stream(stream: Stream | None) -> Iterator[None]:
     expect(stream, Stream, "torch.npu.stream")
     state = current_state()
     before = current_stream(stream.device), current_stream()
-    scope = running_task(), state.host.sites.caller(1)
+    scope = running_task(), state.runtime.sites.caller(1)
     state.thread.scopes.append(scope)
     set_stream(stream)
     try:

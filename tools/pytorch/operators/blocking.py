@@ -6,9 +6,11 @@ import torch
 
 from ....device.cost import copy_cost
 from ....device.memory import View
-from ....kernels.operators.problem import Spec
+from ....kernels.definitions.spec import Spec
+from ....scheduler.api.handles import worker_of
+from ....scheduler.api.launch import expect_running
 from ....scheduler.api.stream import Stream
-from ....scheduler.core.task import Task
+from ....scheduler.core.task import COPY, KERNEL, Function, Task
 from ..backend.memory import TORCH_TYPES, cpu_alias, new_tensor, view_of
 from ..backend.private import ITEM, Op, no_dispatch, schema_of
 from ..backend.state import State
@@ -16,7 +18,6 @@ from .accesses import accesses_of
 from .allocation import resize
 from .arguments import call_kernel, map_arguments, results_with_aliases, return_value
 from .costs import price
-from .transfers import submit_and_wait
 
 _DATA_DEPENDENT = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 _SCALAR_BYTES = 8
@@ -39,12 +40,12 @@ def run_blocking(state: State, stream: Stream, op: Op, arguments: dict[str, Any]
         if alias is not None:
             target = arguments[schema.arguments[alias].name]
             resize(target, result.shape)
-            _write_result(stream, schema.name, target, result)
+            _write_result(state, stream, schema.name, target, result)
 
     def to_device(result: torch.Tensor) -> torch.Tensor:
         device = stream.device.index
         tensor = new_tensor(device, result.shape, result.stride(), result.dtype, schema.name)
-        _write_result(stream, schema.name, tensor, result)
+        _write_result(state, stream, schema.name, tensor, result)
         return tensor
 
     return return_value(op, arguments, results, to_device, torch.Tensor)
@@ -52,18 +53,18 @@ def run_blocking(state: State, stream: Stream, op: Op, arguments: dict[str, Any]
 
 def _compute(state: State, stream: Stream, op: Op, arguments: dict[str, Any]) -> Any:
     """Queue the operator's task, wait for it, and return its results with tensors on the CPU."""
-    host = state.host
+    runtime = state.runtime
     name = schema_of(op).name
     accesses = accesses_of(op, arguments)
     call = f"aten::{name} (a hidden sync)"
-    stream._refuse_if_capturing(call)
-    state.call(call, host.chip.operator_call_ns)
+    expect_running(worker_of(stream), call)
+    state.call(call, runtime.chip.operator_call_ns)
     held = map_arguments(arguments, lambda t: t if t.is_cpu else view_of(t))
     out_names = {each.name for each in schema_of(op).arguments if each.is_out}
     outcome: list[Any] = []
 
     def values_of(view: View) -> torch.Tensor:
-        if host.values:
+        if runtime.values:
             return cpu_alias(view)
         return torch.zeros(view.layout.shape, dtype=TORCH_TYPES[view.dtype])
 
@@ -78,18 +79,22 @@ def _compute(state: State, stream: Stream, op: Op, arguments: dict[str, Any]) ->
 
     reads = tuple(accesses.device_views(accesses.reads))
     if op is ITEM:
-        cost = copy_cost(host.chip, "d2h", _SCALAR_BYTES, _SCALAR_BYTES)
-        task = Task(name, "copy", cost, reads, (), run)
+        cost = copy_cost(runtime.chip, "d2h", _SCALAR_BYTES, _SCALAR_BYTES)
+        task = Task(name, COPY, cost, reads, (), Function(run))
     else:
         specs = [Spec(view.layout.shape, view.dtype) for view in reads]
-        task = Task(name, "kernel", price(host, name, {}, specs, []).cost, reads, (), run)
-    submit_and_wait(stream, call, task)
+        task = Task(
+            name, KERNEL, price(runtime, name, {}, specs, []).cost, reads, (), Function(run)
+        )
+    state.launch(stream, task, blocking=True)
     if isinstance(results := outcome.pop(), Exception):
         raise results
     return results
 
 
-def _write_result(stream: Stream, name: str, tensor: torch.Tensor, value: torch.Tensor) -> None:
+def _write_result(
+    state: State, stream: Stream, name: str, tensor: torch.Tensor, value: torch.Tensor
+) -> None:
     """Queue a task that writes `value` in no time, since the operator's time is already spent."""
     view = view_of(tensor)
 
@@ -97,6 +102,5 @@ def _write_result(stream: Stream, name: str, tensor: torch.Tensor, value: torch.
         with no_dispatch():
             cpu_alias(view, overwrite=True).copy_(value)
 
-    stream._worker.submit(
-        Task(name, "kernel", writes=(view,), run=run if stream._host.values else None)
-    )
+    body = Function(run) if state.runtime.values else None
+    state.launch(stream, Task(name, KERNEL, writes=(view,), body=body))

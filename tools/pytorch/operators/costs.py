@@ -12,12 +12,14 @@ from ....device.dtypes import DataType
 from ....device.errors import ArgumentError
 from ....device.stages import StagePlan
 from ....device.units import ceil_div
-from ....kernels.catalogue.matmul import cube_depth
+from ....kernels.definitions.arguments import plain
+from ....kernels.definitions.cube_tiles import cube_depth
+from ....kernels.definitions.problem import Problem
+from ....kernels.definitions.spec import Spec
+from ....kernels.definitions.vector_plan import streamed
 from ....kernels.engines.manager import Solution, engines_of
 from ....kernels.operators.operator import Operator
-from ....kernels.operators.problem import Problem, Spec, plain
-from ....kernels.operators.vector_plan import streamed
-from ....scheduler.host.runtime import Host
+from ....scheduler.host.runtime import Runtime
 
 _Arguments = dict[str, Any]
 _Call = tuple[Any, ...]
@@ -70,14 +72,14 @@ _MATCHES: dict[str, Callable[[_Arguments, Spec], _Call]] = {
 
 
 def price(
-    host: Host, name: str, arguments: _Arguments, inputs: list[Spec], outputs: list[Spec]
+    runtime: Runtime, name: str, arguments: _Arguments, inputs: list[Spec], outputs: list[Spec]
 ) -> Solution:
     """Return the cost and the stages of a call of the ATen operator `name`.
 
     `arguments` has a `Spec` for each tensor on the device, and a number for each on the host.
     """
     name = name.removesuffix("_")
-    engines = engines_of(host)
+    engines = engines_of(runtime)
     with contextlib.suppress(ArgumentError, LookupError, AttributeError):
         if name in _ELEMENTWISE:
             operands = (
@@ -91,7 +93,7 @@ def price(
             return solution
     tensors = {"inputs": tuple(inputs)}
     problem = Problem(
-        ops.named(name), host.chip, tensors, None, tuple(outputs) or (Spec((), DataType.FLOAT),)
+        ops.named(name), runtime.chip, tensors, None, tuple(outputs) or (Spec((), DataType.FLOAT),)
     )
     solution = engines.priced(
         problem, _estimate(problem, _multiplications(name, arguments, outputs))

@@ -8,7 +8,7 @@ import torch
 from ....device.errors import NpuError
 from ....device.memory import View
 from ....scheduler.api.stream import Stream
-from ....scheduler.core.task import Task
+from ....scheduler.core.task import KERNEL, Function, Task
 from ..backend.generator import next_task_seed, seeded_cpu_generator
 from ..backend.memory import cpu_alias, new_tensor, view_of
 from ..backend.private import Op, no_dispatch, schema_of
@@ -39,13 +39,13 @@ def launch(op: Op, /, *args: Any, **named: Any) -> Any:
     if isinstance(arguments.get("indices"), list):  # torch allows these to be on the host
         moved = map_nested(arguments["indices"], lambda t: t.to(torch.device("npu", device)))
         arguments["indices"] = moved
-    with state.host.lock:
+    with state.runtime.lock:
         stream = state.stream(device)
         if must_block(op, arguments):
             return run_blocking(state, stream, op, arguments)
         accesses = accesses_of(op, arguments)
         plan = plan_for(state, op, arguments, accesses)
-        state.call(f"aten::{name}", state.host.chip.operator_call_ns)
+        state.call(f"aten::{name}", state.runtime.chip.operator_call_ns)
         for tensor, wanted in zip(accesses.writes, plan.written, strict=True):
             if tuple(tensor.shape) != wanted.shape:
                 resize(tensor, wanted.shape)
@@ -95,8 +95,9 @@ def _queue(
     solution = plan.solution
     reads = tuple(accesses.device_views(accesses.reads))
     writes = (*outputs, *accesses.device_views(accesses.writes))
-    task = Task(name, "kernel", solution.cost, reads, writes, run if state.host.values else None)
+    task = Task(name, KERNEL, solution.cost, reads, writes)
+    task.body = Function(run) if state.runtime.values else None
     task.stages = solution.stages
     task.detail = solution.problem.detail
-    stream._worker.submit(task)
+    state.launch(stream, task)
     return results

@@ -9,7 +9,9 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from ....device.memory import Indexed, View
-from ....scheduler.api.context import current
+from ....scheduler.api.context import current_runtime
+from ....scheduler.api.handles import runtime_of
+from ....scheduler.check.checker import Checker
 from ..backend import private
 from ..backend.memory import as_npuloop, memory_of, new_pinned, view_of
 from .accesses import accesses_of
@@ -84,14 +86,16 @@ def _report_access(
     tensor: torch.Tensor, name: str, is_write: bool, slices: tuple[int, torch.Tensor] | None = None
 ) -> None:
     """Tell the checker that the host accesses a tensor, or only `slices`: an axis and indices."""
-    if (whole := memory_of(tensor)) is not None and (checker := whole._host.checker):
+    if (whole := memory_of(tensor)) is not None and (
+        checker := runtime_of(whole).slots.get(Checker)
+    ):
         views: list[View] = [view_of(tensor)]
         if slices:
             axis, indices = slices
             views = Indexed.parts(views[0], axis, _unwrap(indices).numpy())
-        with whole._host.lock:
+        with runtime_of(whole).lock:
             for view in views:
-                checker.host_access(view.buffer, view.footprint(), is_write, name)
+                checker.check_host_access(view.buffer, view.footprint(), is_write, name)
 
 
 def is_pinned(tensor: torch.Tensor, device: Any = None) -> bool:
@@ -108,8 +112,8 @@ def empty_like(tensor: torch.Tensor) -> torch.Tensor:
     pinned: torch.Tensor = private.as_subclass(
         Pinned, new_pinned(tensor.shape, strides, tensor.dtype)
     )
-    if checker := current()._host.checker:
-        checker.expose(view_of(pinned).buffer)
+    if checker := current_runtime().slots.get(Checker):
+        checker.mark_exposed(view_of(pinned).buffer)
     return pinned
 
 
@@ -118,7 +122,7 @@ def pin_memory(tensor: torch.Tensor, device: Any = None) -> torch.Tensor:
     if not tensor.is_cpu:
         raise RuntimeError(f"only dense CPU tensors can be pinned, but this is on {tensor.device}")
     # A DataLoader's thread polls a pipe between these calls, and must not hold the clock meanwhile.
-    with current()._host.threads.errand():
+    with current_runtime().threads.attached_temporarily():
         return tensor if is_pinned(tensor) else empty_like(tensor).copy_(tensor)
 
 

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ....kernels.definitions.spec import Spec
 from ....kernels.engines.manager import Solution
-from ....kernels.operators.problem import Spec
 from ..backend.generator import seeded_cpu_generator
 from ..backend.memory import data_type
 from ..backend.private import Op, no_dispatch, schema_of
@@ -78,7 +78,7 @@ def _new_plan(state: State, op: Op, arguments: dict[str, Any], accesses: Accesse
         for tensor in accesses.reads
         if not tensor.is_cpu and id(tensor) not in accesses.indexed
     ]
-    return Plan(results, written, price(state.host, schema_of(op).name, specs, inputs, outputs))
+    return Plan(results, written, price(state.runtime, schema_of(op).name, specs, inputs, outputs))
 
 
 def _infer_outputs(

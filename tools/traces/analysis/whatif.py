@@ -165,8 +165,8 @@ def _moved_spans(causes: Causes, run: Rerun) -> Iterator[tuple[int, Span]]:
             yield id, _moved_profiled_task(old, new, run.times.get(old.parent or 0))
         else:
             after = tuple([run.ids.get(each, each) for each in new.after])
-            own = {"id": id, "lane": old.lane, "site": old.site, "detail": old.detail}
-            yield id, replace(new, after=after, **own)
+            own = {"kind": old.kind, "lane": old.lane, "site": old.site, "detail": old.detail}
+            yield id, replace(new, id=id, after=after, **own)
 
 
 def _moved_host_span(old: Span, start: int, ready: int, end: int) -> Span:

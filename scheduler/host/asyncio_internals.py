@@ -19,6 +19,9 @@ def stepped_by(handle: Any) -> AnyTask | None:
     return task if is_step else None
 
 
+run_handle = asyncio.Handle._run
+
+
 def is_wake_up(handle: Any) -> bool:
     """Whether a handle resumes a task from a future, rather than from a bare yield or its start."""
     return bool(handle._args) and stepped_by(handle) is not None

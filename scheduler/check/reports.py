@@ -1,0 +1,190 @@
+"""Writes the findings on memory: what happened to which bytes, and what would fix it."""
+
+import numpy as np
+
+from ...device.dtypes import packed_bytes
+from ...device.footprint import Runs, common
+from ...device.memory import Buffer
+from ..core.vector_clock import Actor
+from ..memory.block import Block
+from ..trace.model import Site
+from .findings import Finding, Findings, Party
+from .index import Access
+from .wording import wording_of
+
+_ATOMICS = ("atomic add", "atomic max", "atomic min")
+
+
+def region(buffer: Buffer, runs: Runs) -> str:
+    """Name the smallest slice of the tensor that holds `runs`, and their range of bytes."""
+    item = buffer.dtype.stored_bytes
+    shape = buffer.whole.shape or (1,)
+    firsts, lasts = runs[0] // item, (runs[1] - 1) // item
+    slices = []
+    wrapped = False  # Once a run crosses a row, it covers all of every later axis.
+    for size, low, high in zip(
+        shape, np.unravel_index(firsts, shape), np.unravel_index(lasts, shape), strict=True
+    ):
+        slices.append(f"0:{size}" if wrapped else f"{low.min()}:{high.max() + 1}")
+        wrapped = wrapped or bool((low != high).any())
+    start, stop = int(runs[0].min()), int(runs[1].max())
+    if buffer.dtype.bits < 8:
+        start, stop = start * buffer.dtype.bits // 8, packed_bytes(stop, buffer.dtype)
+    within = "within " if len(firsts) > 1 else ""
+    return f"{buffer.name}[{', '.join(slices)}] ({within}bytes {start}-{stop})"
+
+
+def _place(actor: Actor) -> str:
+    if actor.kind == "stream":
+        return f"on {actor.name!r}"
+    return "by the host" if actor.kind == "host" else "by a blocking copy"
+
+
+def _host_wait(actor: Actor) -> str:
+    return wording_of(actor).host_wait(actor.variable)
+
+
+class Reporter:
+    def __init__(self, findings: Findings, sites: list[Site]) -> None:
+        self._findings = findings
+        self._sites = sites
+        self._known_races: dict[tuple[str, int, int], Finding] = {}
+        self.cancelled_awaits: dict[int, tuple[int, int]] = {}
+        """For each stream's index: the task id and the site of its latest cancelled await."""
+
+    def race(self, buffer: Buffer, one: Access, other: Access) -> None:
+        first, second = sorted((one, other), key=lambda access: access.id)
+        kind = "race" if first.actor.kind == second.actor.kind == "stream" else "host-race"
+        commute = first.name == second.name and first.name in _ATOMICS
+        if commute or kind in first.allowed or kind in second.allowed:
+            return
+        if found := self._known_races.get((kind, first.site, second.site)):
+            self._findings.repeat(found, other.id)
+            return
+        parties = [self._party(first), self._party(second)]
+        bytes_shared = region(buffer, common(first.footprint, second.footprint))
+        headline = (
+            f"{bytes_shared} is {_verb(second)} {_place(second.actor)} "
+            f"with no order after its {parties[0][0]} {_place(first.actor)}"
+        )
+        fix = self._fix_order(first, second)
+        if reuse := self._reuse(buffer, first, second):
+            headline, fix = reuse
+        found = self._findings.add(kind, headline, parties, fix, other.id)
+        self._findings.add_fix(found, fix)  # A loop can race both ways, and each way needs a wait.
+        self._known_races[kind, first.site, second.site] = found
+
+    def _reuse(self, buffer: Buffer, first: Access, second: Access) -> tuple[str, str] | None:
+        """If the race is between two tenants of a pool's block, return its headline and fix."""
+        if not (block := buffer.slots.get(Block)):
+            return None
+        old, new = (
+            next((each for each in reversed(block.tenants) if each.made_by < access.id), None)
+            for access in (first, second)
+        )
+        if new is None or old is new:
+            return None
+        name = (old or new).name
+        user = first.actor
+        owner = block.owner.actor
+        headline = (
+            f"{new.name} (made at {self._sites[new.site].brief}) reuses the pool block of {name}, "
+            f"and is {_verb(second)} {_place(second.actor)} while that may still be "
+            f"{_verb(first)} {_place(user)}"
+        )
+        if user is owner:
+            return headline, self._fix_order(first, second)
+        wait = wording_of(user).stream_wait(owner.variable, user.variable)
+        return headline, (
+            f"before {name} is released, call {name}.record_stream({user.variable}); "
+            f"or else add {wait if user.device == owner.device else _host_wait(user)} there"
+        )
+
+    def _fix_order(self, first: Access, second: Access) -> str:
+        """Say which wait would order `second` after `first`."""
+        earlier, later = first.actor, second.actor
+        first_site, site = self._sites[first.site], self._sites[second.site]
+        within_a_graph = site.replayed_at and site.replayed_at == first_site.replayed_at
+        if site.replayed_at and not (within_a_graph and later.variable == earlier.variable):
+            site = self._sites[site.replayed_at]
+        before = f"before {site.brief}, add"
+        if later.kind == "stream" and earlier.device == later.device:
+            # Two streams share a variable if one line made both, or if both are in one graph.
+            alike = later.variable == earlier.variable
+            waiter, waited = (each.name if alike else each.variable for each in (later, earlier))
+            if waiter == waited:
+                return (
+                    f"two streams are named {waiter!r}: share one, give each its own "
+                    f"tensor, or before {site.brief} make the later wait for the earlier"
+                )
+            return f"{before} {wording_of(later).stream_wait(waiter, waited)}"
+        awaited, cancelled_at = self.cancelled_awaits.get(earlier.index, (0, 0))
+        if first.id <= awaited:
+            return (
+                f"{before} {_host_wait(earlier)}. The await at {self._sites[cancelled_at].brief} "
+                "was cancelled, but the work ran on: wait again, shielded, before letting go"
+            )
+        return f"{before} {_host_wait(earlier)}"
+
+    def use_after_free(self, buffer: Buffer, use: Access, free: Access) -> None:
+        if "use-after-free" in use.allowed | free.allowed:
+            return
+        bytes_used, at = region(buffer, use.footprint.intervals()), self._sites[free.site].brief
+        parties = [self._party(free), self._party(use)]
+        if use.name == free.name == "free":
+            headline = f"{buffer.name} is freed twice"
+            fix = "remove one of the two calls"
+        elif use.id > free.id:
+            headline = f"{bytes_used} is {_verb(use)} {_place(use.actor)} after it was freed"
+            fix = f"remove the free at {at}: a dropped tensor returns once its work is done"
+        else:
+            parties.reverse()
+            headline = (
+                f"{bytes_used} is freed with no order after its {parties[0][0]} {_place(use.actor)}"
+            )
+            fix = f"{self._fix_order(use, free)}, or drop the tensor instead of freeing it"
+        self._findings.add("use-after-free", headline, parties, fix, max(use.id, free.id))
+
+    def stale_address(self, buffer: Buffer, use: Access) -> None:
+        if "use-after-free" not in use.allowed:
+            self._findings.add(
+                "use-after-free",
+                f"{buffer.name} is {_verb(use)} by a graph, but was released after the capture: "
+                "a graph keeps addresses, not tensors",
+                [self._party(use), ("free", "dropped", self._sites[buffer.dropped_at])],
+                f"keep {buffer.name} for as long as the graph, and copy new values into it",
+                use.id,
+            )
+
+    def uninitialized(self, buffer: Buffer, read: Access, missing: Runs) -> Finding | None:
+        if "uninitialized" in read.allowed:
+            return None
+        return self._findings.add(
+            "uninitialized",
+            f"{region(buffer, missing)} is read {_place(read.actor)}, but was never written",
+            [self._party(read)],
+            f"before {self._sites[read.site].brief}, write those elements, or read only the rest"
+            + wording_of(read.actor).declare_writes,
+            read.id,
+        )
+
+    def unseen_write(self, buffer: Buffer, copy: Access, exposed_at: int) -> None:
+        if "host-race" not in copy.allowed:
+            self._findings.add(
+                "host-race",
+                f"{region(buffer, copy.footprint.intervals())} was changed through a numpy view "
+                f"with no order after its read {_place(copy.actor)}",
+                [self._party(copy), ("write", "view", self._sites[exposed_at])],
+                f"before writing to {buffer.name} again, add {_host_wait(copy.actor)}",
+            )
+
+    def _party(self, access: Access) -> Party:
+        role = "free" if access.name == "free" else "write" if access.writes else "read"
+        site = self._sites[access.site]
+        if site.replayed_at:
+            return role, f"{access.name} (replayed at {self._sites[site.replayed_at].brief})", site
+        return role, access.name, site
+
+
+def _verb(access: Access) -> str:
+    return "written" if access.writes else "read"
