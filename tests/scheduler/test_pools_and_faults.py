@@ -39,6 +39,44 @@ def test_a_recorded_stream_holds_a_block_only_until_it_has_passed(simulate):
     assert simulate(program).findings == []
 
 
+@pytest.mark.parametrize("durations", [(10, 100), (100, 10)])
+def test_a_block_is_held_until_every_recorded_stream_has_passed(simulate, durations):
+    def program(dev):
+        s = dev.stream()
+        x = dev.empty((2, 4), np.int8, pool=s)
+        for row, us in enumerate(durations):
+            other = dev.stream()
+            other.task("write", us, writes=[x[row]])
+            x.record_stream(other)
+        address = x.address
+        del x
+        npu.host_work(50)  # one stream has passed, and the other has not
+        early = dev.empty(8, np.int8, pool=s)
+        s.fill(early, 1)
+        npu.host_work(60)
+        late = dev.empty(8, np.int8, pool=s)
+        s.fill(late, 1)
+        assert (early.address != address, late.address) == (True, address)
+
+    assert simulate(program).findings == []
+
+
+@pytest.mark.xfail(strict=True, reason="a reuse forgets accesses that a pending task races with")
+def test_a_race_on_a_released_tensor_is_found_after_its_block_is_reused(simulate):
+    def program(dev):
+        s, recorded, unrecorded = dev.stream(), dev.stream(), dev.stream()
+        x = dev.empty(8, np.int8, pool=s)
+        recorded.task("write", 10, writes=[x])
+        unrecorded.task("write too", 100, writes=[x])
+        x.record_stream(recorded)
+        del x
+        npu.host_work(50)
+        s.wait(unrecorded)
+        s.fill(dev.empty(8, np.int8, pool=s), 1)
+
+    assert [finding.kind for finding in simulate(program).findings] == ["race"]
+
+
 def test_a_reused_block_is_unwritten_and_its_old_tensor_is_gone(simulate):
     def program(dev):
         s = dev.stream()

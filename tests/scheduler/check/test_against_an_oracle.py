@@ -1,118 +1,190 @@
-"""Random programs, judged by brute force: reachability in a graph, and sets of elements."""
+"""Random programs, in which the checker must find the very races that a brute-force oracle does."""
 
 import asyncio
-import itertools
 import random
 import re
+from collections import Counter
+from typing import NamedTuple
 
 import numpy as np
 import pytest
 
 import npuloop as npu
 
-SHAPE, STREAMS, EVENTS = (4, 6), 3, 2
-VIEWS = [
-    "[...]", "[0]", "[1]", "[3]", "[:2]", "[2:]", "[:, 0]", "[:, 5]", "[:, ::2]", "[:, 1::2]",
-    "[::-2, 1:4]", "[1:3, ::3]", "[2, 2:3]", ".T[1:3]", ".reshape(-1)[5:19:4]",
-    ".reshape(3, 8)[:, 2]",
-]  # fmt: skip
+from .oracle import Race, race_between, share_a_block
+from .random_programs import FEATURES, GROUPS, SHAPE, Program
+
+FIRST_LINE = 2
+"""The number in a finding of the program's line 0, which follows its `async def`."""
+
+# What the programs of each feature must show, or else they would not test it.
+CASES = {
+    "notifies": ["ordered by notify", "ordered by late notify", "race of merged records"],
+    "pools": ["ordered by record_stream", "race of reuse", "safe reuse"],
+    "graphs": ["ordered by fork", "race of fork", "race of replay", "race of a line with itself"],
+    "collectives": [
+        "ordered by collective",
+        "ordered by send and recv",
+        "race of collective",
+        "race of send and recv",
+    ],
+}
+MIXES = [(), *((feature,) for feature in FEATURES), FEATURES]
 
 
-def elements(tensor, view):
-    numbers = eval(f"numbers{view}", {"numbers": np.arange(24).reshape(SHAPE)})
-    return {(tensor, number) for number in np.ravel(numbers)}
+class Outcome(NamedTuple):
+    races: dict[Race, npu.Finding]
+    other_errors: set[str]
+    values: list
+    """Every value that the host saw."""
+    addresses: dict[str, int]
+    """Where the pools put their tensors."""
 
 
-def random_program(seed):
-    """Steps of (code, actor, what it does to order, elements read, elements written)."""
-    chance = random.Random(seed)
-    cautious, fickle, steps = chance.random(), chance.choice([0.3, 1]), []
-    for _ in range(chance.choice([3, 4, 6, 10, 16])):
-        if not steps or chance.random() < fickle:  # a stream that keeps at it comes to own memory
-            s, other = (f"s{n}" for n in chance.sample(range(STREAMS), 2))
-        event = f"e{chance.randrange(EVENTS)}"
-        view, second, us = *chance.choices(VIEWS, k=2), chance.choice([1, 30, 900])
-        x, y, h, x2 = (*(elements(name, view) for name in "xyh"), elements("x", second))
-        accesses = [
-            (f"{s}.task('t', {us}, [x{second}], [y{view}], mix)", s, None, x2, y),
-            (f"{s}.task('t', {us}, [y{view}], [x{second}], mix)", s, None, y, x2),
-            (f"{s}.fill(x{view}, {len(steps)})", s, None, set(), x),
-            (f"{s}.memcpy(x{view}, h{view})", s, None, h, x),
-            (f"{s}.memcpy(h{view}, y{view})", s, None, y, h),
-            (f"seen.append(v{view}.tolist())", "host", None, h, set()),
-            (f"v{view}.fill({len(steps)})", "host", None, set(), h),
-            (f"seen.append(y{view}.numpy().tolist())", "host", None, y, set()),
-        ]
-        orderings = [
-            (f"{s}.record({event})", s, ("record", event)),
-            (f"{s}.wait({event})", s, ("after", event)),
-            (f"{s}.wait({other})", s, ("after", other)),
-            (f"await {other}", "host", ("after", other)),
-            (f"{event}.synchronize()", "host", ("after", event)),
-            ("await asyncio.sleep(1)", "host", None),
-        ]
-        steps.append(chance.choice(accesses))
-        while chance.random() < 0.85 * cautious:
-            steps.append((*chance.choice(orderings), set(), set()))
-    return steps
-
-
-def races(steps):
-    before, latest = [], {}
-    for number, (_, actor, order, _, _) in enumerate(steps):
-        sources = {actor, "host"} | ({order[1]} if order and order[0] == "after" else set())
-        parents = [latest[source] for source in sources if source in latest]
-        before.append(set(parents).union(*(before[parent] for parent in parents)))
-        latest[actor] = number
-        if order and order[0] == "record":
-            latest[order[1]] = number
-    reads, writes = [step[3] for step in steps], [step[4] for step in steps]
-    return {
-        (i, j)
-        for i, j in itertools.combinations(range(len(steps)), 2)
-        if i not in before[j] and (writes[i] & (reads[j] | writes[j]) or reads[i] & writes[j])
-    }
-
-
-def run(code, seed=0):
-    """The findings by pair of steps, and every value that the host saw."""
-    scope = {"seen": [], "mix": lambda x, y: y.fill(x.sum() % 97)}
-    exec(compile("async def steps():\n " + "\n ".join(code), "steps", "exec"), scope)
+def run(program, seed=0, lines=None):
+    """Run the program, or other `lines` in its setting."""
+    scope = {"seen": [], "addresses": {}, "mix": lambda x, y: y.fill(x.sum() % 97)}
+    scope.update(asyncio=asyncio, npu=npu)
+    source = "async def steps():\n " + "\n ".join(lines or program.lines)
+    exec(compile(source, "steps", "exec"), scope)
 
     async def main():
-        dev = npu.get_device()
-        scope.update({f"s{n}": dev.stream(f"s{n}") for n in range(STREAMS)})
-        scope.update({f"e{n}": dev.event() for n in range(EVENTS)})
-        x, y, h = (
-            make(np.arange(24).reshape(SHAPE)) for make in (dev.tensor, dev.tensor, npu.pinned)
-        )
-        scope.update(x=x, y=y, h=h, v=h.numpy(), asyncio=asyncio)
+        devices = [npu.get_device(index) for index in range(program.devices)]
+        start = np.arange(24).reshape(SHAPE)
+        tensors = {f"{name}{dev.index}": dev.tensor(start) for dev in devices for name in "xy"}
+        tensors["h"] = npu.pinned(start)
+        scope.update(tensors, v=tensors["h"].numpy())
+        scope.update({f"d{dev.index}": dev for dev in devices})
+        scope.update({name: devices[at].stream(name) for name, at in program.streams.items()})
+        scope.update({name: devices[at].event() for name, at in program.events.items()})
+        scope.update({name: devices[at].notify() for name, at in program.notifies.items()})
+        scope.update({f"group{n}": npu.group(devices) for n in range(GROUPS)})
         await scope["steps"]()
-        await dev
-        return scope["seen"], [tensor.numpy().tolist() for tensor in (x, y, h)], scope
+        for dev in devices:
+            await dev
+        return [*scope["seen"], *(tensor.numpy().tolist() for tensor in tensors.values())]
 
-    sim = npu.Simulation(seed=seed, check="collect", trace=False)
-    *values, _ = sim.run(main)
-    found = [finding for finding in sim.findings if finding.severity == "error"]
-    return {tuple(int(site.split(":")[1]) - 2 for site in f.sites): f for f in found}, values
+    # The base chip loads in half the time, and differs only in what its operators cost.
+    sim = npu.Simulation("base/910B2", program.devices, seed, check="collect", trace=False)
+    with sim:  # which spares the slow search for leaks
+        values = sim.run(main)
+    races, other_errors = {}, set()
+    for finding in sim.findings:
+        if finding.kind in ("race", "host-race"):
+            at = sorted(int(site.split(":")[1]) - FIRST_LINE for site in finding.sites)
+            races[Race(finding.kind, *at)] = finding
+        elif finding.severity == "error":
+            other_errors.add(finding.kind)
+    return Outcome(races, other_errors, values, scope["addresses"])
 
 
-@pytest.mark.parametrize("batch", range(6))
-def test_no_race_is_missed_or_invented_and_every_fix_works(batch, monkeypatch):
-    monkeypatch.setattr("npuloop.scheduler.check.history._FIRST_PRUNING", 2 if batch % 2 else 64)
-    racy = clean = 0
-    for seed in range(100 * batch, 100 * (batch + 1)):
-        steps = random_program(seed)
-        code = [step[0] for step in steps]
-        found, values = run(code)
-        assert set(found) == races(steps), "\n".join(code)
-        assert set(run(code, seed + 1)[0]) == set(found)
-        if found:
-            racy += 1
-            (first, second), finding = random.Random(seed).choice(list(found.items()))
-            fix = re.fullmatch(rf"before steps:{second + 2}, add (.*?)( \(or .*)?", finding.fix)[1]
-            assert (first, second + 1) not in run([*code[:second], fix, *code[second:]])[0]
-        else:
-            clean += 1
-            assert [run(code, other)[1] for other in (1, 2, 3)] == [values] * 3
-    assert min(racy, clean) >= 10
+def listing(program, seed):
+    lines = [f"{number:3} {line}" for number, line in enumerate(program.lines)]
+    return "\n".join([f"with Simulation(seed={seed}):", *lines])
+
+
+def judged_run(program, seed):
+    """Run the program, and compare its findings with the oracle's."""
+    outcome = run(program, seed)
+    possible, certain = program.oracle.races(outcome.addresses)
+    assert not certain - set(outcome.races), f"a race was missed {listing(program, seed)}"
+    assert not set(outcome.races) - possible, f"a race was invented {listing(program, seed)}"
+    assert not outcome.other_errors, listing(program, seed)
+    return outcome
+
+
+def check_a_fix(program, outcome, chance):
+    """Add the wait that one finding suggests, which must remove that race. Say if there was one."""
+    fixable = [
+        race
+        for race, finding in outcome.races.items()
+        if not program.features
+        or ({*race[1:]} <= program.plain_lines and "reuses the pool block" not in str(finding))
+    ]
+    if not fixable:
+        return False
+    kind, first, second = race = chance.choice(fixable)
+    advice = rf"before steps:{second + FIRST_LINE}, add (.*?)( \(or .*)?"
+    fix = re.fullmatch(advice, outcome.races[race].fix)[1]
+    fixed = [*program.lines[:second], fix, *program.lines[second:]]
+    assert (kind, first, second + 1) not in run(program, lines=fixed).races, listing(program, 0)
+    return True
+
+
+def cases_in(program, addresses):
+    """Which features decided a verdict: by ordering two accesses, or by making one that races."""
+    oracle, cases = program.oracle, set()
+    pairs = oracle.unordered_pairs(addresses)
+    races = {race_between(*pair) for pair in pairs}
+    for case in (case for feature in program.features for case in CASES[feature]):
+        if case.startswith("ordered by "):
+            weakened = oracle.unordered_pairs(addresses, without=case.removeprefix("ordered by "))
+            if {race_between(*pair) for pair in weakened} != races:
+                cases.add(case)
+    for one, other in pairs:
+        cases.update(f"race of {step.feature}" for step in (one, other) if step.feature)
+        if one.line == other.line:
+            cases.add("race of a line with itself")
+        if any(
+            a.tensor != b.tensor and share_a_block(a.tensor, b.tensor, addresses)
+            for a in one.accesses
+            for b in other.accesses
+        ):
+            cases.add("race of reuse")
+    if len(set(addresses.values())) < len(addresses) and "race of reuse" not in cases:
+        cases.add("safe reuse")
+    return cases
+
+
+@pytest.fixture
+def sweep(monkeypatch):
+    """Checks the programs of some seeds, and counts the programs that show each case."""
+
+    def sweep(seeds, features):
+        counts = Counter()
+        for seed in seeds:
+            first_pruning = 2 if seed % 2 else 64
+            monkeypatch.setattr("npuloop.scheduler.check.history._FIRST_PRUNING", first_pruning)
+            program = Program(seed, features)
+            outcome = judged_run(program, 0)
+            counts.update(cases_in(program, outcome.addresses))
+            if outcome.races:
+                judged_run(program, seed + 1)
+                counts["racy"] += 1
+                counts["fixed"] += check_a_fix(program, outcome, random.Random(seed))
+                continue
+            counts["clean"] += 1
+            for other_seed in (seed + 1, seed + 2, seed + 3):
+                other = judged_run(program, other_seed)
+                # Under another timing, a pool may reuse another block, which can make a race.
+                assert other.races or other.values == outcome.values, listing(program, other_seed)
+        return counts
+
+    return sweep
+
+
+def test_no_race_is_missed_or_invented_and_every_fix_works(sweep):
+    counts = sweep(range(50), ())
+    assert min(counts["racy"], counts["clean"]) >= 10
+    assert counts["fixed"] == counts["racy"]
+
+
+@pytest.mark.parametrize("feature", FEATURES)
+def test_the_same_holds_with(feature, sweep):
+    counts = sweep(range(36), (feature,))
+    rare = [case for case in ("racy", "clean", "fixed", *CASES[feature]) if counts[case] < 2]
+    assert rare == [], counts
+
+
+def test_the_same_holds_with_all_features_at_once(sweep):
+    counts = sweep(range(16), FEATURES)
+    assert min(counts["racy"], counts["clean"]) >= 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("batch", range(2))
+@pytest.mark.parametrize("features", MIXES, ids=lambda features: "-".join(features) or "streams")
+def test_many_more_programs(features, batch, sweep):
+    counts = sweep(range(500 * batch, 500 * (batch + 1)), features)
+    assert min(counts["racy"], counts["clean"]) >= 20
+    assert all(counts[case] for feature in features for case in CASES[feature]), counts

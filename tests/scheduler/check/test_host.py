@@ -1,5 +1,6 @@
 import collections
 import copy
+import functools
 import operator
 
 import numpy as np
@@ -142,3 +143,34 @@ def test_uploading_pinned_memory_that_was_never_written(kinds, dtype, write, fou
         dev.default_stream.memcpy(dev.empty(4, dtype), h)
 
     assert kinds(program) == ["uninitialized"] * found
+
+
+@pytest.mark.parametrize("host_writes", [True, False], ids=["host writes", "host reads"])
+@pytest.mark.parametrize("before_release", [True, False], ids=["ordered", "racy"])
+@pytest.mark.parametrize("hold", ["notify", "external event", "collective"])
+def test_a_held_copy_follows_what_the_host_did_before_releasing_it(
+    kinds, hold, before_release, host_writes
+):
+    """The copy is queued before the host's access, so only the later release can order the two."""
+
+    def program(dev):
+        held, x, h = dev.stream(), dev.tensor(np.zeros(4)), npu.pinned(np.zeros(4))
+        view = h.numpy()
+        if hold == "collective":
+            group = npu.group([0, 1])
+            group.all_reduce(x, stream=held)
+            release = functools.partial(group.all_reduce, npu.get_device(1).tensor(np.zeros(4)))
+        else:
+            signal = dev.notify() if hold == "notify" else dev.event(external=True)
+            held.wait(signal)
+            release = functools.partial(dev.stream().record, signal)
+        if host_writes:
+            held.memcpy(x, h)
+            access = functools.partial(view.fill, 1)
+        else:
+            held.memcpy(h, x)
+            access = view.tolist
+        for step in (access, release) if before_release else (release, access):
+            step()
+
+    assert kinds(program, devices=2) == ([] if before_release else ["host-race"])

@@ -1,0 +1,168 @@
+"""Finds a program's races by brute force: reachability in a graph, and sets of elements.
+
+The rules are those of docs/checking.md and docs/runtime.md. This module imports nothing of npuloop,
+and has no vector clocks, so that it cannot share a mistake with the checker.
+"""
+
+import itertools
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+HOST = "host"
+
+
+class Access(NamedTuple):
+    tensor: str
+    elements: frozenset[int]
+    writes: bool
+
+
+class Race(NamedTuple):
+    kind: str
+    first_line: int
+    second_line: int
+
+
+@dataclass(eq=False)
+class Step:
+    """One thing that a stream or the host does: a node of the happens-before graph."""
+
+    line: int
+    accesses: tuple[Access, ...]
+    on_host: bool
+    feature: str | None
+    """The feature of the runtime that made this step, if it is not a plain task."""
+    edges: list[tuple["Step", str | None]] = field(default_factory=list)
+    """The steps that come just before this one, each with the feature that gives that order."""
+
+    def follow(self, earlier, feature=None):
+        """Add an edge. The earlier step may be on a later line, as the record of a notify may."""
+        if earlier:
+            self.edges.append((earlier, feature))
+
+    def past(self, without=""):
+        """This step and all that happen before it, leaving out the edges of one feature."""
+        found, unvisited = {self}, [self]
+        while unvisited:
+            for earlier, feature in unvisited.pop().edges:
+                if earlier not in found and feature != without:
+                    found.add(earlier)
+                    unvisited.append(earlier)
+        return found
+
+
+class Oracle:
+    """The happens-before graph of one program.
+
+    An actor is whatever does its steps in order: a stream, a fork of one replay, or a caller on the
+    host. So far `HOST` is the only caller. To add a task or a thread, give it a name, pass that as
+    `caller`, and join it to the others with `Step.follow`.
+    """
+
+    def __init__(self):
+        self.steps = []
+        self.latest = {}
+        """Each actor's latest step."""
+        self.pooled = {}
+        """For each tensor of a pool, in the order of allocation: the steps that hold its block."""
+
+    def on_host(self, line, accesses=(), caller=HOST):
+        """Add a step that the caller does itself."""
+        return self._add(caller, Step(line, tuple(accesses), True, None))
+
+    def queue(self, stream, line, accesses=(), feature=None, caller=HOST):
+        """Add a task. It follows its stream's earlier tasks, and all that the caller has done."""
+        step = self._add(stream, Step(line, tuple(accesses), False, feature))
+        step.follow(self.latest.get(caller))
+        return step
+
+    def _add(self, actor, step):
+        step.follow(self.latest.get(actor))
+        self.latest[actor] = step
+        self.steps.append(step)
+        return step
+
+    def past_of(self, actor):
+        """All that must be done before the actor's work so far is done."""
+        return self.latest[actor].past() if actor in self.latest else set()
+
+    def allocate(self, tensor):
+        self.pooled[tensor] = []
+
+    def release(self, tensor, recorded_streams):
+        """A pool may reuse the block only once the recorded streams have done their work so far."""
+        self.pooled[tensor] = [self.latest[s] for s in recorded_streams if s in self.latest]
+
+    def unordered_pairs(self, addresses, without=""):
+        """The pairs of steps that touch one element with no order, where at least one writes.
+
+        Which block a pool hands out depends on timing, so `addresses` says where a run put each
+        pooled tensor. `without` names a feature whose order is ignored, to see if it mattered.
+        """
+        steps = [step for step in self.steps if step.accesses]
+        past = {step: step.past(without) for step in steps}
+        return [
+            (one, other)
+            for one, other in itertools.combinations(steps, 2)
+            if one not in past[other]
+            and other not in past[one]
+            and any(
+                self._conflict(one, earlier, later, addresses, without)
+                for earlier, later in itertools.product(one.accesses, other.accesses)
+            )
+        ]
+
+    def _conflict(self, step, earlier, later, addresses, without):
+        if not (earlier.writes or later.writes) or not earlier.elements & later.elements:
+            return False
+        if earlier.tensor == later.tensor:
+            return True
+        if not share_a_block(earlier.tensor, later.tensor, addresses):
+            return False
+        if without == "record_stream":
+            return True
+        finished_at_each_reuse = self._finished_at_reuses(earlier.tensor, addresses, without)
+        return not any(
+            step in finished
+            for tensor, finished in finished_at_each_reuse
+            if self._number(tensor) <= self._number(later.tensor)
+        )
+
+    def _number(self, tensor):
+        return list(self.pooled).index(tensor)
+
+    def _finished_at_reuses(self, tensor, addresses, without=""):
+        """Each later tensor in the same block, with the steps that the pool waited for."""
+        tensors = list(self.pooled)[self._number(tensor) :]
+        in_block = [each for each in tensors if share_a_block(each, tensor, addresses)]
+        for old, new in itertools.pairwise(in_block):
+            yield new, set().union(*(holder.past(without) for holder in self.pooled[old]))
+
+    def races(self, addresses):
+        """The races that the checker may report, and those of them that it must.
+
+        There is one for each kind and pair of lines. The two sets differ by one known miss: when a
+        pool reuses a block, the checker forgets the accesses that the pool waited for, though an
+        access on a stream that was not recorded may still be pending, and race with them.
+        """
+        pairs = self.unordered_pairs(addresses)
+        certain = [pair for pair in pairs if not self._parted_by_a_reuse(*pair, addresses)]
+        return {race_between(*pair) for pair in pairs}, {race_between(*pair) for pair in certain}
+
+    def _parted_by_a_reuse(self, one, other, addresses):
+        """Whether a pool reused a block that both steps use, and waited for just one of them."""
+        return any(
+            (one in finished) != (other in finished)
+            for earlier, later in itertools.product(one.accesses, other.accesses)
+            if share_a_block(earlier.tensor, later.tensor, addresses)
+            for _, finished in self._finished_at_reuses(later.tensor, addresses)
+        )
+
+
+def share_a_block(tensor, other, addresses):
+    return tensor in addresses and addresses[tensor] == addresses.get(other)
+
+
+def race_between(one, other):
+    kind = "host-race" if one.on_host or other.on_host else "race"
+    return Race(kind, *sorted((one.line, other.line)))
