@@ -90,10 +90,12 @@ class Checker(Observer):
             self._snapshots.refresh(after=task.id)
 
     def block_assigned(self, memory: Buffer, tenant: Buffer, waited_for: Sequence[Task]) -> None:
-        """The tenants of a block share its accesses, except those that the pool waited for."""
+        """Give the tenant the block's accesses, which its earlier tenants may still add to."""
         shared, own = history_of(memory), history_of(tenant)
         for task in waited_for:
-            shared.prune(task.vector_clock | {task.actor.index: task.id})
+            ended = task.vector_clock | {task.actor.index: task.id}
+            shared.pool_waited_for = join(shared.pool_waited_for, ended)
+        own.pool_waited_for = shared.pool_waited_for
         own.reads = shared.reads
         own.writes = shared.writes
 
@@ -245,7 +247,7 @@ class Checker(Observer):
             missing = history.written.missing(footprint)
             if missing and _is_surely_unwritten(buffer, history, missing):
                 access.uninitialized = self._reporter.uninitialized(buffer, access, missing)
-        for rival in rivals:
+        for rival in rivals and history.without_waited_for(rivals):
             self._reporter.race(buffer, rival, access)
             if rival.uninitialized and not history.written.missing(rival.footprint):
                 self._findings.withdraw(rival.uninitialized)  # That read was only too early.

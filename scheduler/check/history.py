@@ -1,14 +1,12 @@
 """The accesses to one buffer that a later access could still race with."""
 
-from collections.abc import Iterator
-
 from msgspec import Struct
 
 from ...device.dtypes import DataType
 from ...device.footprint import Footprint
 from ...device.layout import Layout
 from ...device.memory import Buffer, View
-from ..core.vector_clock import Actor, VectorClock
+from ..core.vector_clock import EMPTY, Actor, VectorClock
 from .coverage import Coverage
 from .findings import Kinds
 from .index import Access, Index
@@ -19,7 +17,10 @@ _FIRST_PRUNING = 64
 class History:
     """What the checker knows of one buffer. It is kept in `buffer.slots`."""
 
-    __slots__ = ("exposed_at", "freed_by", "last_actor", "prune_at", "reads", "writes", "written")
+    __slots__ = (
+        "exposed_at", "freed_by", "last_actor", "pool_waited_for", "prune_at", "reads", "writes",
+        "written",
+    )  # fmt: skip
 
     def __init__(self, size: int) -> None:
         self.reads = Index()
@@ -30,12 +31,18 @@ class History:
         """The site at which the host first took a numpy view, through which it may act unseen."""
         self.last_actor: Actor | None = None
         self.prune_at = _FIRST_PRUNING
+        self.pool_waited_for = EMPTY
+        """The tenants of a pool's block share its accesses. This clock covers the accesses that
+        had ended before the pool gave the block to this tenant."""
 
-    def conflicts(self, footprint: Footprint, writes: bool) -> Iterator[Access]:
-        """Yield the accesses that an access to `footprint` needs an order with."""
-        yield from self.writes.overlapping(footprint)
-        if writes:
-            yield from self.reads.overlapping(footprint)
+    def without_waited_for(self, accesses: list[Access]) -> list[Access]:
+        waited_for = self.pool_waited_for
+        return [each for each in accesses if each.id > waited_for.get(each.actor.index, 0)]
+
+    def conflicts(self, footprint: Footprint, writes: bool) -> list[Access]:
+        """Return the accesses that an access to `footprint` needs an order with."""
+        reads = self.reads.overlapping(footprint) if writes else []
+        return self.without_waited_for(self.writes.overlapping(footprint) + reads)
 
     def all_before(self, access: Access, vector_clock: VectorClock) -> bool:
         """Return whether every access in the history is ordered before `access`."""

@@ -61,7 +61,6 @@ def test_a_block_is_held_until_every_recorded_stream_has_passed(simulate, durati
     assert simulate(program).findings == []
 
 
-@pytest.mark.xfail(strict=True, reason="a reuse forgets accesses that a pending task races with")
 def test_a_race_on_a_released_tensor_is_found_after_its_block_is_reused(simulate):
     def program(dev):
         s, recorded, unrecorded = dev.stream(), dev.stream(), dev.stream()

@@ -139,24 +139,8 @@ class Oracle:
             yield new, set().union(*(holder.past(without) for holder in self.pooled[old]))
 
     def races(self, addresses):
-        """The races that the checker may report, and those of them that it must.
-
-        There is one for each kind and pair of lines. The two sets differ by one known miss: when a
-        pool reuses a block, the checker forgets the accesses that the pool waited for, though an
-        access on a stream that was not recorded may still be pending, and race with them.
-        """
-        pairs = self.unordered_pairs(addresses)
-        certain = [pair for pair in pairs if not self._parted_by_a_reuse(*pair, addresses)]
-        return {race_between(*pair) for pair in pairs}, {race_between(*pair) for pair in certain}
-
-    def _parted_by_a_reuse(self, one, other, addresses):
-        """Whether a pool reused a block that both steps use, and waited for just one of them."""
-        return any(
-            (one in finished) != (other in finished)
-            for earlier, later in itertools.product(one.accesses, other.accesses)
-            if share_a_block(earlier.tensor, later.tensor, addresses)
-            for _, finished in self._finished_at_reuses(later.tensor, addresses)
-        )
+        """The races that the checker must report: one for each kind and pair of lines."""
+        return {race_between(*pair) for pair in self.unordered_pairs(addresses)}
 
 
 def share_a_block(tensor, other, addresses):

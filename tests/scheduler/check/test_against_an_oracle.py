@@ -86,9 +86,9 @@ def listing(program, seed):
 def judged_run(program, seed):
     """Run the program, and compare its findings with the oracle's."""
     outcome = run(program, seed)
-    possible, certain = program.oracle.races(outcome.addresses)
-    assert not certain - set(outcome.races), f"a race was missed {listing(program, seed)}"
-    assert not set(outcome.races) - possible, f"a race was invented {listing(program, seed)}"
+    races = program.oracle.races(outcome.addresses)
+    assert not races - set(outcome.races), f"a race was missed {listing(program, seed)}"
+    assert not set(outcome.races) - races, f"a race was invented {listing(program, seed)}"
     assert not outcome.other_errors, listing(program, seed)
     return outcome
 
