@@ -286,23 +286,6 @@ def test_a_simulation_that_ends_during_a_collection_does_not_hide_it_from_anothe
         assert sim.stats.memory_bytes == 0
 
 
-@pytest.mark.skipif(sys.version_info >= (3, 12), reason="collects only between bytecodes")
-def test_no_collection_starts_while_another_threads_stack_is_read():
-    def note(phase, info):
-        interrupted.add(sys._getframe(1).f_code.co_name)
-
-    interrupted, thresholds = set(), gc.get_threshold()
-    gc.callbacks.append(note)
-    gc.set_threshold(1, 10**6)
-    try:
-        npu.run(busy, success)
-    finally:
-        gc.set_threshold(*thresholds)
-        gc.callbacks.remove(note)
-    assert "block" in interrupted
-    assert "is_parked" not in interrupted
-
-
 def digests():
     runs = (outcome(busy, ending, seed=seed) for ending in (success, race) for seed in (0, 7))
     return [hashlib.sha256(repr(run).encode()).hexdigest() for run in runs]

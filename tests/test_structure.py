@@ -7,7 +7,7 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 FOLDERS = ("device", "scheduler", "kernels", "tools")
 # This module exists to read the private state of asyncio and anyio.
-READS_OTHER_LIBRARIES = {ROOT / "scheduler/host/asyncio_internals.py"}
+READS_OTHER_LIBRARIES = {ROOT / "scheduler/loops/asyncio_internals.py"}
 
 
 def sources():

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from ...device.errors import NpuError
 from ..host.runtime import Runtime
+from ..host.thread import inherited_variable
 from .handles import runtime_of
 
 if TYPE_CHECKING:
@@ -24,14 +25,16 @@ class Launcher:
     """Returns the simulation for code that has opened none."""
     next_path: Callable[[], Path] | None = None
     """Returns the path to which the next trace is to be written."""
+    is_paced: bool = False
+    """Whether simulated time follows the wall clock."""
     opened: list["Simulation"] = field(default_factory=list)
     overruled: set[str] = field(default_factory=set)
     """The defaults for which the program gave a value of its own."""
 
 
-running: ContextVar["Simulation | None"] = ContextVar("npuloop.running", default=None)
-launcher: ContextVar[Launcher | None] = ContextVar("npuloop.launcher", default=None)
-exploring: ContextVar[bool] = ContextVar("npuloop.exploring", default=False)
+running: ContextVar["Simulation | None"] = inherited_variable("npuloop.running", None)
+launcher: ContextVar[Launcher | None] = inherited_variable("npuloop.launcher", None)
+exploring: ContextVar[bool] = inherited_variable("npuloop.exploring", False)
 
 
 def current() -> "Simulation":

@@ -61,7 +61,7 @@ def download_task(device: "Device", view: View, call: str) -> tuple[Task, Array]
 def copy_synchronously(device: "Device", name: str, task: Task) -> None:
     """Make the vendor's synchronous copy, which waits for an engine but for no stream."""
     runtime = runtime_of(device)
-    refuse_blocking_copy(runtime.process, device.index, name, Code.CAPTURE_MODE)
+    refuse_blocking_copy(runtime.running_process(), device.index, name, Code.CAPTURE_MODE)
     call = runtime.call(name, runtime.chip.blocking_copy_call_ns)
     launch(runtime, call, queues_of(device).blocking_copies, task, blocking=True)
 

@@ -29,8 +29,9 @@ class EventState:
     signal: Signal | None = None
     """The bit behind a notify or an external event. An ordinary event has none."""
     record: Task | None = None
-    """The latest record, and below the stream that it is on."""
+    """The latest record."""
     worker: Worker | None = None
+    """The stream that the latest record is on."""
     capture: Capture | None = None
     """The capture that stored the latest record, if one did."""
     unwaited_records: int = 0
@@ -121,13 +122,14 @@ class Event(Waitable):
         self._state.unwaited_records = 0
         if not tasks:
             advice.unrecorded_wait(runtime, call)
+        host = call.strand.process.actor
         start_ns = runtime.clock.now
-        clock_before = checker.host.vector_clock if checker else {}
+        clock_before = host.vector_clock
         with super()._waiting(call, tasks, workers):
             yield
         if checker:
             checker.broad_waits.wait_ended(
-                checker.host, call.site, start_ns, clock_before, allowed.get(), tasks[0]
+                host, call.site, start_ns, clock_before, allowed.get(), tasks[0]
             )
 
     def __del__(self) -> None:

@@ -13,6 +13,7 @@ from ..debug.dumps.dumps import Dumper
 from ..debug.faults import FaultInjector
 from ..host.deadlock import deadlock
 from ..host.runtime import Runtime
+from ..stdlib.install import stand_ins
 from .context import Launcher
 from .trace_store import TraceStore
 
@@ -50,6 +51,9 @@ class Lifecycle:
         interrupted = False
         runtime.open()
         try:
+            runtime.at_exit.enter_context(stand_ins(runtime.patches_time))
+            if launcher and launcher.is_paced:
+                runtime.baton.real_time.follow_wall_clock()
             yield
             self.settle()
         except KeyboardInterrupt:
@@ -58,15 +62,18 @@ class Lifecycle:
         except (Exception, asyncio.CancelledError) as error:
             self.attach_findings(error)
             # If `cancel_at` has exposed a fault, the fault is raised and not the cancellation.
-            was_provoked = self.cancelled_task and isinstance(error, asyncio.CancelledError)
-            if not (was_provoked and self._findings_to_raise()):
+            was_cancelled_on_purpose = self.cancelled_task and isinstance(
+                error, asyncio.CancelledError
+            )
+            if not (was_cancelled_on_purpose and self._findings_to_raise()):
                 raise
         else:
             report_leaked_data_buffers(runtime)
         finally:
             self.is_open = False
-            runtime.finished = True
-            runtime.refusal = "its simulation has finished"
+            with runtime.lock:
+                runtime.finished = True
+                runtime.refusal = "its simulation has finished"
             try:
                 self.store.close(interrupted)
             finally:  # Close even after Ctrl-C, or the process would keep the whole run alive.
@@ -80,6 +87,7 @@ class Lifecycle:
         """Let the devices finish, and raise any failure that no wait has reported."""
         runtime = self.runtime
         with runtime.lock:
+            runtime.baton.take()
             drained = runtime.drain()
             if checker := runtime.slots.get(Checker):
                 checker.conclude()

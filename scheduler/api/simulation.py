@@ -6,7 +6,15 @@ import functools
 import inspect
 import math
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Coroutine,
+    Iterable,
+    Iterator,
+    Mapping,
+)
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Self, TypeVar, cast
@@ -15,15 +23,14 @@ from ...device.chip import load_chip
 from ...device.errors import ArgumentError, NpuError, expect, known_words, whole_number
 from ..check.advice import BlockingCalls
 from ..check.checker import Checker
-from ..check.findings import ADVICE, Finding, Findings
+from ..check.findings import ADVICE, STRICT_BY_DEFAULT, Finding, Findings
 from ..check.leaks import LiveDataBuffers, report_leaked_tensors
 from ..debug.cancellation import Canceller
 from ..debug.dumps.dumps import Dumper, DumpLike, Dumps
 from ..debug.faults import FaultInjector, Faults
-from ..host.driver import NO_LOOP
-from ..host.foreign import ForeignLoop
-from ..host.loop import VirtualLoop
 from ..host.runtime import Runtime
+from ..loops.foreign import ForeignLoop
+from ..loops.virtual import VirtualLoop
 from ..memory.counters import Stats
 from ..trace.recorder import Recorder
 from ..trace.trace import Trace
@@ -31,6 +38,7 @@ from .context import launcher, running
 from .device import Device, Devices
 from .handles import Handle
 from .lifecycle import Lifecycle
+from .ranks import run_ranks
 from .trace_store import TraceStore
 
 _Result = TypeVar("_Result")
@@ -80,10 +88,12 @@ class Simulation(Handle):
         trace: True keeps the trace in memory, and False keeps none. A path has the trace written
             there during the run.
         dump: What to dump: a `Dump`, a folder, a sink, or the vendor's JSON file.
-        strict: The kinds of advice that fail the run, or True for all of them.
+        strict: The kinds of advice that fail the run, or True for all but "hidden-race".
         cancel_at: A number k, to cancel the task that makes the k-th await.
         watchdog_s: For how many real seconds a thread may seem stuck.
         engines: Engine plugins, in addition to the built-in and the installed ones.
+        patch_time: Whether `time.sleep`, `time.monotonic` and `time.perf_counter` follow the
+            simulated clock in the program's threads.
         engine_options: What every engine's `initialize` gets.
 
     Attributes:
@@ -113,16 +123,18 @@ class Simulation(Handle):
         watchdog_s: float = 10,
         engines: Iterable[object] = (),
         engine_options: Mapping[str, Any] | None = None,
+        patch_time: bool = False,
     ) -> None:
         count = whole_number(devices, "devices", 1, _MOST_DEVICES)
         self.seed = whole_number(seed, "seed", 0, 2**63 - 1)
         path = Path(trace).absolute() if isinstance(trace, str | os.PathLike) else None
         expect(values, bool, "values")
         expect(pipes, bool, "pipes")
+        expect(patch_time, bool, "patch_time")
         expect(bool(path) or trace, bool, "trace")
         known_words([check], ("raise", "collect", "off"), "check")
         if isinstance(strict, bool):
-            strict = ADVICE if strict else ()
+            strict = STRICT_BY_DEFAULT if strict else ()
         strict_kinds = known_words(strict, ADVICE, "strict")
         if not isinstance(watchdog_s, int | float) or not watchdog_s > 0:
             raise ArgumentError(f"watchdog_s: expected seconds above 0, found {watchdog_s!r}")
@@ -130,7 +142,8 @@ class Simulation(Handle):
         expect(engine_options or {}, Mapping, "engine_options")
 
         runtime = Runtime(load_chip(chip), count, self.seed, values, Recorder(bool(trace), pipes))
-        runtime.threads.watchdog_s = watchdog_s
+        runtime.baton.real_time.watchdog_s = watchdog_s
+        runtime.patches_time = patch_time
         slots = runtime.slots
         slots[EngineSettings] = EngineSettings(tuple(engines), dict(engine_options or {}))
         slots[FaultInjector] = FaultInjector(runtime.observers)
@@ -192,23 +205,40 @@ class Simulation(Handle):
             TaskError: A task failed, and no wait reported it.
             NpuError: A loop is running in this thread, or the simulation has finished.
         """
-        if not callable(main):
-            raise ArgumentError(f"sim.run: expected a function, as in run(main), found {main!r}")
-        if asyncio._get_running_loop():
-            raise NpuError("sim.run: a loop is already running here; use `async with sim:`")
+        program = _to_program("sim.run", main)
+        result: _Result = self._run_to_end(
+            lambda: VirtualLoop(self._runtime).run_main(program(*args))
+        )
+        return result
 
-        async def program() -> _Result:
-            if not inspect.isawaitable(awaitable := main(*args)):
-                raise ArgumentError(
-                    f"sim.run: expected an async function, but {name} returned "
-                    f"{type(awaitable).__name__}; a blocking program runs under `with sim:`"
-                )
-            return await awaitable
+    def run_ranks(self, main: Callable[..., Awaitable[_Result]], *args: Any) -> list[_Result]:
+        """Run an async function once for each device, each time with its own host CPU and loop.
 
-        name = program.__name__ = getattr(main, "__name__", "main")
+        The ranks share Python's objects, so they can share one `npu.group`. But a wait of one rank
+        orders nothing on another.
+
+        Args:
+            main: The async function. It is called as `main(rank, *args)`.
+            *args: Its further arguments.
+
+        Returns:
+            What `main` returned on each rank, in the order of the ranks.
+
+        Raises:
+            BaseException: The first error that a rank raises. The other ranks are cancelled.
+            CheckError: The run has errors, or advice that `strict` forbids.
+            DeadlockError: Everything waits, and nothing is left that could happen.
+        """
+        program = _to_program("sim.run_ranks", main)
+        runtime, count = self._runtime, len(self._runtime.slots[Devices])
+        return self._run_to_end(
+            lambda: run_ranks(runtime, count, lambda rank: program(rank, *args))
+        )
+
+    def _run_to_end(self, run: Callable[[], _Result]) -> _Result:
         ends_the_run = not self._lifecycle.is_open
         with self:
-            result: _Result = VirtualLoop(self._runtime).run_main(program())
+            result = run()
             if ends_the_run:
                 report_leaked_tensors(self._runtime, result)
             return result
@@ -249,22 +279,17 @@ class Simulation(Handle):
             yield self
 
     def _enter_foreign_loop(self, speed: float | None) -> contextlib.ExitStack:
-        runtime, process = self._runtime, self._runtime.process
         with contextlib.ExitStack() as entry:
             entry.enter_context(self)
-            if not process.driver.has_loop:
-                process.driver = driver = ForeignLoop(runtime, speed)
-                runtime.is_concurrent = True
-                runtime.observers.add(driver)
-                entry.callback(runtime.observers.remove, driver)
-                entry.callback(setattr, process, "driver", NO_LOOP)
+            if not (self._runtime.driver.has_loop or self._runtime.baton.foreign_loop):
+                entry.enter_context(ForeignLoop(self._runtime, speed).driving())
             return entry.pop_all()
 
     @contextlib.contextmanager
     def attach(self) -> Iterator[Self]:
         """Make this the running simulation for a `with` scope.
 
-        A plain thread needs this, and so does a task that was started outside the simulation.
+        A thread or a task needs this if it was started outside the simulation.
 
         Raises:
             NpuError: The simulation is not running.
@@ -274,15 +299,34 @@ class Simulation(Handle):
             raise NpuError("sim.attach: the simulation is not running")
         with contextlib.ExitStack() as scope:
             scope.callback(running.reset, running.set(self))
-            if not runtime.on_main_thread:
-                scope.callback(runtime.threads.leave)
-                runtime.threads.take_turn()
+            scope.enter_context(runtime.baton.attached())
             yield self
 
     def __repr__(self) -> str:
         runtime = self._runtime
         devices = len(runtime.slots[Devices])
         return f"<Simulation of {devices} x {runtime.chip.name} at {self.now_ns} ns>"
+
+
+def _to_program(
+    call: str, main: Callable[..., Awaitable[_Result]]
+) -> Callable[..., Coroutine[Any, Any, _Result]]:
+    """Check what `run` or `run_ranks` was given. Return an async function of the same name."""
+    if not callable(main):
+        raise ArgumentError(f"{call}: expected a function, as in run(main), found {main!r}")
+    if asyncio._get_running_loop():
+        raise NpuError(f"{call}: a loop is already running here; use `async with sim:`")
+
+    async def program(*args: Any) -> _Result:
+        if not inspect.isawaitable(awaitable := main(*args)):
+            raise ArgumentError(
+                f"{call}: expected an async function, but {name} returned "
+                f"{type(awaitable).__name__}; a blocking program runs under `with sim:`"
+            )
+        return await awaitable
+
+    name = program.__name__ = getattr(main, "__name__", "main")
+    return program
 
 
 def lifecycle_of(simulation: Simulation) -> Lifecycle:

@@ -3,7 +3,6 @@
 import functools
 import inspect
 from collections.abc import Callable, Coroutine, Iterable
-from threading import get_ident
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 import numpy as np
@@ -47,8 +46,8 @@ class Stream(Waitable, GraphCalls):
     """A queue of device tasks. `dev.stream()` makes one.
 
     The tasks of one stream run in order. Nothing orders different streams unless the program does.
-    A method that queues a task returns at once, unless the queue is full. Every method raises
-    `ArgumentError` once the stream has been destroyed.
+    A method that queues a task returns at once, unless the queue is full. A destroyed stream
+    refuses every call.
 
     Attributes:
         device: The device that runs the stream's tasks.
@@ -103,9 +102,9 @@ class Stream(Waitable, GraphCalls):
         if run is not None:
             _expect_plain_function(run, "stream.task run")
             task.body = _RunOnArrays(run) if runtime.values else None
-        if worker.destroyed or runtime.is_concurrent or get_ident() != runtime.process.main_thread:
-            self._launch("stream.task", runtime.chip.launch_call_ns, task)
-        else:  # This hot path needs no lock, since a second thread must first wait for its turn.
+        if worker.destroyed:
+            expect_alive(worker, "stream.task")
+        with runtime.lock:  # This is `_launch`, inlined because the path is hot.
             launch(runtime, runtime.call("stream.task", runtime.chip.launch_call_ns), worker, task)
 
     @exclusive
@@ -127,7 +126,9 @@ class Stream(Waitable, GraphCalls):
             self._launch(name, runtime.chip.copy_call_ns, task)
             return
         expect_running(self._worker, "a copy with a plain ndarray", Code.RT_PARAM_INVALID)
-        refuse_blocking_copy(runtime.process, self.device.index, name, Code.CAPTURE_PAGEABLE)
+        refuse_blocking_copy(
+            runtime.running_process(), self.device.index, name, Code.CAPTURE_PAGEABLE
+        )
         call = runtime.call(name, runtime.chip.blocking_copy_call_ns)
         launch(runtime, call, self._worker, task, blocking=True, pageable=True)
 
@@ -175,10 +176,12 @@ class Stream(Waitable, GraphCalls):
         """
         _expect_plain_function(function, "stream.callback")
         runtime = self._runtime
-        task = Task(getattr(function, "__name__", "callback"), CALLBACK, body=Function(function))
+        driver = runtime.driver
+        body = Function(driver.bind_callback(function))
+        task = Task(getattr(function, "__name__", "callback"), CALLBACK, body=body)
         self._launch("stream.callback", runtime.chip.launch_call_ns, task)
-        if not runtime.process.driver.has_loop and Recording not in self._worker.slots:
-            runtime.threads.step_clock_for(task)
+        if Recording not in self._worker.slots:
+            runtime.baton.callback_queued(task, driver)
 
     @overload
     def record(self, event: Event | None = None) -> Event: ...
@@ -265,17 +268,18 @@ class Stream(Waitable, GraphCalls):
     def abort(self) -> None:
         """Stop the running task and discard the queued ones. The stream stays usable.
 
-        A host wait for a discarded task raises. A stream that waits for one hangs.
+        A host wait that is already waiting for a discarded task raises, and so does a wait for its
+        event. Another stream that waits for such an event hangs.
 
         Raises:
             CaptureError: The stream is capturing.
         """
         runtime = self._runtime
         expect_running(self._worker, "stream.abort")
-        runtime.call("stream.abort", runtime.chip.destroy_call_ns)
+        call = runtime.call("stream.abort", runtime.chip.destroy_call_ns)
         for worker in (self._worker, *self._worker.children):
             worker.abort()
-            synchronize_host(runtime, worker.tail)
+            synchronize_host(runtime, call, worker.tail)
             worker.last = None
 
     def dump(self, name: str, *tensors: Tensor) -> None:
@@ -299,7 +303,8 @@ class Stream(Waitable, GraphCalls):
     def detect_overflow(self, on: bool = True) -> None:
         """Make the operators and opaque tasks that are queued from now on report an overflow.
 
-        An infinity or a NaN in their outputs then sets the status that `overflow` reads.
+        An infinity or a NaN in their outputs then sets the status that `overflow` reads. An opaque
+        task is checked only if it has a `run` function.
 
         Args:
             on: Whether to start or to stop detecting.
@@ -383,7 +388,7 @@ class Stream(Waitable, GraphCalls):
 
         async def answered() -> _Answer:
             with self._waiting(call, [task], [self._worker]):
-                await await_tasks(self._runtime, name, [task])
+                await await_tasks(self._runtime, call, [task])
             if task.failure:  # Another wait has already reported it, but there is no answer.
                 raise copy_of(task.failure)
             return answer()
@@ -391,7 +396,7 @@ class Stream(Waitable, GraphCalls):
         return answered()
 
     def _join_capture_of(self, event: EventState) -> None:
-        """A wait draws a stream into its event's capture, and may not reach out of a capture."""
+        """A stream that waits for a captured event joins the capture. It may wait for no other."""
         if event.capture and event.capture.active:
             event.capture.fork_to(self._worker, self is self.device.default_stream)
         elif (recording := self._worker.slots.get(Recording)) and event.record:

@@ -39,7 +39,7 @@ class Waitable(Handle):
             tasks, workers = self._outstanding(name)
             call = runtime.call(name, runtime.chip.sync_call_ns)
         with self._waiting(call, tasks, workers):
-            await await_tasks(runtime, name, tasks)
+            await await_tasks(runtime, call, tasks)
 
     @exclusive
     def synchronize(self, timeout_ms: float | None = None) -> None:
@@ -78,11 +78,11 @@ class Waitable(Handle):
         """
         runtime, name = self._runtime, f"{self._noun}.query"
         tasks, workers = self._outstanding(name)
-        runtime.call(name, runtime.chip.query_call_ns)
+        call = runtime.call(name, runtime.chip.query_call_ns)
         if workers and workers[0].hardware.stopped_by:
             workers[0].raise_failure()
         if done := all(task.done for task in tasks):
-            synchronize_host(runtime, tasks)
+            synchronize_host(runtime, call, tasks)
         return done
 
     @contextlib.contextmanager

@@ -16,6 +16,7 @@ from ..core.task import CALLBACK, RECORD, WAIT, Task
 from ..core.vector_clock import Actor, VectorClock
 from ..trace.model import Site
 from .findings import Findings, Kinds
+from .hidden_races import as_whole_process
 from .history import history_of
 from .index import Access
 
@@ -107,10 +108,9 @@ class _LongWait(Struct):
 
 
 class BroadWaits:
-    def __init__(self, scheduler: Scheduler, findings: Findings, host: Actor) -> None:
+    def __init__(self, scheduler: Scheduler, findings: Findings) -> None:
         self._scheduler = scheduler
         self._findings = findings
-        self._host_actor = host
         self.open: dict[Actor, _LongWait] = {}
         """For each actor, the wait that is being judged."""
         self.last_work: dict[int, Task] = {}
@@ -133,27 +133,31 @@ class BroadWaits:
         if "broad-wait" not in allowed:
             last = self.last_work.get(record.actor.index)
             last = last if last and last.end_ns == now else None
-            self.open[waiter] = _LongWait(waiter, site, vector_clock, start_ns, now, start_ns, last)
+            self.open[waiter] = _LongWait(
+                waiter, site, as_whole_process(vector_clock), start_ns, now, start_ns, last
+            )
 
     def task_ended(self, task: Task, ready_ns: int) -> None:
-        waiter = self._host_actor if task.actor.kind == "blocking" else task.actor
+        waiter = task.actor
+        if waiter.kind == "blocking":  # A blocking copy is a step of the host.
+            waiter = next((each for each in self.open if each.kind == "host"), waiter)
         if task.kind in (RECORD, WAIT) or not (wait := self.open.get(waiter)):
             return
         last = None if wait.steps else wait.last_work
         if task.kind is CALLBACK or (last and self._held_anyway(task, last)):
             del self.open[waiter]
             return
-        queued_ns = 0 if waiter is self._host_actor else task.queued_ns
+        queued_ns = 0 if waiter.kind == "host" else task.queued_ns
         step = _Step(task.name, task.site, queued_ns, ready_ns, self._scheduler.clock.now)
         if not wait.add_step(step, _conflicts(task)):
             self.conclude(waiter)
 
     def host_accessed(self, buffer: Buffer, access: Access) -> None:
-        if wait := self.open.get(self._host_actor):
+        if wait := self.open.get(access.actor):
             step = _Step(access.name, access.site, 0, access.ns, access.ns)
             conflicts = history_of(buffer).conflicts(access.footprint, access.writes)
             if not wait.add_step(step, conflicts):
-                self.conclude(self._host_actor)
+                self.conclude(access.actor)
 
     def conclude(self, waiter: Actor) -> None:
         """Stop judging the actor's wait, and give advice if the evidence supports it."""

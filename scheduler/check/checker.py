@@ -3,6 +3,7 @@
 A task is checked when it runs, against what the host knew when it queued the task.
 """
 
+import functools
 import itertools
 from collections.abc import Sequence
 
@@ -13,17 +14,21 @@ from ...device.footprint import Footprint, Runs
 from ...device.memory import Atomic, Buffer, Indexed, View
 from ..core.observers import Observer
 from ..core.task import CALLBACK, COPY, Task, awaited_record
-from ..core.vector_clock import HOST, Actor, VectorClock, join
+from ..core.vector_clock import HOST, VectorClock, join
 from ..core.worker import Worker
+from ..host.process import Process
 from ..host.runtime import Runtime
-from ..host.strand import HostCall
+from ..host.strand import HostCall, Strand
 from ..memory.block import Block
 from .broad_waits import BroadWaits
 from .findings import Findings, allowed
+from .hidden_races import HostWaits, as_whole_process, clock_for_access, is_ordered_by_bystander
 from .history import DeferredAccesses, History, history_of
 from .index import Access
 from .reports import Reporter
 from .snapshots import Snapshots
+
+_KEPT_FOR_BYSTANDERS = 1024
 
 
 class Checker(Observer):
@@ -32,26 +37,33 @@ class Checker(Observer):
     def __init__(self, runtime: Runtime, findings: Findings) -> None:
         self._runtime = runtime
         self._findings = findings
-        self._reporter = Reporter(findings, runtime.sites.table)
+        self._reporter = Reporter(findings, runtime)
         self._snapshots = Snapshots(self._reporter)
-        self.host = Actor(HOST, "host", "host", None)
-        self.broad_waits = BroadWaits(runtime, findings, self.host)
+        self._baton = runtime.baton
+        self._has_bystanders = False
+        """Whether any strand has queued work without knowing of another strand's wait."""
+        self.broad_waits = BroadWaits(runtime, findings)
         self._new_indexes = itertools.count(HOST + 1)
-        self._spare_indexes: list[int] = []
+        self._spare_indexes: dict[Process, list[int]] = {}
         self._pending_callbacks = 0
         """How many callbacks are queued. Any of them may use a numpy view of pinned memory."""
 
     def worker_opened(self, worker: Worker) -> None:
-        spare = self._spare_indexes
+        spare = self._spare_indexes.get(self._runtime.running_process())
         worker.actor.index = spare.pop() if spare else next(self._new_indexes)
 
     def worker_closed(self, worker: Worker) -> None:
-        """The host has waited for all the stream's work, so a new stream can take its index."""
+        """The process has waited for all the stream's work, so its next stream takes the index."""
         self.broad_waits.conclude(worker.actor)
-        self._spare_indexes.append(worker.actor.index)
+        process = self._runtime.running_process()
+        self._spare_indexes.setdefault(process, []).append(worker.actor.index)
 
     def task_queued(self, task: Task, worker: Worker) -> None:
-        task.vector_clock = self.host.vector_clock
+        strand = self._baton.holder.strand
+        if strand.vector_clock is strand.process.actor.vector_clock:
+            task.vector_clock = strand.vector_clock
+        else:
+            task.vector_clock = self._clock_of(strand)
         if kinds := allowed.get():
             task.allowed |= kinds
         if task.kind is COPY:
@@ -80,9 +92,9 @@ class Checker(Observer):
             self._check_views(task, task.writes, True)
         if task.cost.ns:
             broad_waits.last_work[actor.index] = task
-        if task.kind is CALLBACK:  # A callback runs on the host, and may tell any task there.
+        if task.kind is CALLBACK:
             self._pending_callbacks -= 1
-            self._order_host_after([task])
+            self._announce(task)
 
     def task_computed(self, task: Task) -> None:
         """A callback may have written to pinned memory through a view that nobody tracks."""
@@ -93,16 +105,32 @@ class Checker(Observer):
         """Give the tenant the block's accesses, which its earlier tenants may still add to."""
         shared, own = history_of(memory), history_of(tenant)
         for task in waited_for:
-            ended = task.vector_clock | {task.actor.index: task.id}
+            ended = as_whole_process(_clock_after(task))
             shared.pool_waited_for = join(shared.pool_waited_for, ended)
         own.pool_waited_for = shared.pool_waited_for
         own.reads = shared.reads
         own.writes = shared.writes
 
-    def host_synchronized(self, tasks: Sequence[Task]) -> None:
+    def host_synchronized(self, tasks: Sequence[Task], site: int) -> None:
+        strand = self._baton.current().strand
+        host = strand.process.actor
         if self.broad_waits.open and any(task.actor.kind == "stream" for task in tasks):
-            self.broad_waits.conclude(self.host)
-        self._order_host_after(tasks)
+            self.broad_waits.conclude(host)
+        before = host.vector_clock
+        knew_all = strand.vector_clock is before
+        for task in tasks:
+            host.synchronize_with(task.vector_clock, task.actor.index, task.id)
+        if knew_all:
+            strand.vector_clock = host.vector_clock
+        else:
+            for task in tasks:
+                strand.vector_clock = join(strand.vector_clock, _clock_after(task))
+        if host.vector_clock is not before:
+            slots = strand.process.slots
+            waits = slots.get(HostWaits) or slots.setdefault(HostWaits, HostWaits())
+            waits.append((host.vector_clock, site, strand.name))
+        if self._snapshots.open:
+            self._snapshots.host_synchronized(host.vector_clock)
 
     def host_wait_cancelled(self, tasks: Sequence[Task], site: int) -> None:
         for task in tasks:
@@ -115,14 +143,17 @@ class Checker(Observer):
         runtime = self._runtime
         now = runtime.clock.now
         site = runtime.sites.caller(2)
-        vector_clock = self.host.vector_clock
         if task := runtime.computing_task:  # The code is a callback, or a task's `run` function.
             access = Access(footprint, writes, task.actor, task.id, name, site, now, task.allowed)
-            vector_clock = join(vector_clock, task.vector_clock)
+            clocks = (process.actor.vector_clock for process in runtime.processes)
+            vector_clock = functools.reduce(join, clocks, task.vector_clock)
             vector_clock[HOST] = task.vector_clock.get(HOST, 0)
         else:
+            strand = self._baton.current().strand
+            vector_clock = self._clock_of(strand)
+            host = strand.process.actor
             id = runtime.recorder.next_id()
-            access = Access(footprint, writes, self.host, id, name, site, now, allowed.get())
+            access = Access(footprint, writes, host, id, name, site, now, allowed.get())
             self.broad_waits.host_accessed(buffer, access)
         # Every task that is queued later comes after this access. Only pending ones can race.
         may_race_later = buffer.users > 0 or self._pending_callbacks > 0
@@ -133,7 +164,7 @@ class Checker(Observer):
         history = history_of(buffer)
         size = buffer.stored_bytes
         free = Access(
-            Footprint(0, size, size), True, self.host, call.id, "free", call.site,
+            Footprint(0, size, size), True, call.strand.process.actor, call.id, "free", call.site,
             self._runtime.clock.now, allowed.get(),
         )  # fmt: skip
         if history.freed_by:
@@ -141,9 +172,13 @@ class Checker(Observer):
             return
         # A pool's block may still be in use when it is freed. Its next tenant is judged instead.
         if Block not in buffer.slots:
+            vector_clock = self._clock_of(self._baton.current().strand)
             for index in (history.writes, history.reads):
-                for use in index.unordered(free, self.host.vector_clock):
-                    self._reporter.use_after_free(buffer, use, free)
+                for use in index.unordered(free, vector_clock):
+                    if is_ordered_by_bystander(use, vector_clock):
+                        self._reporter.hidden_race(buffer, use, free)
+                    else:
+                        self._reporter.use_after_free(buffer, use, free)
             history = buffer.slots[History] = History(size)
         history.freed_by = free
 
@@ -176,11 +211,19 @@ class Checker(Observer):
             if view.buffer.device is None and self._runtime.values and view.layout.size:
                 self._snapshots.queued(view, _access(copy, view, False))
 
-    def _order_host_after(self, tasks: Sequence[Task]) -> None:
-        for task in tasks:
-            self.host.synchronize_with(task.vector_clock, task.actor.index, task.id)
-        if self._snapshots.open:
-            self._snapshots.host_synchronized(self.host.vector_clock)
+    def _clock_of(self, strand: Strand) -> VectorClock:
+        vector_clock = clock_for_access(self._runtime, strand)
+        self._has_bystanders |= vector_clock is not strand.process.actor.vector_clock
+        return vector_clock
+
+    def _announce(self, callback: Task) -> None:
+        """A callback runs on the host, where it can pass its news to any strand unseen."""
+        for process in self._runtime.processes:
+            host = process.actor
+            host.synchronize_with(callback.vector_clock, callback.actor.index, callback.id)
+            process.announced = join(process.announced, as_whole_process(_clock_after(callback)))
+            if self._snapshots.open:
+                self._snapshots.host_synchronized(host.vector_clock)
 
     def _check_views(self, task: Task, views: tuple[View, ...], writes: bool) -> None:
         """Judge the reads or the writes of a task.
@@ -202,7 +245,7 @@ class Checker(Observer):
                 key = view.layout, view.dtype, writes, task.site, task.allowed
                 owned.latest[key] = task.id, task.name, task.end_ns
                 if len(owned.latest) > owned.prune_at:
-                    owned.prune(self._known_to_all())
+                    owned.prune(self._known_to_all(len(owned.latest)))
             else:
                 access = _access(task, view, writes)
                 history = self._check(buffer, access, task.vector_clock)
@@ -248,24 +291,40 @@ class Checker(Observer):
             if missing and _is_surely_unwritten(buffer, history, missing):
                 access.uninitialized = self._reporter.uninitialized(buffer, access, missing)
         for rival in rivals and history.without_waited_for(rivals):
+            if is_ordered_by_bystander(rival, vector_clock):
+                self._reporter.hidden_race(buffer, rival, access)
+                continue
             self._reporter.race(buffer, rival, access)
             if rival.uninitialized and not history.written.missing(rival.footprint):
                 self._findings.withdraw(rival.uninitialized)  # That read was only too early.
         if keep:
             index.add(access)
             if history.reads.size + history.writes.size > history.prune_at:
-                history.prune(self._known_to_all())
+                history.prune(self._known_to_all(history.reads.size + history.writes.size))
         return history
 
-    def _known_to_all(self) -> VectorClock:
-        """Return what every pending task, and so every future one, is known to come after."""
-        heads = [worker.pending[0] for worker in self._runtime.workers if worker.pending]
+    def _known_to_all(self, accesses: int) -> VectorClock:
+        """Return which of a buffer's `accesses` no pending or future access can race with.
+
+        A hidden race needs accesses that the process has waited for, so some of those stay.
+        """
+        runtime = self._runtime
+        if len(runtime.processes) > 1 or (self._has_bystanders and accesses < _KEPT_FOR_BYSTANDERS):
+            return {}
+        heads = [worker.pending[0] for worker in runtime.workers if worker.pending]
         if not heads:
-            return self.host.vector_clock
+            return runtime.main_process.actor.vector_clock
         oldest = min(heads, key=lambda task: task.id)
         is_being_checked = oldest.actor.latest_id == oldest.id
         host_clock = oldest.actor.host_clock if is_being_checked else oldest.vector_clock
-        return (host_clock or {}) | {HOST: oldest.id}
+        return as_whole_process(host_clock or {}) | {HOST: oldest.id}
+
+
+def _clock_after(task: Task) -> VectorClock:
+    return task.vector_clock | {
+        task.actor.index: task.id,
+        HOST: max(task.vector_clock.get(HOST, 0), task.id),
+    }
 
 
 def _access(task: Task, view: View, writes: bool) -> Access:

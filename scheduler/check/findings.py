@@ -13,7 +13,11 @@ ERRORS = (
     "race", "host-race", "use-after-free", "uninitialized",
     "out-of-bounds", "misaligned", "pipe-race", "core-race", "flag",
 )  # fmt: skip
-ADVICE = ("blocking-call", "pageable-copy", "unrecorded-wait", "broad-wait", "leak", "stream-scope")
+STRICT_BY_DEFAULT = (
+    "blocking-call", "pageable-copy", "unrecorded-wait", "broad-wait", "leak", "stream-scope",
+)  # fmt: skip
+"""The advice that `strict=True` forbids. It never grows, so that a new kind fails no old test."""
+ADVICE = (*STRICT_BY_DEFAULT, "hidden-race")
 
 Kinds = frozenset[str]
 allowed: ContextVar[Kinds] = ContextVar("npuloop.allowed", default=frozenset())

@@ -6,9 +6,10 @@ from ...device.dtypes import packed_bytes
 from ...device.footprint import Runs, common
 from ...device.memory import Buffer
 from ..core.vector_clock import Actor
+from ..host.runtime import Runtime
 from ..memory.block import Block
-from ..trace.model import Site
 from .findings import Finding, Findings, Party
+from .hidden_races import find_bystander
 from .index import Access
 from .wording import wording_of
 
@@ -34,27 +35,22 @@ def region(buffer: Buffer, runs: Runs) -> str:
     return f"{buffer.name}[{', '.join(slices)}] ({within}bytes {start}-{stop})"
 
 
-def _place(actor: Actor) -> str:
-    if actor.kind == "stream":
-        return f"on {actor.name!r}"
-    return "by the host" if actor.kind == "host" else "by a blocking copy"
-
-
 def _host_wait(actor: Actor) -> str:
     return wording_of(actor).host_wait(actor.variable)
 
 
 class Reporter:
-    def __init__(self, findings: Findings, sites: list[Site]) -> None:
+    def __init__(self, findings: Findings, runtime: Runtime) -> None:
         self._findings = findings
-        self._sites = sites
+        self._runtime = runtime
+        self._sites = runtime.sites.table
         self._known_races: dict[tuple[str, int, int], Finding] = {}
         self.cancelled_awaits: dict[int, tuple[int, int]] = {}
         """For each stream's index: the task id and the site of its latest cancelled await."""
 
     def race(self, buffer: Buffer, one: Access, other: Access) -> None:
         first, second = sorted((one, other), key=lambda access: access.id)
-        kind = "race" if first.actor.kind == second.actor.kind == "stream" else "host-race"
+        kind = _kind_of_race(first, second)
         commute = first.name == second.name and first.name in _ATOMICS
         if commute or kind in first.allowed or kind in second.allowed:
             return
@@ -64,8 +60,8 @@ class Reporter:
         parties = [self._party(first), self._party(second)]
         bytes_shared = region(buffer, common(first.footprint, second.footprint))
         headline = (
-            f"{bytes_shared} is {_verb(second)} {_place(second.actor)} "
-            f"with no order after its {parties[0][0]} {_place(first.actor)}"
+            f"{bytes_shared} is {_verb(second)} {self._place(second.actor)} "
+            f"with no order after its {parties[0][0]} {self._place(first.actor)}"
         )
         fix = self._fix_order(first, second)
         if reuse := self._reuse(buffer, first, second):
@@ -73,6 +69,42 @@ class Reporter:
         found = self._findings.add(kind, headline, parties, fix, other.id)
         self._findings.add_fix(found, fix)  # A loop can race both ways, and each way needs a wait.
         self._known_races[kind, first.site, second.site] = found
+
+    def hidden_race(self, buffer: Buffer, first: Access, second: Access) -> None:
+        """`second` comes after `first` only because some other strand waited for `first`."""
+        kind = "hidden-race"
+        commute = first.name == second.name and first.name in _ATOMICS
+        allowed = first.allowed | second.allowed
+        if commute or not allowed.isdisjoint((kind, _kind_of_race(first, second))):
+            return
+        # A blocking copy is over when its call returns, and a pool orders the tenants of a block.
+        if first.actor.kind != "stream" or first.id < buffer.made_by:
+            return
+        if found := self._known_races.get((kind, first.site, second.site)):
+            self._findings.repeat(found, second.id)
+        elif wait := find_bystander(self._runtime.processes, first):
+            _, site, bystander = wait
+            parties = [self._party(first), ("wait", bystander, self._sites[site])]
+            parties.append(self._party(second))
+            done = "freed" if second.name == "free" else _verb(second)
+            headline = (
+                f"{region(buffer, common(first.footprint, second.footprint))} is {done} "
+                f"{self._place(second.actor)} after its {parties[0][0]} {self._place(first.actor)} "
+                f"only because {bystander!r} happened to wait, with no hand-over from it"
+            )
+            fix = self._fix_order(first, second)
+            found = self._findings.add(kind, headline, parties, fix, second.id)
+            self._known_races[kind, first.site, second.site] = found
+
+    def _place(self, actor: Actor) -> str:
+        if actor.kind == "host":
+            return "by the host"
+        device = f" of device {actor.device}" if self._runtime.device_count > 1 else ""
+        return (
+            f"on {actor.name!r}{device}"
+            if actor.kind == "stream"
+            else f"by a blocking copy{device}"
+        )
 
     def _reuse(self, buffer: Buffer, first: Access, second: Access) -> tuple[str, str] | None:
         """If the race is between two tenants of a pool's block, return its headline and fix."""
@@ -89,8 +121,8 @@ class Reporter:
         owner = block.owner.actor
         headline = (
             f"{new.name} (made at {self._sites[new.site].brief}) reuses the pool block of {name}, "
-            f"and is {_verb(second)} {_place(second.actor)} while that may still be "
-            f"{_verb(first)} {_place(user)}"
+            f"and is {_verb(second)} {self._place(second.actor)} while that may still be "
+            f"{_verb(first)} {self._place(user)}"
         )
         if user is owner:
             return headline, self._fix_order(first, second)
@@ -135,13 +167,11 @@ class Reporter:
             headline = f"{buffer.name} is freed twice"
             fix = "remove one of the two calls"
         elif use.id > free.id:
-            headline = f"{bytes_used} is {_verb(use)} {_place(use.actor)} after it was freed"
+            headline = f"{bytes_used} is {_verb(use)} {self._place(use.actor)} after it was freed"
             fix = f"remove the free at {at}: a dropped tensor returns once its work is done"
         else:
             parties.reverse()
-            headline = (
-                f"{bytes_used} is freed with no order after its {parties[0][0]} {_place(use.actor)}"
-            )
+            headline = f"{bytes_used} is freed with no order after its {parties[0][0]} {self._place(use.actor)}"
             fix = f"{self._fix_order(use, free)}, or drop the tensor instead of freeing it"
         self._findings.add("use-after-free", headline, parties, fix, max(use.id, free.id))
 
@@ -161,7 +191,7 @@ class Reporter:
             return None
         return self._findings.add(
             "uninitialized",
-            f"{region(buffer, missing)} is read {_place(read.actor)}, but was never written",
+            f"{region(buffer, missing)} is read {self._place(read.actor)}, but was never written",
             [self._party(read)],
             f"before {self._sites[read.site].brief}, write those elements, or read only the rest"
             + wording_of(read.actor).declare_writes,
@@ -173,7 +203,7 @@ class Reporter:
             self._findings.add(
                 "host-race",
                 f"{region(buffer, copy.footprint.intervals())} was changed through a numpy view "
-                f"with no order after its read {_place(copy.actor)}",
+                f"with no order after its read {self._place(copy.actor)}",
                 [self._party(copy), ("write", "view", self._sites[exposed_at])],
                 f"before writing to {buffer.name} again, add {_host_wait(copy.actor)}",
             )
@@ -184,6 +214,10 @@ class Reporter:
         if site.replayed_at:
             return role, f"{access.name} (replayed at {self._sites[site.replayed_at].brief})", site
         return role, access.name, site
+
+
+def _kind_of_race(first: Access, second: Access) -> str:
+    return "race" if first.actor.kind == second.actor.kind == "stream" else "host-race"
 
 
 def _verb(access: Access) -> str:

@@ -57,8 +57,8 @@ class Observer:
     def host_blocked(self, call: str, site: int, start_ns: int, tasks: Sequence[Task]) -> None:
         """A call has blocked its thread from `start_ns` until now, waiting for `tasks`."""
 
-    def host_synchronized(self, tasks: Sequence[Task]) -> None:
-        """The host has learned that `tasks` are done."""
+    def host_synchronized(self, tasks: Sequence[Task], site: int) -> None:
+        """The call at `site` has told the running strand that `tasks` are done."""
 
     def host_wait_cancelled(self, tasks: Sequence[Task], site: int) -> None:
         """An await for `tasks` was cancelled. The tasks themselves continue."""
@@ -85,7 +85,7 @@ class Observers:
         self.buffer_requested: list[Callable[[Buffer], None]] = []
         self.block_assigned: list[Callable[[Buffer, Buffer, Sequence[Task]], None]] = []
         self.host_blocked: list[Callable[[str, int, int, Sequence[Task]], None]] = []
-        self.host_synchronized: list[Callable[[Sequence[Task]], None]] = []
+        self.host_synchronized: list[Callable[[Sequence[Task], int], None]] = []
         self.host_wait_cancelled: list[Callable[[Sequence[Task], int], None]] = []
         self.coroutine_created: list[Callable[[Coroutine[Any]], None]] = []
         self.coroutine_stepped: list[Callable[[Coroutine[Any]], None]] = []

@@ -20,6 +20,7 @@ _LIBRARIES = frozenset(
         "anyio",
         "contextlib",
         "numpy",
+        "queue",
         "runpy",
         "threading",
         "concurrent",

@@ -5,8 +5,8 @@ import weakref
 from typing import cast
 
 from ..core.observers import Observer
-from ..host.asyncio_internals import AnyTask, is_shielded, owner_of
-from ..host.loop import VirtualLoop
+from ..loops.asyncio_internals import AnyTask, is_shielded, owner_of
+from ..loops.virtual import VirtualLoop
 
 
 class Canceller(Observer):

@@ -1,1 +1,1 @@
-"""The host side of a simulation: its calls and waits, its event loops and its threads."""
+"""The host side of a simulation: its processes, threads and strands, and their calls."""

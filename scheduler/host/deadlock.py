@@ -1,26 +1,26 @@
 """The deadlock report: who waits for whom when nothing can go on."""
 
+import sys
+import traceback
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from ...device.errors import DeadlockError
+from ..core.cycle_collector import collector
+from ..core.sites import is_library
 from .driver import Waiter
+from .thread import HostThread
 
 if TYPE_CHECKING:
     from .runtime import Runtime
 
-_NOTHING_LEFT = "everything is waiting, and nothing is left that could happen"
+NOTHING_LEFT = "everything is waiting, and nothing is left that could happen"
 
 
-def deadlock(
-    runtime: "Runtime", headline: str = _NOTHING_LEFT, blocked_in: tuple[str, int] | None = None
-) -> DeadlockError:
-    """Build the error. `blocked_in` is the name and site of the call that blocks this thread."""
-    waiters: list[Waiter] = []
-    if blocked_in:
-        call, site = blocked_in
-        waiters.append((f"host {runtime.running_strand().name!r}", f"is blocked in {call}", site))
-    else:
-        waiters += runtime.process.driver.waiting_tasks()
+def deadlock(runtime: "Runtime", headline: str, raiser: HostThread | None = None) -> DeadlockError:
+    """Build the error for `raiser` to raise. It shows the stacks of the other threads."""
+    threads = sorted(runtime.baton.threads, key=lambda each: (each is not raiser, each.number))
+    waiters = [waiter for thread in threads for waiter in _waiters_on(thread)]
     several_devices = any(worker.actor.device for worker in runtime.workers)
     for worker in runtime.workers:
         if worker.pending:
@@ -30,4 +30,27 @@ def deadlock(
     for who, what, number in waiters:
         at = runtime.sites.table[number]
         lines += [f"  {who} {what}", f"    {at.brief}  {at.text}".rstrip()]
+    if raiser:
+        lines += _stacks([each for each in threads if each is not raiser])
     return DeadlockError("\n".join(lines))
+
+
+def _waiters_on(thread: HostThread) -> Iterator[Waiter]:
+    if thread.wait and thread.wait.loop:
+        yield from thread.driver.waiting_tasks()
+    elif wait := thread.wait:
+        yield f"host {thread.strand.name!r}", f"is blocked in {wait.call}", wait.site
+
+
+@collector.paused()
+def _stacks(threads: list[HostThread]) -> list[str]:
+    """Show where each thread is in the program. A rank's lines are in the report already."""
+    frames = sys._current_frames()
+    texts = []
+    for thread in threads:
+        is_shown = thread.wait and (thread.wait.loop or thread.strand.process.rank is not None)
+        if not is_shown and (frame := frames.get(thread.ident)):
+            stack = [each for each, _ in traceback.walk_stack(frame) if not is_library(each)]
+            if lines := traceback.StackSummary.extract((f, f.f_lineno) for f in reversed(stack)):
+                texts.append(f"the thread of {thread.name!r} is in:\n{''.join(lines.format())}")
+    return [text.rstrip() for text in texts]

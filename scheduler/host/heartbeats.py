@@ -1,43 +1,73 @@
-"""Finds a deadlock that a heartbeat hides by keeping the clock going."""
+"""Finds the deadlock that a heartbeat hides by keeping the clock going."""
 
+import sys
 from typing import TYPE_CHECKING
 
-from .asyncio_internals import progress
-from .deadlock import deadlock
-
 if TYPE_CHECKING:
-    from .loop import VirtualLoop
+    from .baton import Baton
+    from .runtime import Runtime
 
-_IDLE_BEATS = 100_000
+_DEADLOCK_TIMERS = 1_000_000
+_TIMERS_IN_A_ROUND = 10_000
+_SERVER_NOTICE = (
+    "npuloop: only timers are running, and a socket is listening. Simulated time skips ahead, so "
+    "clients from outside will time out. To serve them, use `npuloop run --paced`."
+)
 
 
 class Heartbeats:
-    """Counts the timers of a stretch in which no call is made and the devices are idle."""
+    """Counts the timers of a quiet stretch: one in which the devices get and do no work."""
 
-    def __init__(self, loop: "VirtualLoop") -> None:
-        self._loop = loop
-        self._runtime = loop.runtime
-        self._beats = self._since_ns = self._call = 0
-        self._halfway: list[object] = []
+    def __init__(self, runtime: "Runtime", baton: "Baton") -> None:
+        self._runtime = runtime
+        self._baton = baton
+        self._in_round = 0
+        self._quiet_timers = 0
+        self._quiet_since_ns = 0
+        self._last_task_id = 0
+        self._has_given_notice = False
 
-    def count(self, beats: int) -> None:
-        runtime = self._runtime
-        self._beats += beats
-        if self._call == runtime.last_call_id and runtime.clock.next_ns is None:
-            if self._beats - beats < _IDLE_BEATS // 2 <= self._beats:
-                self._halfway = self._progress()  # not sooner, so that busy programs never pay
-            if self._beats < _IDLE_BEATS:
+    def add(self, turns: int) -> None:
+        """The turns of a `sleep(0)` poll count as timers too."""
+        self._in_round += turns
+
+    def count(self) -> None:
+        """A thread that is in `baton.waiting` waits for a timer."""
+        self._in_round += 1
+        if self._in_round >= _TIMERS_IN_A_ROUND:
+            self._end_round()
+
+    def _end_round(self) -> None:
+        runtime, real_time = self._runtime, self._baton.real_time
+        self._quiet_timers += self._in_round
+        self._in_round = 0
+        task_id = max((worker.last.id for worker in runtime.workers if worker.last), default=0)
+        is_quiet = task_id == self._last_task_id and runtime.clock.next_ns is None
+        self._last_task_id = task_id
+        if is_quiet and real_time.listeners and not real_time.is_paced:
+            self._give_notice()
+        if is_quiet and not (real_time.listeners or real_time.away):
+            if self._quiet_timers < _DEADLOCK_TIMERS:
                 return
-            if self._is_stuck():
-                self._beats = 0
-                raise deadlock(runtime, f"for {_IDLE_BEATS:,} timers, only heartbeats have run")
-        self._beats, self._since_ns, self._call = 0, runtime.clock.now, runtime.last_call_id
+            if self._is_anyone_stuck():
+                headline = f"for {_DEADLOCK_TIMERS:,} timers, only heartbeats have run"
+                self._baton.report_deadlock(headline)
+        self._quiet_timers = 0
+        self._quiet_since_ns = runtime.clock.now
 
-    def _progress(self) -> list[object]:
-        return [progress(task) for task in self._loop.unfinished()]
+    def _is_anyone_stuck(self) -> bool:
+        since_ns = self._quiet_since_ns
+        return any(
+            wait.loop.has_stuck_task(since_ns)
+            if wait.loop
+            else wait.until_ns is None and wait.start_ns <= since_ns
+            for wait in list(self._baton.waiting.values())
+        )
 
-    def _is_stuck(self) -> bool:
-        """Whether some task has stood still, while those that ran have only gone round."""
-        loop, since_ns = self._loop, self._since_ns
-        still = any((loop.strand(task).paused_ns or 0) <= since_ns for task in loop.unfinished())
-        return still and not loop.expects_more(since_ns) and self._halfway == self._progress()
+    def _give_notice(self) -> None:
+        loops = self._baton.real_time.listeners
+        if self._has_given_notice or any(loop.expects_answer() for loop in loops):
+            return
+        if any(loop.is_listening() for loop in loops):
+            self._has_given_notice = True
+            print(_SERVER_NOTICE, file=sys.stderr)

@@ -1,19 +1,22 @@
 """A host process."""
 
-from threading import get_ident
-
 from ...device.slots import Slots
-from ..trace.recorder import Recorder
-from .driver import NO_LOOP
-from .strand import Strand
+from ..core.vector_clock import EMPTY, HOST, Actor
 
 
 class Process:
-    """One host CPU with its event loop. Its slots hold its captures and a front end's state."""
+    """The host of one rank, or of the whole program if it has no ranks.
 
-    def __init__(self, recorder: Recorder) -> None:
-        self.main_thread = get_ident()
-        self.driver = NO_LOOP
-        self.strand = Strand("host", self, recorder)
-        """The strand that is running on the main thread."""
+    Its slots hold its captures and a front end's state.
+    """
+
+    def __init__(self, rank: int | None = None) -> None:
+        self.rank = rank
+        self.actor = Actor(HOST, "host", "host", None)
+        self.actor.vector_clock = EMPTY
+        """The process as a whole. Its vector clock covers what any of its strands waited for."""
+        self.announced = EMPTY
+        """A vector clock that every strand counts as knowing, such as that of a stream callback."""
+        self.has_peers = rank is not None
+        """Whether the simulation has other processes, whose strands may hand over to this one's."""
         self.slots = Slots()

@@ -1,23 +1,28 @@
 """The runtime: the state of one whole simulation, and the host call that spends time in it."""
 
 import contextlib
-import threading
-from threading import get_ident
+import itertools
+import weakref
+from _thread import RLock, get_ident
+from collections.abc import Callable
+from typing import Any
 
 from ...device.chip import Chip
 from ...device.errors import NpuError
 from ...device.memory import Buffer
 from ...device.slots import Slots
+from ..core.clock import Action
 from ..core.scheduler import Scheduler
 from ..memory.counters import ResourceCounters
 from ..memory.heap import Heap
 from ..trace.model import Span
 from ..trace.recorder import Recorder
-from .deadlock import deadlock
-from .driver import NO_LOOP, Driver
+from .baton import Baton, Condition
+from .driver import Driver
+from .handovers import Channel
 from .process import Process
 from .strand import HostCall, Strand, Wake
-from .threads import Condition, Threads
+from .thread import Wait
 
 
 class Runtime(Scheduler):
@@ -27,51 +32,62 @@ class Runtime(Scheduler):
         self, chip: Chip, devices: int, seed: int, values: bool, recorder: Recorder
     ) -> None:
         super().__init__(chip, recorder, seed)
+        self.device_count = devices
         self.values = values
         """Whether tasks compute values, or only take time."""
         self.counters = ResourceCounters()
         self.heap = Heap(self, devices, self.counters)
-        self.process = Process(recorder)
-        self.lock = threading.RLock()
+        self.main_process = Process()
+        self.processes = [self.main_process]
+        """The main process, and one for each rank while `run_ranks` runs."""
+        self.lock: Any = RLock()
         """Public calls hold this lock. A thread gives it up while it is blocked."""
-        self.threads = Threads(self)
-        self.is_concurrent = False
-        """Whether a second thread, or a foreign loop, has taken part in the run."""
-        self.last_call_id = 0
         self.finished = False
-        self.slots = Slots()
         self.at_exit = contextlib.ExitStack()
         """What upper layers want done when the simulation ends."""
+        self.baton = Baton(self)
+        self.patches_time = False
+        """Whether `time.sleep` and the stopwatches of `time` follow the simulated clock."""
+        self.channels = weakref.WeakKeyDictionary[object, dict[str, Channel]]()
+        """The hand-overs that the program's queues, locks and events hold."""
+        self.sees_handovers = True
+        """This is false once a foreign loop has run, since its wake-ups cannot be followed."""
+        self.loop_numbers = itertools.count()
+        self.last_call_id = 0
+        self.slots = Slots()
 
     def open(self) -> None:
-        self.process.main_thread = get_ident()
-        self.threads.open()
+        self.baton.open()
         self.heap.open()
 
     def close(self) -> None:
-        self.heap.close()
-        with self.lock:
-            for worker in list(self.workers):
-                worker.close()
-        self.threads.close()
-        self.at_exit.close()
+        with self.at_exit:
+            with self.lock:
+                self.heap.close()
+                for worker in list(self.workers):
+                    worker.close()
+            self.baton.close()
 
     def reclaim(self, buffer: Buffer, ns: int) -> None:
         self.heap.reclaim(buffer, ns)
 
     @property
-    def on_main_thread(self) -> bool:
-        return get_ident() == self.process.main_thread
-
-    @property
     def driver(self) -> Driver:
         """The driver of the calling thread."""
-        return self.process.driver if self.on_main_thread else NO_LOOP
+        return self.baton.current().driver
 
     def running_strand(self) -> Strand:
-        if not self.on_main_thread:
-            return self.threads.join(threading.current_thread()).strand or self.process.strand
-        return self.process.driver.running_strand() or self.process.strand
+        thread = self.baton.current()
+        return thread.driver.running_strand() or thread.strand
+
+    def running_process(self) -> Process:
+        return self.baton.current().strand.process
+
+    def assume_all_known(self, strand: Strand) -> None:
+        """Order a strand after every wait so far, because news may have reached it unseen."""
+        strand.may_know_anything = False
+        for process in self.processes:
+            strand.synchronize_with(process.actor.vector_clock)
 
     def expect_callable(self, call: str) -> None:
         """Raise if the program may not call the runtime now."""
@@ -82,21 +98,19 @@ class Runtime(Scheduler):
         """Make a host call that takes `ns`. The devices run on during that time.
 
         At least `own_frames` of the callers are npuloop's, which shortens the search for the site.
+        The caller holds the lock.
         """
-        process = self.process
-        if not self.is_concurrent and get_ident() != process.main_thread and not self.finished:
-            self.threads.take_turn()
         if self.refusal:
             self.expect_callable(name)
         if self.heap.dropped:
             self.heap.process_dropped()
         clock, recorder = self.clock, self.recorder
         site = self.sites.caller(2 + own_frames)
-        if self.is_concurrent:
-            strand = self.running_strand()
-            start = self._spend_concurrently(name, ns, site)
+        baton = self.baton
+        if baton.is_contended or baton.holder.ident != get_ident():
+            strand, start = baton.spend(name, site, ns)
         else:
-            strand = process.strand
+            strand = baton.holder.strand
             start = clock.now
             clock.advance(start + ns)
         self.last_call_id = id = recorder.next_id()
@@ -107,30 +121,21 @@ class Runtime(Scheduler):
                 recorder.flush()
         return HostCall(id, name, site, strand, start)
 
-    def _spend_concurrently(self, name: str, ns: int, site: int) -> int:
-        clock, driver = self.clock, self.driver
-        driver.before_call()
-        start = clock.now
-        if driver.follows_real_time:
-            clock.advance(start + ns)
-        else:
-            over: list[bool] = []
-            clock.at(start + ns, lambda: over.append(True))
-            self.threads.block(over.__len__, (name, site))
-        self.process.driver.notify_activity()
-        return start
+    def block_until(
+        self, condition: Condition, wait: Wait, subscribe: Callable[[Action], None]
+    ) -> None:
+        """Block the calling thread while simulated time passes, until `condition()` holds.
 
-    def block_until(self, condition: Condition, name: str, site: int) -> None:
-        """Block the calling thread, in the call `name`, while simulated time passes."""
-        if not self.is_concurrent:
+        `subscribe` gets an action, which it must run when the condition may have come true.
+        """
+        baton = self.baton
+        if not baton.is_contended:
             self.clock.run_while(lambda: not condition())
             if condition():
                 return
-            if not self.threads.has_other_threads():
-                raise deadlock(self, blocked_in=(name, site))
-            self.is_concurrent = True
-        self.threads.block(condition, (name, site))
-        self.driver.after_blocking()
+        thread = baton.current()
+        subscribe(lambda: baton.wake(thread))
+        baton.block(thread, condition, wait)
 
     def record_span(
         self, name: str, kind: str, site: int, start_ns: int, wake: Wake | None = None
@@ -140,11 +145,14 @@ class Runtime(Scheduler):
         if not recorder.on:
             return
         strand = self.running_strand()
+        if not strand.has_lane:
+            strand.add_lane(recorder)
         fields = (recorder.next_id(), name, kind, strand.lane, start_ns, self.clock.now, site)
         strand.last_span = fields[:1]
         if wake is None:
             recorder.spans.append(Span(*fields))
         else:
+            strand.woken_after = wake.after
             why = (wake.queued_ns, wake.ready_ns, wake.cause, wake.after)
             recorder.spans.append(Span(*fields, None, *why, turns=wake.turns))
         recorder.flush_if_full()

@@ -2,16 +2,14 @@
 
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
 from ..core.task import Task
+from ..core.vector_clock import EMPTY, VectorClock, join
 from ..trace.model import Lane
 from ..trace.recorder import Recorder
-
-if TYPE_CHECKING:
-    from .process import Process
+from .process import Process
 
 
 class Wake(Struct, frozen=True, gc=False):
@@ -23,22 +21,33 @@ class Wake(Struct, frozen=True, gc=False):
     ready_ns: int
     turns: int = 0
     """How many callbacks have passed the wake-up on, each in its own turn of the loop."""
+    vector_clock: VectorClock = EMPTY
+    """What the waker knew. The woken strand is ordered after it."""
 
 
 class Strand:
     """An asyncio task, a thread, or the code outside both. Each strand has a lane in the trace."""
 
     __slots__ = (
-        "awaiting", "joined_spans", "lane", "last_span", "name", "paused_ns", "polls", "process",
-        "span_at_resume",
+        "awaiting", "has_lane", "joined_spans", "lane", "last_span", "may_know_anything", "name",
+        "paused_ns", "polls", "process", "span_at_resume", "task_clock", "vector_clock",
+        "woken_after",
     )  # fmt: skip
 
-    def __init__(
-        self, name: str, process: "Process", recorder: Recorder, on_loop: bool = False
-    ) -> None:
-        self.name = name
+    def __init__(self, name: str, process: Process) -> None:
+        self.name = name if process.rank is None else f"{name} (rank {process.rank})"
         self.process = process
-        self.lane = recorder.lane(Lane(name, "host", on_loop=on_loop))
+        self.has_lane = False
+        """A thread gets its lane only when it first uses the simulation."""
+        self.lane = 0
+        self.vector_clock = EMPTY
+        """What this strand has waited for itself, or has been told of through a hand-over."""
+        self.task_clock = EMPTY, EMPTY, EMPTY
+        """The checker's cache: the strand's clock, the process's, and the two combined."""
+        self.may_know_anything = False
+        """Whether the strand has blocked, since its clock was last used, on something unseen."""
+        self.woken_after: tuple[int, ...] = ()
+        """The spans that the strand's latest wait came after."""
         self.last_span: tuple[int, ...] = ()
         """The id of the strand's latest span, if it has one."""
         self.span_at_resume: tuple[int, ...] = ()
@@ -51,6 +60,26 @@ class Strand:
         """When the strand last suspended, or None before its first step."""
         self.awaiting: Sequence[Task] = ()
         """The device tasks that the strand is awaiting now."""
+
+    def add_lane(self, recorder: Recorder, loop: int | None = None) -> None:
+        """Give the strand its lane. For a task of an event loop, `loop` is that loop's number."""
+        self.lane = recorder.lane(Lane(self.name, "host", on_loop=loop is not None, loop=loop or 0))
+        self.has_lane = True
+
+    def synchronize_with(self, other: VectorClock) -> None:
+        """Order the strand after all that another vector clock covers."""
+        own, host = self.vector_clock, self.process.actor
+        if other is own or not other:
+            return
+        if self.process.has_peers and any(
+            id > host.vector_clock.get(index, 0) for index, id in other.items()
+        ):
+            host.vector_clock = join(host.vector_clock, other)
+        # The process knows all that its strands know. Sharing its clock keeps checks cheap.
+        if other is host.vector_clock or not own:
+            self.vector_clock = other
+        elif own is not host.vector_clock:
+            self.vector_clock = join(own, other)
 
 
 class HostCall(Struct):

@@ -1,14 +1,15 @@
 """How the host waits for device tasks: by blocking its thread, or by awaiting."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ..core.clock import Action
 from ..core.task import Task
 from ..core.worker import Worker
+from .baton import Condition
 from .runtime import Runtime
 from .strand import HostCall, Wake
-from .threads import Condition
+from .thread import Wait
 
 
 def block_on_tasks(
@@ -16,46 +17,56 @@ def block_on_tasks(
 ) -> bool:
     """Block the calling thread until it learns that `tasks` are done. Return False on a timeout."""
     outcomes: list[bool] = []
-    _when_host_learns(runtime, tasks, lambda: outcomes.append(True))
+    listeners: list[Action] = []
+
+    def end(is_done: bool) -> None:
+        outcomes.append(is_done)
+        while listeners:
+            listeners.pop()()
+
+    _when_host_learns(runtime, tasks, lambda: end(True))
     if timeout_ns is not None:
-        runtime.clock.at(runtime.clock.now + timeout_ns, lambda: outcomes.append(False))
-    _block(runtime, call.name, call.site, outcomes.__len__, "device", tasks)
+        runtime.clock.at(runtime.clock.now + timeout_ns, lambda: end(False))
+    _block(runtime, Wait(call.name, call.site), outcomes.__len__, listeners.append, "device", tasks)
     if outcomes[0]:
-        synchronize_host(runtime, tasks)
+        synchronize_host(runtime, call, tasks)
     return outcomes[0]
 
 
 def block_while_queue_is_full(runtime: Runtime, call: HostCall, worker: Worker) -> None:
     while blocker := worker.blocker_if_full():
-        _block(runtime, "a full queue", call.site, lambda: blocker.done, "queue full", (blocker,))
+        wait = Wait("a full queue", call.site)
+        _block(runtime, wait, lambda: blocker.done, blocker.when_done, "queue full", (blocker,))
 
 
-async def await_tasks(runtime: Runtime, call: str, tasks: Sequence[Task]) -> None:
+async def await_tasks(runtime: Runtime, call: HostCall, tasks: Sequence[Task]) -> None:
     """Let other host tasks run until the host learns that `tasks` are done."""
     driver = runtime.driver
     try:
-        await driver.wait(call, tasks, functools.partial(_when_host_learns, runtime, tasks))
+        await driver.wait(call.name, tasks, functools.partial(_when_host_learns, runtime, tasks))
     except BaseException:
         if driver.has_loop:
             for hook in runtime.observers.host_wait_cancelled:
                 hook(tasks, runtime.sites.caller(1))
         raise
     with runtime.lock:
-        synchronize_host(runtime, tasks)
+        synchronize_host(runtime, call, tasks)
 
 
-def synchronize_host(runtime: Runtime, tasks: Sequence[Task]) -> None:
-    """Order all that the host does from now on after `tasks`."""
+def synchronize_host(runtime: Runtime, call: HostCall, tasks: Sequence[Task]) -> None:
+    """Order all that the calling strand does from now on after `tasks`."""
     for hook in runtime.observers.host_synchronized:
-        hook(tasks)
+        hook(tasks, call.site)
 
 
 def _block(
-    runtime: Runtime, name: str, site: int, condition: Condition, cause: str, tasks: Sequence[Task]
-) -> None:
+    runtime: Runtime, wait: Wait, condition: Condition, subscribe: Callable[[Action], None],
+    cause: str, tasks: Sequence[Task],
+) -> None:  # fmt: skip
+    name, site = wait.call, wait.site
     clock = runtime.clock
     start = clock.now
-    runtime.block_until(condition, name, site)
+    runtime.block_until(condition, wait, subscribe)
     for hook in runtime.observers.host_blocked:
         hook(name, site, start, tasks)
     # A call that did not have to wait gets a span too, because in a what-if it may have to.

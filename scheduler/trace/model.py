@@ -53,6 +53,7 @@ class Lane(Struct, frozen=True, array_like=True):
         device: The index of the device, or None for a lane of the host.
         priority: A stream's priority.
         on_loop: Whether the lane is a task of the event loop, which runs one task at a time.
+        loop: The number of that loop. Each rank has its own, and so may any thread.
     """
 
     name: str
@@ -60,6 +61,7 @@ class Lane(Struct, frozen=True, array_like=True):
     device: int | None = None
     priority: int = 0
     on_loop: bool = False
+    loop: int = 0
 
 
 class Span(Struct, frozen=True, array_like=True, gc=False):

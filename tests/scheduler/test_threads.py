@@ -51,14 +51,8 @@ def test_the_clock_stands_still_while_a_worker_runs(simulate, in_a_thread):
     simulate(program)
 
 
-@pytest.fixture
-def patient(monkeypatch):
-    """On a busy machine, one garbage collection can outlast a turn."""
-    monkeypatch.setattr("npuloop.scheduler.host.threads._PATIENCE_S", 5)
-
-
 @every_way
-def test_a_run_with_threads_repeats(in_a_thread, patient):
+def test_a_run_with_threads_repeats(in_a_thread):
     async def main():
         await asyncio.gather(*(in_a_thread(blocking_job, us) for us in (30, 30, 10, 20)))
 
@@ -71,7 +65,7 @@ def test_a_run_with_threads_repeats(in_a_thread, patient):
 
 
 @every_way
-def test_jobs_take_turns_as_submitted_though_the_first_is_slow(simulate, in_a_thread, patient):
+def test_jobs_take_turns_as_submitted_though_the_first_is_slow(simulate, in_a_thread):
     order = []
 
     def job(number):

@@ -55,6 +55,12 @@ def run(
     dump: Annotated[str | None, Option(help="A folder, or the vendor's JSON file.")] = None,
     strict: Annotated[bool | None, Option("--strict", help="Fail on advice too.")] = None,
     cancel_at: Annotated[int | None, Option(help="Cancel the task at this await.")] = None,
+    patch_time: Annotated[
+        bool | None, Option("--patch-time", help="Make time.sleep and stopwatches simulated.")
+    ] = None,
+    paced: Annotated[
+        bool, Option("--paced", help="Follow the wall clock, to serve clients from outside.")
+    ] = False,
     explore: Annotated[int | None, Option(min=1, help="Run under this many seeds.")] = None,
     cancel: Annotated[bool, Option("--cancel", help="Explore cancelling each await.")] = False,
     jobs: Annotated[int, Option(min=1, help="Processes to explore with.")] = 1,
@@ -62,7 +68,12 @@ def run(
     """Run a script. The options are the defaults of any Simulation that it opens."""
     defaults = _given_options(chip=chip, devices=devices, seed=seed, values=values, pipes=pipes)
     defaults |= _given_options(check=check, strict=strict, cancel_at=cancel_at, dump=dump)
+    defaults |= _given_options(patch_time=patch_time)
     Simulation(**defaults)  # so that a bad option is bad usage, not the program's failure
+    if paced:
+        if explore or cancel:
+            raise ArgumentError("--paced is for one run, not for exploring")
+        defaults["paced"] = True
     if explore or cancel:
         if output or dump or seed is not None or cancel_at is not None:
             raise ArgumentError(

@@ -19,10 +19,15 @@ from unittest import mock
 from ...device.errors import ArgumentError, DeadlockError, NpuError
 from ...scheduler.api.context import Launcher, current_runtime, launcher
 from ...scheduler.api.explore import verdict
+from ...scheduler.api.handles import runtime_of
 from ...scheduler.api.simulation import Simulation, opened
 from ...scheduler.check.findings import CheckError
 from ...scheduler.core.sites import is_library
-from ...scheduler.host.loop import VirtualLoop
+from ...scheduler.host.runtime import Runtime
+from ...scheduler.host.thread import OnDemand, on_demand
+from ...scheduler.loops.virtual import VirtualLoop
+from ...scheduler.stdlib.install import stand_ins
+from ...scheduler.stdlib.threads import join_threads
 from ..pytorch.import_hook import torch_npu_import_hook
 
 
@@ -39,6 +44,7 @@ class Outcome:
 def run_script(
     path: Path, arguments: list[str], defaults: dict[str, Any], output: Path | None = None
 ) -> Outcome:
+    """`defaults` are the flags: arguments of `Simulation`, and `paced`."""
     return contextvars.copy_context().run(_run_script, path, arguments, defaults, output)
 
 
@@ -55,13 +61,20 @@ def _run_script(
     @functools.cache
     def provide() -> Simulation:
         # Any task may be the first to ask, so no task's context gets the simulation.
-        return provided.enter_context(opened(Simulation()))
+        simulation = provided.enter_context(opened(Simulation()))
+        provided.push(functools.partial(_wait_for_threads, runtime_of(simulation)))
+        return simulation
 
-    command = Launcher(defaults, provide, _numbered(output.absolute()).__next__ if output else None)
+    options = {name: value for name, value in defaults.items() if name != "paced"}
+    next_path = _numbered(output.absolute()).__next__ if output else None
+    command = Launcher(options, provide, next_path, is_paced="paced" in defaults)
     launcher.set(command)
+    patch_time = options.get("patch_time", False)
+    on_demand.set(OnDemand(provide, patch_time))
     linecache.checkcache(str(path))
     error = None
     with (
+        stand_ins(patch_time),
         mock.patch.object(sys, "argv", [str(path), *arguments]),
         mock.patch.object(sys, "path", [str(path.resolve().parent), *sys.path]),
         mock.patch.object(asyncio.events, "new_event_loop", _new_loop),
@@ -75,6 +88,12 @@ def _run_script(
         except (Exception, SystemExit, KeyboardInterrupt, asyncio.CancelledError) as raised:
             error = raised
     return Outcome(command.opened, error, command.overruled)
+
+
+def _wait_for_threads(runtime: Runtime, kind: object, error: object, traceback: object) -> None:
+    """Python lets a script's threads finish after its last line. They still need the simulation."""
+    if error is None and not runtime.baton.real_time.has_given_up:
+        join_threads(runtime)
 
 
 def _new_loop() -> VirtualLoop:

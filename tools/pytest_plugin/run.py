@@ -14,7 +14,7 @@ from ...scheduler.api.context import exploring
 from ...scheduler.api.simulation import Simulation, lifecycle_of
 from ...scheduler.check.findings import Finding, Kinds, allowed, report
 from ...scheduler.check.leaks import report_leaked_tensors
-from ...scheduler.host.loop import VirtualLoop
+from ...scheduler.loops.virtual import VirtualLoop
 from ..pytorch.import_hook import torch_npu_import_hook
 
 _Outcome = tuple[Any, BaseException | None]

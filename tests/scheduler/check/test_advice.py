@@ -112,10 +112,15 @@ def test_only_what_outlives_the_program_is_a_leak(lines):
     ]
 
 
+def few_timers(monkeypatch, count):
+    monkeypatch.setattr("npuloop.scheduler.host.heartbeats._DEADLOCK_TIMERS", count)
+    monkeypatch.setattr("npuloop.scheduler.host.heartbeats._TIMERS_IN_A_ROUND", count // 5)
+
+
 @pytest.mark.parametrize("heartbeat", [False, True])
 @pytest.mark.parametrize("lock", [asyncio.Lock, anyio.Lock])
 def test_a_deadlock_says_who_waits_for_whom(simulate, monkeypatch, lock, heartbeat):
-    monkeypatch.setattr("npuloop.scheduler.host.heartbeats._IDLE_BEATS", 200)
+    few_timers(monkeypatch, 200)
 
     async def take(first, second):
         async with first:
@@ -146,7 +151,7 @@ def test_a_deadlock_says_who_waits_for_whom(simulate, monkeypatch, lock, heartbe
 
 @pytest.mark.parametrize("beat_s", [0, 1])
 def test_a_heartbeat_in_the_same_group_hides_no_deadlock(simulate, monkeypatch, beat_s):
-    monkeypatch.setattr("npuloop.scheduler.host.heartbeats._IDLE_BEATS", 5000)
+    few_timers(monkeypatch, 5000)
 
     async def beat():
         while True:
@@ -163,7 +168,7 @@ def test_a_heartbeat_in_the_same_group_hides_no_deadlock(simulate, monkeypatch, 
 
 @pytest.mark.parametrize("awaited", [True, False])
 def test_a_long_quiet_stretch_is_no_deadlock(simulate, monkeypatch, awaited):
-    monkeypatch.setattr("npuloop.scheduler.host.heartbeats._IDLE_BEATS", 50)
+    few_timers(monkeypatch, 50)
 
     async def beat():
         for _ in range(500):

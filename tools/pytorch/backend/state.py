@@ -100,7 +100,7 @@ def running_task() -> object:
 def current_state() -> State:
     """Return the state of the current simulation, which is created on first use."""
     runtime = current_runtime()
-    slots = runtime.process.slots
+    slots = runtime.running_process().slots
     if State not in slots:
         slots[State] = State(runtime)
     return slots[State]

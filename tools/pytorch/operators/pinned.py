@@ -122,7 +122,7 @@ def pin_memory(tensor: torch.Tensor, device: Any = None) -> torch.Tensor:
     if not tensor.is_cpu:
         raise RuntimeError(f"only dense CPU tensors can be pinned, but this is on {tensor.device}")
     # A DataLoader's thread polls a pipe between these calls, and must not hold the clock meanwhile.
-    with current_runtime().threads.attached_temporarily():
+    with current_runtime().baton.attached():
         return tensor if is_pinned(tensor) else empty_like(tensor).copy_(tensor)
 
 

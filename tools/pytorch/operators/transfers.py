@@ -29,7 +29,9 @@ def transfer(src: torch.Tensor, dst: torch.Tensor, non_blocking: bool) -> None:
             return
         call = "aten::copy_ (a hidden sync)"
         expect_running(worker_of(stream), call)
-        refuse_blocking_copy(runtime.process, stream.device.index, call, Code.CAPTURE_PAGEABLE)
+        refuse_blocking_copy(
+            runtime.running_process(), stream.device.index, call, Code.CAPTURE_PAGEABLE
+        )
         state.call(call, runtime.chip.blocking_copy_call_ns)
         state.launch(stream, task, blocking=True, pageable=non_blocking)
 

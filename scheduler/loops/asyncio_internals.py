@@ -2,16 +2,16 @@
 
 import asyncio
 import sys
-from collections import deque
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
 AnyTask = asyncio.Task[Any]
+_SLEEP = asyncio.sleep.__code__
 
 
 def stepped_by(handle: Any) -> AnyTask | None:
-    """The task that a handle takes a step of, if it does. A timer may call `task.cancel`."""
+    """Return the task that a handle runs a step of. A timer's `task.cancel` is no step."""
     task = getattr(handle._callback, "__self__", None)
     is_step = (
         isinstance(task, asyncio.Task) and getattr(handle._callback, "__name__", "") != "cancel"
@@ -23,7 +23,7 @@ run_handle = asyncio.Handle._run
 
 
 def is_wake_up(handle: Any) -> bool:
-    """Whether a handle resumes a task from a future, rather than from a bare yield or its start."""
+    """Return whether a handle resumes a task from a future, rather than from a bare yield or its start."""
     return bool(handle._args) and stepped_by(handle) is not None
 
 
@@ -38,7 +38,7 @@ def is_shielded(task: Any) -> bool:
 
 
 def owner_of(task: Any) -> AnyTask:
-    """The task whose cancellation would reach `task`: a group's children have no handle outside."""
+    """Return the task whose cancellation reaches `task`. For a group's child, it is the owner."""
     backend = sys.modules.get("anyio._backends._asyncio")
     scope = getattr(backend and backend._task_states.get(task), "cancel_scope", None)
     while scope is not None and scope._host_task in (task, None):
@@ -54,26 +54,42 @@ def owner_of(task: Any) -> AnyTask:
 def _frames(task: AnyTask) -> Iterator[FrameType]:
     coroutine: Any = task.get_coro()
     while frame := getattr(coroutine, "cr_frame", None):
-        yield frame
+        if not _module_of(frame).startswith("npuloop.scheduler.stdlib"):  # These are wrappers.
+            yield frame
         coroutine = coroutine.cr_await
 
 
 def _is_library(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).startswith(("asyncio.", "anyio."))
+    return _module_of(frame).startswith(("asyncio.", "anyio."))
 
 
-def progress(task: AnyTask) -> object:
-    """What changes while a task works towards an end: its own integers, and the sizes of what it
-    holds. A bare heartbeat has neither."""
-    frames = (frame for frame in _frames(task) if not _is_library(frame))
-    values = [value for frame in frames for value in frame.f_locals.values()]
-    sizes = [value.qsize() for value in values if isinstance(value, asyncio.Queue)]
-    sizes += [len(value) for value in values if isinstance(value, list | dict | set | deque)]
-    return hash(task), sizes, [value for value in values if type(value) is int]
+def _module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def task_group_of(frame: FrameType) -> object:
+    """Return the task group whose method is running in `frame`, if one is."""
+    if frame.f_code.co_qualname.startswith("TaskGroup.") and _is_library(frame):
+        return frame.f_locals.get("self")
+    return None
+
+
+def always_suspends(frame: FrameType) -> bool:
+    """Return whether the code in `frame` awaits its new future at once, as a sleep or lock does."""
+    return frame.f_code is _SLEEP or _module_of(frame) in ("asyncio.locks", "asyncio.queues")
+
+
+def is_sleep(timer: Any) -> bool:
+    return bool(timer._callback is asyncio.futures._set_result_unless_cancelled)  # type: ignore[attr-defined]
+
+
+def is_ctrl_c(frame: FrameType) -> bool:
+    """Return whether `frame` is the handler by which `asyncio.run` reacts to Ctrl-C."""
+    return frame.f_code.co_qualname == "Runner._on_sigint"
 
 
 def waiting_on(task: Any) -> tuple[str, list[AnyTask]]:
-    """What a suspended task waits on, in words, and the tasks whose end it waits for."""
+    """Say what a suspended task waits on, and return the tasks whose end it waits for."""
     waiter = task._fut_waiter
     if isinstance(waiter, asyncio.Task):
         return "", [waiter]

@@ -1,0 +1,68 @@
+"""`hidden-race` advice: two accesses that only a bystander's wait puts in order.
+
+Each strand has a vector clock, which covers its own waits and those that reached it through a
+hand-over. Its process has one too, which covers the waits of all its strands. A task is queued with
+both in one dict: the strand's entries under each actor's index, and under `~index` what only the
+process knew. Joins then carry both along, and one search finds the accesses that the strand's
+clock does not cover. Those that the process's clock covers are hidden races. The rest are races.
+"""
+
+from collections import deque
+
+from ..core.vector_clock import VectorClock, join
+from ..host.process import Process
+from ..host.runtime import Runtime
+from ..host.strand import Strand
+from .index import Access
+
+_WAITS_REMEMBERED = 256
+
+
+HostWait = tuple[VectorClock, int, str]
+"""The vector clock of the process after a wait, the wait's site, and the name of its strand."""
+
+
+class HostWaits(deque[HostWait]):
+    """The latest waits of a process. They are kept in `process.slots`."""
+
+    def __init__(self) -> None:
+        super().__init__(maxlen=_WAITS_REMEMBERED)
+
+
+def clock_for_access(runtime: Runtime, strand: Strand) -> VectorClock:
+    """Return the vector clock for a task that the strand queues, or an access that it makes."""
+    process = strand.process
+    whole = process.actor.vector_clock
+    if strand.may_know_anything or not runtime.sees_handovers:
+        runtime.assume_all_known(strand)
+    if strand.vector_clock is whole:
+        return whole
+    own, cached_whole, combined = strand.task_clock
+    if own is strand.vector_clock and cached_whole is whole:
+        return combined
+    own = join(strand.vector_clock, process.announced)
+    unknown = {~index: id for index, id in whole.items() if index > 0 and id > own.get(index, 0)}
+    strand.vector_clock = own if unknown else whole
+    combined = own | unknown if unknown else whole
+    strand.task_clock = strand.vector_clock, whole, combined
+    return combined
+
+
+def as_whole_process(vector_clock: VectorClock) -> VectorClock:
+    """Return all that a combined clock covers, whichever strand waited for it."""
+    unknown_to_strand = {~index: id for index, id in vector_clock.items() if index < 0}
+    return join(vector_clock, unknown_to_strand) if unknown_to_strand else vector_clock
+
+
+def is_ordered_by_bystander(earlier: Access, vector_clock: VectorClock) -> bool:
+    return earlier.id <= vector_clock.get(~earlier.actor.index, 0)
+
+
+def find_bystander(processes: list[Process], earlier: Access) -> HostWait | None:
+    """Return the first wait that covered an access, unless it has been forgotten."""
+    for process in processes:
+        waits = process.slots.get(HostWaits) or HostWaits()
+        for position, wait in enumerate(waits):
+            if earlier.id <= wait[0].get(earlier.actor.index, 0):
+                return None if position == 0 and len(waits) == waits.maxlen else wait
+    return None
