@@ -5,29 +5,37 @@ see plain functions. Unmarked tests are never touched.
 """
 
 import contextlib
-import hashlib
 import inspect
-import os
-import re
-import shlex
+import itertools
+import unittest
 from collections.abc import Generator
 from typing import Any
 
 import pytest
 
-from ...device.errors import ArgumentError, TraceError, whole_number
+from ...device.errors import ArgumentError
 from ...scheduler.api.simulation import Simulation
 from ..pytorch.import_hook import torch_npu_import_hook
+from .marker import SEED_PARAMETER, explored_seeds, marker_options, plan_of
+from .reports import describe_failed_run, summarize_cancellations
 from .run import MarkedRun
+from .series import Series, is_unexpected_success
+from .unittest_cases import adapt_test_case
 
 _RUN = pytest.StashKey[MarkedRun]()
+_SERIES = pytest.StashKey[Series]()
 _TEST = pytest.StashKey[Any]()
-_SEED = "npu_seed"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("npuloop")
     group.addoption("--npu-seed", type=int, metavar="N", help="run npu tests with this seed alone")
+    group.addoption(
+        "--npu-cancel-at",
+        type=int,
+        metavar="K",
+        help="run npu tests cancelled at their K-th await, and at no other",
+    )
     group.addoption(
         "--npu-traces",
         default="npuloop-traces",
@@ -39,17 +47,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
-        "npu(explore=1, **options): run on a simulated NPU, once for each of `explore` seeds",
+        "npu(explore=1, cancel=False, **options): run on a simulated NPU, once for each of "
+        "`explore` seeds, and with `cancel` once more for each await, cancelled there",
     )
-
-
-def _options(node: pytest.Item) -> dict[str, Any] | None:
-    """Those of all its markers, the closest winning, or None if it has none."""
-    if not (markers := list(node.iter_markers("npu"))):
-        return None
-    if any(marker.args for marker in markers):
-        raise ArgumentError('mark.npu: expected keywords, as in npu(chip="910B2")')
-    return {key: value for marker in reversed(markers) for key, value in marker.kwargs.items()}
 
 
 @pytest.hookimpl(wrapper=True)
@@ -61,23 +61,42 @@ def pytest_make_collect_report(collector: pytest.Collector) -> Generator[None, o
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
-    if "explore" in (options := _options(metafunc.definition) or {}):
-        seeds = range(whole_number(options["explore"], "mark.npu explore", 1))
-        chosen = metafunc.config.getoption("npu_seed")
-        metafunc.fixturenames.append(_SEED)
-        metafunc.parametrize(_SEED, seeds if chosen is None else [chosen], ids="seed{}".format)
+    if "explore" in (options := marker_options(metafunc.definition) or {}):
+        seeds = explored_seeds(options["explore"], metafunc.config)
+        metafunc.fixturenames.append(SEED_PARAMETER)
+        metafunc.parametrize(SEED_PARAMETER, seeds, ids="seed{}".format)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> bool | None:
+    """Take over an item that needs many runs. pytest itself runs every other."""
+    if not isinstance(item, pytest.Function) or item.config.getoption("setuponly", False):
+        return None
+    try:
+        plan = plan_of(item)
+    except ArgumentError:  # `_run_of` raises it again, where it fails only this test.
+        return None
+    if not plan or not plan.has_many_runs:
+        return None
+    series = item.stash[_SERIES] = Series(plan)
+    try:
+        series.run_all(item, nextitem)
+    finally:
+        del item.stash[_SERIES]
+    return True
 
 
 def _run_of(item: pytest.Item) -> MarkedRun | None:
-    """Begun just before the test's own fixtures, so that wider ones stay outside the simulation."""
-    if _RUN not in item.stash and (options := _options(item)) is not None:
-        if "cancel" in options:
-            raise ArgumentError("mark.npu: for cancel=True, call npu.explore in an unmarked test")
-        explores = options.pop("explore", None) is not None
-        seed = getattr(getattr(item, "callspec", None), "params", {}).get(_SEED)
-        if (seed := item.config.getoption("npu_seed") if seed is None else seed) is not None:
-            options["seed"] = seed
-        run = item.stash[_RUN] = MarkedRun(options, explores or seed is not None)
+    """Return the run of a marked test, and begin it if need be.
+
+    A run begins just before the test's own fixtures, so that wider ones stay outside it.
+    """
+    if _RUN not in item.stash and (plan := plan_of(item)):
+        if series := item.stash.get(_SERIES, None):
+            run = series.begin_run()
+        else:
+            run = MarkedRun(plan, plan.seeds[0], plan.cancel_at)
+        item.stash[_RUN] = run
         item.addfinalizer(run.close)
     return item.stash.get(_RUN, None)
 
@@ -123,27 +142,36 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Generator[None, object, o
         return (yield)
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestReport, object]:
+@pytest.hookimpl(wrapper=True, trylast=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
+    """pytest leaves a `TestCase` to unittest, and never calls `pytest_pyfunc_call` for it."""
+    if (
+        isinstance(item, pytest.Function)
+        and isinstance(item.instance, unittest.TestCase)
+        and (run := _run_of(item))
+    ):
+        adapt_test_case(item, run)
+    return (yield)
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport(
+    item: pytest.Item, call: pytest.CallInfo[None]
+) -> Generator[None, pytest.TestReport, object]:
+    run = item.stash.get(_RUN, None)
+    if run and run.is_in_test and call.excinfo and run.has_caused(call.excinfo.value):
+        raise call.excinfo.value  # A subtest has caught a cancellation that must end the test.
     report = yield
-    if run := item.stash.get(_RUN, None):
-        if report.failed:
-            report.sections.append(("npuloop", _leave_trace(item, run.simulation)))
+    if series := item.stash.get(_SERIES, None):
+        series.note_report(report, call)
+    if run:
+        if report.failed and not is_unexpected_success(call):
+            report.sections.append(("npuloop", describe_failed_run(item, run)))
         if report.when == "teardown":
-            del item.stash[_RUN]  # pytest keeps every item to the end
+            del item.stash[_RUN]  # pytest keeps every item to the end.
     return report
 
 
-def _leave_trace(item: pytest.Item, simulation: Simulation) -> str:
-    test = shlex.quote(f"{os.path.relpath(item.path)}::{item.nodeid.partition('::')[2]}")
-    repeat = f"Repeat it: pytest {test} --npu-seed {simulation.seed}"
-    digest = hashlib.sha256(item.nodeid.encode()).hexdigest()[:6]
-    name = re.sub(r"[^A-Za-z0-9_]+", "-", item.name).strip("-")[:100]
-    folder = item.config.invocation_params.dir / item.config.getoption("npu_traces")
-    try:
-        trace = simulation.trace
-        folder.mkdir(parents=True, exist_ok=True)
-        trace.save(path := folder / f"{name}-{digest}.npt")
-    except (TraceError, OSError) as error:
-        return f"{repeat}\nNo trace was saved: {error}"
-    return f"{repeat}\nIts timeline: npuloop replay {shlex.quote(str(path))}"
+def pytest_terminal_summary(terminalreporter: Any) -> None:
+    if summary := summarize_cancellations(itertools.chain(*terminalreporter.stats.values())):
+        terminalreporter.write_line(summary)
