@@ -56,7 +56,7 @@ def members(kind):
     found = {}
     for base in reversed(kind.__mro__):
         if base.__module__.startswith("npuloop"):
-            found |= vars(base).get("__annotations__", {})
+            found |= inspect.get_annotations(base)
             assigned = re.findall(
                 r"self\.([a-z]\w*)\b(?=[^(\n]*[^=!<>]=[^=])", source_of_init(base)
             )
