@@ -1,37 +1,67 @@
 PYTHON ?= python3
-BIN := .venv/bin
+VENV := .venv
 
-.PHONY: demo test test-all lint bench calibrate
+version_of = $(shell $(1) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
+VERSION := $(call version_of,$(PYTHON))
 
-demo: .venv/has-product
+# If PYTHON is given, and another version of Python made .venv, use a second environment.
+ifneq ($(origin PYTHON),file)
+  ifeq ($(VERSION),)
+    $(error cannot run PYTHON=$(PYTHON))
+  endif
+  ifneq ($(wildcard .venv/bin/python),)
+    ifneq ($(call version_of,.venv/bin/python),$(VERSION))
+      VENV := .venv-$(VERSION)
+    endif
+  endif
+endif
+
+BIN := $(VENV)/bin
+OLDEST := .venv-$(VERSION)-oldest
+INSTALL := pip install -q --disable-pip-version-check
+PYTEST := pytest -q -n auto --maxprocesses 4
+
+.PHONY: demo test test-all test-oldest lint bench calibrate
+
+demo: $(VENV)/has-product
 	$(BIN)/npuloop demo
 
-test: .venv/has-test
-	$(BIN)/pytest -q -n auto --maxprocesses 4
+test: $(VENV)/has-test
+	$(BIN)/$(PYTEST)
 
-test-all: .venv/has-test
-	$(BIN)/pytest -q -n auto --maxprocesses 4 -m ""
+test-all: $(VENV)/has-test
+	$(BIN)/$(PYTEST) -m ""
 
-lint: .venv/has-test .venv/has-lint
+test-oldest: $(OLDEST)/has-floors
+	$(OLDEST)/bin/$(PYTEST) -m ""
+
+lint: $(VENV)/has-test $(VENV)/has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/has-bench
+bench: $(VENV)/has-bench
 	$(BIN)/npuloop bench
 
-calibrate: .venv/has-plot
+calibrate: $(VENV)/has-plot
 	$(BIN)/npuloop calibrate measurements/ops.csv --fresh -o device/chips
 	$(BIN)/python measurements/report.py
 
 $(BIN)/python:
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv $(VENV)
 
-.venv/has-product: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install -q --disable-pip-version-check -e .
+$(VENV)/has-product: pyproject.toml | $(BIN)/python
+	$(BIN)/$(INSTALL) -e .
 	@touch $@
 
-.venv/has-%: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install -q --disable-pip-version-check -e ".[$*]"
+$(VENV)/has-%: pyproject.toml | $(BIN)/python
+	$(BIN)/$(INSTALL) -e ".[$*]"
+	@touch $@
+
+# Each "name>=version" in pyproject.toml becomes the constraint name==version.
+$(OLDEST)/has-floors: pyproject.toml
+	$(PYTHON) -m venv --clear $(OLDEST)
+	grep -oE '"[A-Za-z0-9_.-]+ *>= *[0-9.]+' $< | sed 's/"//; s/>=/==/' > $(OLDEST)/floors.txt
+	$(OLDEST)/bin/$(INSTALL) -c $(OLDEST)/floors.txt -e ".[test]"
 	@touch $@
