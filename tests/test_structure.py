@@ -6,8 +6,11 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 FOLDERS = ("device", "scheduler", "kernels", "tools")
-# This module exists to read the private state of asyncio and anyio.
-READS_OTHER_LIBRARIES = {ROOT / "scheduler/loops/asyncio_internals.py"}
+# These modules read the private state of asyncio and anyio, some of whose names we use too.
+READS_OTHER_LIBRARIES = {
+    ROOT / "scheduler/loops/asyncio_internals.py",
+    ROOT / "scheduler/stdlib/primitives.py",
+}
 
 
 def sources():

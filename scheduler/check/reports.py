@@ -171,7 +171,8 @@ class Reporter:
             fix = f"remove the free at {at}: a dropped tensor returns once its work is done"
         else:
             parties.reverse()
-            headline = f"{bytes_used} is freed with no order after its {parties[0][0]} {self._place(use.actor)}"
+            earlier = f"{parties[0][0]} {self._place(use.actor)}"
+            headline = f"{bytes_used} is freed with no order after its {earlier}"
             fix = f"{self._fix_order(use, free)}, or drop the tensor instead of freeing it"
         self._findings.add("use-after-free", headline, parties, fix, max(use.id, free.id))
 

@@ -14,7 +14,7 @@ because a stream callback may hold it while it waits for another thread.
 
 import itertools
 import math
-from _thread import get_ident
+from _thread import RLock, get_ident
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -139,7 +139,7 @@ class Baton:
 
     def forget_other_threads(self, survivor: HostThread) -> None:
         """In a forked child, start afresh with the one thread that it has."""
-        self._lock._at_fork_reinit()
+        self._lock = self._runtime.lock = RLock()
         self.holder = survivor
         self.threads = {survivor: None}
         self.ready.clear()

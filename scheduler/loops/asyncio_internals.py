@@ -23,7 +23,7 @@ run_handle = asyncio.Handle._run
 
 
 def is_wake_up(handle: Any) -> bool:
-    """Return whether a handle resumes a task from a future, rather than from a bare yield or its start."""
+    """Return whether a handle resumes a task from a future, and not from a yield or its start."""
     return bool(handle._args) and stepped_by(handle) is not None
 
 

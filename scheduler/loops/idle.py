@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from ..host.driver import IdleLoop
 from ..host.runtime import Runtime
 from .asyncio_internals import AnyTask, is_sleep, waiting_on
-from .peers import Peer, find_peers
+from .peers import Peer, own_sockets
 
 if TYPE_CHECKING:
     from .virtual import VirtualLoop
@@ -45,7 +45,7 @@ class WatchingSelector(selectors.DefaultSelector):  # type: ignore[misc,valid-ty
         return key
 
 
-class Idle(IdleLoop):
+class IdleVirtualLoop(IdleLoop):
     def __init__(self, loop: "VirtualLoop", selector: WatchingSelector) -> None:
         self._loop = loop
         self._selector = selector
@@ -65,7 +65,7 @@ class Idle(IdleLoop):
         self._loop.notify()
 
     def expects_answer(self) -> bool:
-        return Peer.OUTSIDE in self._kinds_of_peer() or self.awaits_a_stranger()
+        return Peer.OUTSIDE in (self._selector.kinds or ()) or self.awaits_a_stranger()
 
     def awaits_a_stranger(self) -> bool:
         """Return whether a thread outside the simulation may complete a wrapped future."""
@@ -77,7 +77,7 @@ class Idle(IdleLoop):
         return is_foreign and runtime.baton.real_time.has_strangers()
 
     def is_listening(self) -> bool:
-        return Peer.ANYONE in self._kinds_of_peer()
+        return Peer.ANYONE in (self._selector.kinds or ())
 
     def has_timeout(self) -> bool:
         return not all(map(is_sleep, self._loop.pending_timers()))
@@ -95,11 +95,11 @@ class Idle(IdleLoop):
 
         return not all(is_alive(task, set()) for task in loop.unfinished())
 
-    def _kinds_of_peer(self) -> set[Peer]:
+    def look_up_peers(self) -> None:
+        """The loop calls this before it becomes idle."""
         selector = self._selector
         if selector.kinds is None:
-            peers = selector.peers
-            if unknown := [file for file, peer in peers.items() if peer is None]:
-                peers |= find_peers(self._loop.runtime, unknown, peers)
+            peers, own = selector.peers, own_sockets(self._loop.runtime)
+            for file in [file for file, peer in peers.items() if peer is None]:
+                peers[file] = own.peer_of(file, peers)
             selector.kinds = {peer for peer in peers.values() if peer}
-        return selector.kinds

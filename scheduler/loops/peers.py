@@ -6,8 +6,7 @@ import socket
 import stat
 import weakref
 from _socket import socket as RawSocket
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from enum import Enum, auto
 from typing import Any
 
@@ -21,62 +20,91 @@ class Peer(Enum):
     """The socket is listening, or is a datagram socket with no fixed peer."""
 
 
+_Link = tuple[Any, Any]
+"""A socket's own address, and its peer's address or None if it takes any peer."""
+_LOOPBACK = ("127.0.0.1", "::1")
+_VERDICTS_KEPT = 10_000
+
+
 class OwnSockets:
-    """The sockets that the simulation's threads have made."""
+    """The sockets that the simulation's threads have made. They are kept in `runtime.slots`."""
 
     def __init__(self) -> None:
-        self.all = weakref.WeakSet[socket.socket]()
-        self.twins = weakref.WeakKeyDictionary[socket.socket, weakref.ref[socket.socket]]()
-        """Maps each end of a `socketpair` to the other."""
+        self._links = weakref.WeakKeyDictionary[socket.socket, _Link | None]()
+        """Each socket, with its link once it is connected."""
+        self._twins = weakref.WeakValueDictionary[int, socket.socket]()
+        """Maps the inode of each end of a `socketpair` to the other end."""
+        self._verdicts: dict[tuple[int, _Link], Peer] = {}
+        """The peers of connected sockets, by inode and link."""
+
+    def add(self, new: socket.socket) -> None:
+        self._links[new] = None
+
+    def add_pair(self, one: socket.socket, other: socket.socket) -> None:
+        for end, twin in ((one, other), (other, one)):
+            self._twins[_inode(end.fileno(), stat.S_ISSOCK)] = twin
+
+    def peer_of(self, file: int, watched: Collection[int]) -> Peer:
+        """Say who is at the other end of a file. `watched` are all the files of its loop."""
+        if inode := _inode(file, stat.S_ISFIFO):
+            ends = sum(_inode(each, stat.S_ISFIFO) == inode for each in watched)
+            return Peer.INSIDE if ends > 1 else Peer.OUTSIDE
+        inode = _inode(file, stat.S_ISSOCK)
+        if inode and (twin := self._twins.get(inode)):
+            return Peer.INSIDE if twin.fileno() >= 0 else Peer.OUTSIDE
+        if (link := _link(file)) is None:
+            return Peer.OUTSIDE
+        if link[1] is None:
+            return Peer.ANYONE
+        if len(self._verdicts) > _VERDICTS_KEPT:
+            self._verdicts.clear()
+        if (inode, link) not in self._verdicts:
+            is_inside = _has_other_end(link, self._own_links()) or _has_other_end(
+                link, set(map(_link, watched))
+            )
+            self._verdicts[inode, link] = Peer.INSIDE if is_inside else Peer.OUTSIDE
+        return self._verdicts[inode, link]
+
+    def _own_links(self) -> set[_Link | None]:
+        links = set()
+        for each, link in list(self._links.items()):
+            if link is None and (link := _link(each.fileno())) and link[1] is not None:
+                self._links[each] = link
+                _send_at_once(each, link)
+            links.add(link)
+        return links
 
 
 def own_sockets(runtime: Runtime) -> OwnSockets:
     return runtime.slots.get(OwnSockets) or runtime.slots.setdefault(OwnSockets, OwnSockets())
 
 
-def find_peers(runtime: Runtime, files: Iterable[int], watched: Iterable[int]) -> dict[int, Peer]:
-    """Say who is at the other end of each of `files`. `watched` are all the loop's files."""
-    own, watched = own_sockets(runtime), list(watched)
-    paired = {
-        end.fileno()
-        for end, twin in list(own.twins.items())
-        if (other := twin()) and other.fileno() >= 0
-    }
-    links = {_link(file) for file in {*watched, *(each.fileno() for each in list(own.all))}}
-    inodes = Counter(_pipe_inode(file) for file in watched)
-
-    def peer_of(file: int) -> Peer:
-        if inode := _pipe_inode(file):
-            return Peer.INSIDE if inodes[inode] > 1 else Peer.OUTSIDE
-        if file in paired:
-            return Peer.INSIDE
-        if (link := _link(file)) is None:
-            return Peer.OUTSIDE
-        here, there = link
-        if there is None:
-            return Peer.ANYONE
-        # A server that listens inside the simulation may not have accepted the connection yet.
-        is_inside = (there, here) in links or (there, None) in links
-        if isinstance(there, tuple) and there[0] in ("127.0.0.1", "::1"):
-            is_inside |= any(((host, there[1]), None) in links for host in ("0.0.0.0", "::"))
-        return Peer.INSIDE if is_inside and here != there else Peer.OUTSIDE
-
-    return {file: peer_of(file) for file in files}
+def _has_other_end(link: _Link, links: set[_Link | None]) -> bool:
+    here, there = link
+    # A server that listens inside the simulation may not have accepted the connection yet.
+    candidates = [(there, here), (there, None)]
+    if isinstance(there, tuple) and there[0] in _LOOPBACK:
+        candidates += [((host, there[1]), None) for host in ("0.0.0.0", "::")]
+    return here != there and not links.isdisjoint(candidates)
 
 
-def _pipe_inode(file: int) -> int | None:
+def _send_at_once(end: socket.socket, link: _Link) -> None:
+    """Nagle's algorithm holds a small write back for 40 real ms, which the clock would skip."""
+    if isinstance(link[1], tuple) and link[1][0] in _LOOPBACK:
+        with contextlib.suppress(OSError):
+            end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+
+def _inode(file: int, is_of_kind: Callable[[int], bool]) -> int:
     try:
         status = os.fstat(file)
     except OSError:
-        return None
-    return status.st_ino if stat.S_ISFIFO(status.st_mode) else None
+        return 0
+    return status.st_ino if is_of_kind(status.st_mode) else 0
 
 
-def _link(file: int) -> tuple[Any, Any] | None:
-    """Return a socket's own address, and its peer's or None if it takes any peer.
-
-    Return None for anything else, such as a socket that is still connecting.
-    """
+def _link(file: int) -> _Link | None:
+    """Return None for a file that is no socket, and for a socket that is still connecting."""
     try:
         with _borrowed(file) as end:
             here = _plain(end.getsockname())

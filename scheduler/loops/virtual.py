@@ -39,7 +39,7 @@ from .asyncio_internals import (
     waiting_on,
 )
 from .futures import TrackedFuture, TrackedTask
-from .idle import Idle, WatchingSelector
+from .idle import IdleVirtualLoop, WatchingSelector
 from .peers import Peer
 from .task_spans import record_resumption
 
@@ -92,7 +92,7 @@ class VirtualLoop(asyncio.SelectorEventLoop, Driver):
         selector = WatchingSelector()
         super().__init__(selector)
         selector.peers = dict.fromkeys(selector.peers, Peer.INSIDE)  # This is the wake-up pipe.
-        self.idle = Idle(self, selector)
+        self.idle = IdleVirtualLoop(self, selector)
         self.is_shutting_down = False
         self._number: int | None = None
         self._device_wake: Wake | None = None
@@ -334,6 +334,7 @@ class VirtualLoop(asyncio.SelectorEventLoop, Driver):
         self._is_notified = False
         self._is_idle = True
         if is_listener:
+            idle.look_up_peers()
             baton.real_time.listeners.append(idle)
         try:
             baton.block(

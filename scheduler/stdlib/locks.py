@@ -65,6 +65,7 @@ class Lock:
         return self._real.locked()
 
     def _at_fork_reinit(self) -> None:
+        """`threading` calls this in a forked child."""
         self._real = allocate_lock()
         self._tickets.clear()
 

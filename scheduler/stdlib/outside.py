@@ -3,7 +3,6 @@
 import asyncio
 import concurrent.futures
 import socket
-import weakref
 from typing import Any
 
 from ..host.thread import calling_thread
@@ -16,13 +15,13 @@ from .patching import Patch, wrapping
 def _new_socket(original: Any, new: socket.socket, *args: Any, **named: Any) -> None:
     original(new, *args, **named)
     if thread := calling_thread():
-        own_sockets(thread.runtime).all.add(new)
+        own_sockets(thread.runtime).add(new)
 
 
 def _new_socket_pair(original: Any, *args: Any, **named: Any) -> Any:
     one, other = original(*args, **named)
     if thread := calling_thread():
-        own_sockets(thread.runtime).twins.update({one: weakref.ref(other), other: weakref.ref(one)})
+        own_sockets(thread.runtime).add_pair(one, other)
     return one, other
 
 

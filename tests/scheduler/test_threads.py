@@ -1,5 +1,9 @@
 import asyncio
+import contextlib
+import os
 import queue
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -186,3 +190,138 @@ def test_real_work_on_a_jobs_behalf_holds_the_clock_too(simulate):
         await asyncio.wait_for(asyncio.to_thread(job), 1e-6)
 
     assert simulate(program).now_ns == 0
+
+
+def mixed_threads(pool, lock):
+    """Jobs, plain threads, a queue, a lock and a nested pool. Returns the order of their steps."""
+    order, items = [], queue.Queue(2)
+
+    def step(name, us):
+        sum(range(2000 * us))  # real work, so that the machine's load could reorder the threads
+        with lock:
+            blocking_job(us)
+        order.append(name)
+
+    def produce():
+        for number in range(6):
+            step(f"made {number}", 3)
+            items.put(number)
+
+    def consume():
+        for _ in range(6):
+            step(f"used {items.get()}", 5)
+
+    def fan_out(name):
+        with ThreadPoolExecutor(2) as inner:
+            list(inner.map(step, [f"{name}{n}" for n in range(3)], [7, 1, 4]))
+
+    async def main():
+        threads = [threading.Thread(target=each) for each in (produce, consume)]
+        for thread in threads:
+            thread.start()
+        loop = asyncio.get_running_loop()
+        jobs = [loop.run_in_executor(pool, fan_out, name) for name in "abc"]
+        await asyncio.gather(*jobs, anyio.to_thread.run_sync(step, "anyio", 2))
+        for thread in threads:
+            thread.join()
+        return order
+
+    return main
+
+
+@pytest.mark.parametrize("runs", [4, pytest.param(60, marks=pytest.mark.slow)])
+def test_threads_repeat_byte_for_byte_while_every_core_is_busy(tmp_path, runs):
+    def run(pool):
+        with npu.Simulation(trace=tmp_path / "run.npt") as sim:
+            order = sim.run(mixed_threads(pool, threading.Lock()))
+        return tuple(order), (tmp_path / "run.npt").read_bytes()
+
+    with contextlib.ExitStack() as scope:
+        for _ in range(min(os.cpu_count(), 16)):
+            hog = scope.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"]))
+            scope.callback(hog.kill)
+        older_pool = scope.enter_context(ThreadPoolExecutor(2))
+        outcomes = {run(older_pool) for _ in range(runs)}
+    assert [len(order) for order, _ in outcomes] == [22]
+
+
+@pytest.mark.parametrize("runs", [30, pytest.param(300, marks=pytest.mark.slow)])
+def test_the_clock_stands_still_while_a_jobs_own_pool_works(runs):
+    def job():
+        with ThreadPoolExecutor(4) as pool:
+            return sum(pool.map(lambda n: sum(range(n)), [1000] * 8))
+
+    async def main():
+        await asyncio.wait_for(asyncio.to_thread(job), 1e-6)
+        return npu.current().now_ns
+
+    assert {npu.run(main) for _ in range(runs)} == {0}
+
+
+def test_a_lock_from_before_the_run_can_be_held_over_a_call(simulate):
+    lock = threading.Lock()
+
+    def job():
+        with lock:
+            blocking_job(10)
+
+    async def program(dev):
+        await asyncio.gather(asyncio.to_thread(job), asyncio.to_thread(job))
+
+    assert len(simulate(program).trace.select(name="job")) == 2
+
+
+def test_a_thread_that_waits_for_another_does_not_move_the_clock(dev):
+    dev.default_stream.task("work", 100)
+    (thread := threading.Thread(target=time.sleep, args=[0.02])).start()
+    thread.join()
+    assert (thread.is_alive(), npu.current().now_ns) == (False, 0)
+
+
+def test_a_callback_can_wait_for_a_plain_thread(dev):
+    items, taken = queue.Queue(1), []
+    writer = threading.Thread(target=lambda: taken.extend(iter(items.get, None)))
+    writer.start()
+    dev.default_stream.callback(lambda: [items.put(each) for each in (1, 2, 3, None)])
+    dev.synchronize()
+    writer.join()
+    assert taken == [1, 2, 3]
+
+
+def test_a_thread_that_spins_lets_the_others_run(simulate, monkeypatch):
+    monkeypatch.setattr("npuloop.scheduler.host.watcher._PATIENCE", (50, 0.05))
+    flags = []
+
+    def spin():
+        while not flags:
+            pass
+
+    async def program(dev):
+        await asyncio.gather(asyncio.to_thread(spin), asyncio.to_thread(flags.append, 1))
+
+    assert simulate(program).now_ns == 0
+
+
+def test_a_pool_can_cancel_its_backlog(dev):
+    pool = ThreadPoolExecutor(1)
+    futures = [pool.submit(blocking_job, 10) for _ in range(3)]
+    npu.host_work(1)
+    pool.shutdown(cancel_futures=True)
+    assert [future.cancelled() for future in futures] == [False, True, True]
+
+
+def test_threads_go_on_by_themselves_after_the_run():
+    with npu.Simulation():
+        pool, release = ThreadPoolExecutor(1), threading.Event()
+        futures = [pool.submit(release.wait, 20) for _ in range(2)]
+        npu.host_work(1)
+    release.set()
+    assert [future.result(20) for future in futures] == [True, True]
+    pool.shutdown()
+
+
+def test_a_scripts_threads_may_finish_after_its_last_line(cli, tmp_path):
+    work = "lambda: (npu.host_work(5), print(npu.current().now_ns))"
+    script = f"import threading, npuloop as npu\nthreading.Thread(target={work}).start()"
+    (tmp_path / "late.py").write_text(script)
+    assert cli("run", "late.py")[:2] == (0, "5000\n")
