@@ -4,6 +4,7 @@ import fnmatch
 import functools
 import io
 import itertools
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, TypeVar
@@ -17,7 +18,7 @@ from ...device.cost import UNMEASURED
 from ...device.errors import ArgumentError
 from ...device.units import show_time
 from ...scheduler.trace.intervals import busy_intervals, intersection, total_ns
-from ...scheduler.trace.model import WAITS, Span
+from ...scheduler.trace.model import WAITS, Lane, Span
 from ...scheduler.trace.trace import Trace, body_of, with_spans
 from ..traces.analysis.summary import ENGINES
 from .terminal import percent, printable
@@ -139,11 +140,14 @@ class Timeline:
         }
 
     def _host_rows(self) -> list[Row]:
-        """Return a row for each host task, or one row for all of them if they are many."""
+        """Return a row for each host task. If they are many, each rank or loop gets one row."""
         rows = self._rows(lambda span: span.lane if span.kind in ("host", "blocked") else None)
-        if len(rows) > _MOST_HOST_LANES and not self._lanes_are_chosen:
-            return [(f"{len(rows)} tasks", [span for _, spans in rows for span in spans])]
-        return rows
+        if len(rows) <= _MOST_HOST_LANES or self._lanes_are_chosen:
+            return rows
+        hosts = defaultdict[str, list[Row]](list)
+        for row in rows:
+            hosts[_host_of(self.shown.lanes[row[1][0].lane])].append(row)
+        return [_merged(host, own_rows) for host, own_rows in hosts.items()]
 
     def _stream_rows(self) -> list[Row]:
         """Return a row for each stream. Equal lanes, such as a graph's forks, share one row."""
@@ -279,6 +283,20 @@ def _crop(trace: Trace, start_ns: int, end_ns: int, globs: list[str]) -> Trace:
         and (not chosen or span.lane in chosen)
     ]
     return with_spans(trace, spans)
+
+
+def _host_of(lane: Lane) -> str:
+    """Name the rank or the further event loop that a lane belongs to. Otherwise return ""."""
+    if rank := re.search(r" \((rank \d+)\)$", lane.name):
+        return rank[1]
+    return f"loop {lane.loop}" if lane.loop else ""
+
+
+def _merged(host: str, rows: list[Row]) -> Row:
+    if len(rows) == 1:
+        return rows[0]
+    label = f"{len(rows)} tasks ({host})" if host else f"{len(rows)} tasks"
+    return label, [span for _, spans in rows for span in spans]
 
 
 def _is_guess(span: Span) -> bool:

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from ....scheduler.trace.model import Span
 from ....scheduler.trace.trace import Trace, body_of, extent_of, header_of
+from .spans import HAND_OVER, THREAD_WAITS, suspends
 
 _HOST_KINDS = ("host", "blocked", "await", "range")
 
@@ -18,6 +19,8 @@ class HostStep(Struct, gc=False):
     span: Span
     previous: Span | None
     """The span before this one on the same lane."""
+    unseen_wait: tuple[Span, ...] = ()
+    """The spans that a thread seems to have waited for before this span, as when it ran a loop."""
     lead_ns: int = 0
     """The time before the span that no span accounts for."""
     after: tuple[Span, ...] = ()
@@ -27,10 +30,12 @@ class HostStep(Struct, gc=False):
 
     If `after` is empty, this time counts from the step's own start.
     """
+    due_ns: int | None = None
+    """The time at which the step could go on, if that time depends on no span."""
     needs_loop: bool = False
-    """Whether the step must then wait for its turn on the event loop."""
+    """Whether the step must then wait for its turn on its event loop."""
     loop_holder: Span | None = None
-    """The span that had the event loop just before this step got it."""
+    """The span that had that event loop just before this step got it."""
     idle_ns: int = 0
     """The time for which the step still waited, although it was ready and the loop was free."""
     last_wait: Span | None = None
@@ -43,8 +48,9 @@ class HostStep(Struct, gc=False):
         Such an await suspends only if the signal or end has not come yet.
         """
         span = self.span
-        direct = span.cause == "task" and span.name != "start" and not span.turns
-        return direct and any(each.lane != span.lane for each in self.after)
+        if span.kind != "await" or span.cause != "task" or span.name == "start" or span.turns:
+            return False
+        return span.name == HAND_OVER or any(each.lane != span.lane for each in self.after)
 
 
 class Causes:
@@ -76,7 +82,15 @@ class Causes:
         wake_ns = trace.chip.get("wake_ns")
         self._wake_ns = wake_ns if isinstance(wake_ns, int) else 0
         self._first_ns = extent_of(trace)[0]
+        self._loop_ends = defaultdict[int, list[Span]](list)
+        """The last span of each event loop, by the time at which it ends."""
         self._find_steps([span for span in spans if span.kind in _HOST_KINDS])
+
+    @property
+    def has_hand_overs(self) -> bool:
+        """Whether the trace is known to hold the hand-overs that did not have to wait."""
+        names = (HAND_OVER, *THREAD_WAITS)
+        return any(step.span.name in names for step in self.steps.values())
 
     def launch_of(self, task: Span) -> Span | None:
         """Return the host's span whose end let the task start.
@@ -117,8 +131,13 @@ class Causes:
     def _find_steps(self, host_spans: list[Span]) -> None:
         span_before_range: dict[int, Span | None] = {}
         ended: list[Span] = []
-        loop_holder: Span | None = None
-        for span in sorted(host_spans, key=attrgetter("end_ns", "id")):
+        lanes = self.trace.lanes
+        host_spans.sort(key=attrgetter("end_ns", "id"))
+        on_loops = (span for span in host_spans if span.kind != "range" and lanes[span.lane].on_loop)
+        for span in {lanes[span.lane].loop: span for span in on_loops}.values():
+            self._loop_ends[span.end_ns].append(span)
+        loop_holders: dict[int, Span] = {}
+        for span in host_spans:
             strand = self.strands[span.lane]
             step = HostStep(span, strand[-1].span if strand else None)
             if span.kind == "range":
@@ -127,16 +146,16 @@ class Causes:
                 continue
             after = (span_before_range.get(id, self.spans.get(id)) for id in span.after)
             step.after = tuple([each for each in after if each])
-            if span.kind != "host":
+            if span.kind != "host" and (span.name != HAND_OVER or span.duration_ns):
                 step.last_wait = span
             elif strand:
                 step.last_wait = strand[-1].last_wait
-            if self.trace.lanes[span.lane].on_loop:
-                suspends = span.kind == "await" and span.name != "join"
-                if suspends or not loop_holder or loop_holder.lane != span.lane:
+            if (lane := lanes[span.lane]).on_loop:
+                loop_holder = loop_holders.get(lane.loop)
+                if suspends(span) or not loop_holder or loop_holder.lane != span.lane:
                     step.needs_loop = True
                     step.loop_holder = loop_holder
-                loop_holder = span
+                loop_holders[lane.loop] = span
             if span.cause == "queue full":
                 calls = (each.span for each in reversed(strand) if each.span.kind == "host")
                 call = next(calls, span)
@@ -156,26 +175,79 @@ class Causes:
         ready_ns = span.ready_ns if is_wait and span.ready_ns is not None else resumed_ns
         if any(each.end_ns > ready_ns for each in step.after):  # the wait timed out
             step.after = ()
-        unexplained = not (is_wait or self.trace.lanes[span.lane].on_loop or ready_ns == free_ns)
-        if span.cause == "task":
-            unexplained = ready_ns > max([free_ns, *(each.end_ns for each in step.after)])
-        if (unexplained or span.cause == "outside") and not self.imported:
-            # The trace does not say what woke the step, as happens with a thread. Assume that it
-            # was the last span of the host to end before it.
-            at = bisect.bisect_right(ended, ready_ns, key=attrgetter("end_ns"))
-            step.after = tuple(ended[max(at - 1, 0) : at])
+        if not self.imported:
+            self._find_unrecorded_causes(step, ended, free_ns, ready_ns)
+        if step.unseen_wait:
+            free_ns = step.unseen_wait[-1].end_ns
         if step.needs_loop and (not is_wait or span.name == "join"):
             # The host task lost the loop in polls that left no span.
             ready_ns = free_ns
-        elif (is_wait and step.previous) or not step.after:
+        elif step.needs_loop and span.name == HAND_OVER:
+            pass  # Any time before the span went to such polls too.
+        elif (is_wait and step.previous) or step.unseen_wait or not step.after:
             step.lead_ns = max(span.start_ns - free_ns, 0)
         if step.after:
             step.lag_ns = max(ready_ns - max(each.end_ns for each in step.after), 0)
-            if is_wait and ready_ns <= span.start_ns and span.name != "start":
+            keeps_lag = span.name in ("start", HAND_OVER) or span.cause == "timer"
+            if is_wait and ready_ns <= span.start_ns and not keeps_lag:
                 # The awaited spans had already ended when the wait began.
                 step.lag_ns = min(step.lag_ns, self._wake_ns if span.cause == "device" else 0)
+        elif _ends_at_a_fixed_time(span):
+            step.due_ns = ready_ns
         elif is_wait:
             step.lag_ns = max(ready_ns - span.start_ns, 0)
         if step.needs_loop:
             loop_free_ns = step.loop_holder.end_ns if step.loop_holder else 0
             step.idle_ns = max(resumed_ns - max(ready_ns, free_ns + step.lead_ns, loop_free_ns), 0)
+
+    def _find_unrecorded_causes(
+        self, step: HostStep, ended: list[Span], free_ns: int, ready_ns: int
+    ) -> None:
+        """Guess from the times what the step waited for, where the trace does not say."""
+        span = step.span
+        on_loop = self.trace.lanes[span.lane].on_loop
+
+        def latest_before(ns: int) -> tuple[Span, ...]:
+            at = bisect.bisect_right(ended, ns, key=attrgetter("end_ns"))
+            return self._loops_ending_at(ns, span) or tuple(ended[max(at - 1, 0) : at])
+
+        is_hand_over = span.name == HAND_OVER
+        if (is_hand_over or span.name in THREAD_WAITS) and not on_loop and span.start_ns > free_ns:
+            step.unseen_wait = latest_before(span.start_ns)
+        if span.cause == "outside" or (span.kind == "host" and not on_loop and ready_ns != free_ns):
+            step.after = latest_before(ready_ns)
+        elif span.cause == "task":
+            known_ns = [each.end_ns for each in step.after]
+            if ready_ns <= max(known_ns if is_hand_over else [free_ns, *known_ns], default=0):
+                return
+            if loop_ends := self._loops_ending_at(ready_ns, span):
+                step.after = loop_ends  # The giver is a thread that had been running a loop.
+            elif span.name == "start" and not on_loop:
+                if (span.queued_ns or 0) < ready_ns:  # The job waited for a thread of its pool.
+                    step.after += latest_before(ready_ns)
+            elif span.name == "start" or (
+                on_loop and not is_hand_over and any(map(self._is_on_a_loop, step.after))
+            ):
+                step.after = latest_before(ready_ns)
+
+    def _is_on_a_loop(self, span: Span) -> bool:
+        return self.trace.lanes[span.lane].on_loop
+
+    def _loops_ending_at(self, ns: int, waiter: Span) -> tuple[Span, ...]:
+        """Return the last span of each event loop that ended at `ns`, before `waiter` went on."""
+        lanes = self.trace.lanes
+        own_loop = lanes[waiter.lane].loop if self._is_on_a_loop(waiter) else None
+        last_spans = self._loop_ends.get(ns, ())
+        return tuple(
+            each for each in last_spans if each.id in self.steps and lanes[each.lane].loop != own_loop
+        )
+
+
+def _ends_at_a_fixed_time(span: Span) -> bool:
+    """Tell whether a wait that names no span was ended by something which began without it.
+
+    That is a timer which was set earlier, or a thread which has made no call.
+    """
+    if span.cause == "timer":
+        return span.queued_ns is not None and span.queued_ns < span.start_ns
+    return span.cause == "task" and span.name != "start"

@@ -11,6 +11,7 @@ from .causes import Causes
 _GAP_NAMES = {
     "device": "the host hearing of the device",
     "timer": "a sleep or a timeout",
+    "task": "a timer or a thread that leaves no span",
     "event": "a collective waiting for its link",
 }
 """The name of a gap, by the cause of the span that follows it."""
@@ -78,7 +79,9 @@ def _predecessors(causes: Causes, span: Span) -> Iterable[Span | None]:
         if step.loop_holder and step.loop_holder.end_ns == resumed_ns > (span.ready_ns or 0):
             return (step.loop_holder,)
         waited = span.kind == "host" or span.name == "start" or span.end_ns > span.start_ns
-        return step.after if step.after and waited else (step.previous, *step.after)
+        if step.after and waited:
+            return step.after
+        return step.previous, *step.unseen_wait, *step.after
     # A collective is held up by whatever held up any of its ranks.
     ranks = [span] if causes.imported or span.kind == "wait" else [span, *causes.awaited_by(span)]
     found = [causes.spans.get(id) for id in span.after] if len(ranks) == 1 else []

@@ -141,6 +141,8 @@ def _describe_host_span(causes: Causes, span: Span) -> str:
     if span.kind == "await":
         on = {"timer": "a sleep", "device": "the device"}.get(span.cause or "", "another task")
         return f"it had waited on {on}, in {what} for {took}"
+    if span.name == "thread wait" and span.cause == "task":
+        return f"it had waited on another thread{at_location(causes.trace, span)} for {took}"
     if span.kind == "blocked":
         return f"it had been blocked in {what} for {took}"
     return f"it had been in {what} for {took}"

@@ -12,7 +12,7 @@ from .causes import Causes
 from .critical import Stretch, critical_path
 from .delays import Delay, delays, describe_cause
 from .remedies import Remedy, remedies_for_path, remedy_for_gaps
-from .rerun import Edits
+from .rerun import Edits, Rerun
 from .spans import describe, location
 from .whatif import caveats, reschedule
 
@@ -126,10 +126,15 @@ def explain(trace: Trace) -> Explanation:
     changes: list[Change] = []
     try:
         unchanged = reschedule(causes, Edits())
-        notes += (note for note in caveats(causes, None) if note not in notes)
+
+        def add_notes(run: Rerun) -> None:
+            notes.extend([note for note in caveats(causes, None, run) if note not in notes])
+
+        add_notes(unchanged)
 
         def try_remedy(remedy: Remedy) -> int:
-            gain_ns = unchanged.duration_ns - reschedule(causes, remedy.edits).duration_ns
+            add_notes(run := reschedule(causes, remedy.edits))
+            gain_ns = unchanged.duration_ns - run.duration_ns
             changes.append(Change(remedy.what, gain_ns, remedy.at_most))
             return gain_ns
 

@@ -104,6 +104,13 @@ def _activity(trace: Trace, span: Span, detail: str) -> Activity:
     )
 
 
+def _name_of_giver(trace: Trace, span: Span) -> str:
+    if span.cost:  # a stream callback
+        return describe(trace, span)
+    lane = trace.lanes[span.lane]
+    return f"the {'task' if lane.on_loop else 'thread'} {lane.name!r}"
+
+
 def _waits_for(causes: Causes, span: Span, ns: int) -> str:
     trace = causes.trace
     awaited = [each for id in span.after if (each := causes.spans.get(id))]
@@ -112,8 +119,9 @@ def _waits_for(causes: Causes, span: Span, ns: int) -> str:
     if span.cause == "timer":
         return f"a timer, for {show_time((span.ready_ns or ns) - ns)} more"
     if span.cause == "task":
-        tasks = dict.fromkeys(f"the task {trace.lanes[each.lane].name!r}" for each in awaited)
-        return " and ".join(tasks) or "another task"
+        givers = causes.steps[span.id].after if span.id in causes.steps else ()
+        names = dict.fromkeys(_name_of_giver(trace, each) for each in givers)
+        return " and ".join(names) or ("another thread" if span.kind == "blocked" else "another task")
     if span.kind == "collective":
         late_ranks = (each for each in causes.awaited_by(span) if (each.ready_ns or 0) > ns)
         devices = [trace.lanes[each.lane].device for each in late_ranks]

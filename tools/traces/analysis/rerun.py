@@ -32,6 +32,9 @@ from .turns import RecordedTurns, Turns
 _HOST = END_OF_INSTANT + PHASE
 _CALL_RETURNS = _HOST + PHASE
 _LOOP_TURNS = _CALL_RETURNS + PHASE
+_PLACE = 1 << 40
+"""Calls of several threads that end in one instant return in the order of their ids. Each id
+gets this much room in the phase."""
 
 
 @dataclass
@@ -85,18 +88,27 @@ class Rerun:
         self._tasks = {id: Task("", KERNEL) for id in causes.steps}
         self._tasks |= {span.id: Task(span.name, KERNEL) for span in device_spans}
         self._launched_by = defaultdict[int | None, list[Span]](list)
-        turns = (id for id, step in causes.steps.items() if step.needs_loop)
-        self._loop = RecordedTurns(turns) if in_order else Turns()
+        turns = defaultdict[int, list[int]](list)
+        for id, step in causes.steps.items():
+            if step.needs_loop:
+                turns[causes.trace.lanes[step.span.lane].loop].append(id)
+        loops = {
+            loop: RecordedTurns(iter(ids)) if in_order else Turns() for loop, ids in turns.items()
+        }
         self.times: dict[int, tuple[int, int, int]] = {}
         """For each span of the host: its start, when it was ready to go on, and its end."""
+        self.given_ns: dict[int, int] = {}
+        """For each wait of the host: when the thing that it waits for was there."""
         self.stalls: list[tuple[Span, int, int, Task]] = []
         """For each wait for a full queue: the call, the start, the end, and the blocking task."""
         try:
             for span in device_spans:
                 self._prepare(span)
             self._enqueue(self._launched_by.pop(None, []), call_id=0)
-            for strand in causes.strands.values():
-                self._clock.start(self._replay(strand), _HOST)
+            for number, strand in causes.strands.items():
+                lane = causes.trace.lanes[number]
+                loop = loops.get(lane.loop) if lane.on_loop else None
+                self._clock.start(self._replay(strand, loop or Turns()), _HOST)
             self._clock.run_while(lambda: True)
         finally:
             for worker in self._workers.values():
@@ -147,8 +159,8 @@ class Rerun:
         for span in spans:
             self._workers[span.lane].enqueue(self._tasks[span.id], call_id)
 
-    def _replay(self, strand: list[HostStep]) -> Steps[None]:
-        """Replay the spans of one lane of the host."""
+    def _replay(self, strand: list[HostStep], loop: Turns) -> Steps[None]:
+        """Replay the spans of one lane of the host. A thread's lane never asks for its `loop`."""
         clock, edits = self._clock, self._edits
         holds_loop = False
         yield 0
@@ -158,10 +170,15 @@ class Rerun:
             after = [] if is_dropped else [self._tasks[each.id] for each in step.after]
             suspends = step.needs_loop
             if holds_loop and step.is_a_join and not self._in_order:
-                suspends = not all(task.done for task in after)
+                suspends = not all(task.done for task in after) or (
+                    not is_dropped and _given_ns(step, after, clock.now) > clock.now
+                )
             if suspends and holds_loop:
-                self._release_loop()
+                self._release(loop)
                 yield 0  # The tasks that this one has made ready ask for the loop first.
+            for each in step.unseen_wait:
+                if not self._tasks[each.id].done:
+                    yield from _woken_by(self._tasks[each.id].when_done)
             if step.lead_ns:
                 yield round(step.lead_ns * edits.lead_scale)
             start = clock.now
@@ -169,25 +186,26 @@ class Rerun:
                 for task in after:
                     if not task.done:
                         yield from _woken_by(task.when_done)
-                since = max(task.end_ns for task in after) if after else start
-                if since + step.lag_ns > clock.now:
-                    yield since + step.lag_ns - clock.now
+                self.given_ns[span.id] = given_ns = _given_ns(step, after, start)
+                if given_ns > clock.now:
+                    yield given_ns - clock.now
             ready = clock.now
             if suspends:
-                yield from _woken_by(functools.partial(self._ask_for_loop, step, ready > start))
+                yield from _woken_by(functools.partial(self._ask_for, loop, span, ready > start))
                 holds_loop = True
                 yield step.idle_ns
             if span.kind == "host":
                 start = clock.now
-                clock.soon(self._loop.deliver_completions, _HOST)
+                clock.soon(loop.deliver_completions, _HOST)
                 end = start + edits.host_ns.get(span.id, span.duration_ns)
-                yield from _woken_by(functools.partial(clock.at, end, phase=_CALL_RETURNS))
+                phase = _CALL_RETURNS + span.id % _PLACE * _PLACE
+                yield from _woken_by(functools.partial(clock.at, end, phase=phase))
             self.times[span.id] = ready if span.name == "start" else start, ready, clock.now
             if span.id in self._launched_by:
                 yield from self._launch(span)
             self._end(self._tasks[span.id], self.times[span.id][2])
         if holds_loop:
-            self._release_loop()
+            self._release(loop)
         yield from forever()
 
     def _launch(self, call: Span) -> Steps[None]:
@@ -211,13 +229,20 @@ class Rerun:
             waiter()
         task.forget()
 
-    def _ask_for_loop(self, step: HostStep, waited: bool, resume: Action) -> None:
-        self._loop.ask(step.span, resume, waited)
-        self._clock.soon(self._loop.grant, _LOOP_TURNS)
+    def _ask_for(self, loop: Turns, span: Span, waited: bool, resume: Action) -> None:
+        loop.ask(span, resume, waited)
+        self._clock.soon(loop.grant, _LOOP_TURNS)
 
-    def _release_loop(self) -> None:
-        self._loop.is_free = True
-        self._clock.soon(self._loop.grant, _LOOP_TURNS)
+    def _release(self, loop: Turns) -> None:
+        loop.is_free = True
+        self._clock.soon(loop.grant, _LOOP_TURNS)
+
+
+def _given_ns(step: HostStep, after: list[Task], start_ns: int) -> int:
+    """Return when a step that starts at `start_ns` can go on, once all of `after` have ended."""
+    if step.due_ns is not None:
+        return step.due_ns
+    return (max(task.end_ns for task in after) if after else start_ns) + step.lag_ns
 
 
 def _woken_by(subscribe: Callable[[Action], object]) -> Steps[None]:

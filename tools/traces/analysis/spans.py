@@ -1,11 +1,19 @@
 """Small questions about spans, which the analyses, exports and assertions share."""
 
+import bisect
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
+from ....scheduler.trace.intervals import union
 from ....scheduler.trace.model import WAITS, Span
 from ....scheduler.trace.trace import Trace
+
+HAND_OVER = "hand-over"
+"""The name of the span in which the host took an item, a lock or the like without waiting."""
+THREAD_WAITS = ("thread wait", "time.sleep")
+"""The names of the spans in which Python, and not the device's runtime, blocked a thread."""
+_MAIN_LANE = 0
 
 
 def only_work(spans: Iterable[Span]) -> list[Span]:
@@ -35,13 +43,45 @@ def describe(trace: Trace, span: Span) -> str:
     return text
 
 
+def suspends(span: Span) -> bool:
+    """Tell whether a host task gave up the event loop in this span."""
+    if span.name == HAND_OVER:  # Only in a what-if can a hand-over take time.
+        return span.kind == "await" and span.duration_ns > 0
+    return span.kind == "await" and span.name != "join"
+
+
 def loop_stalls(trace: Trace) -> Iterator[list[Span]]:
-    """Yield each series of calls that a host task made without giving the event loop a turn."""
+    """Yield each series of calls that a host task made without giving its event loop a turn."""
     lanes = defaultdict(list)
     for span in sorted(trace.spans, key=lambda span: span.id):
-        if span.kind in ("host", "blocked", "await") and span.name != "join":
+        if span.kind in ("host", "blocked") or suspends(span):
             lanes[span.lane].append(span)
-    for spans in lanes.values():
-        for is_await, series in itertools.groupby(spans, lambda span: span.kind == "await"):
-            if not is_await:
-                yield list(series)
+    # A loop that someone else runs marks no lanes, so any lane may then be one of its tasks.
+    has_own_loop = any(lane.on_loop for lane in trace.lanes)
+    for lane, spans in lanes.items():
+        if trace.lanes[lane].on_loop or not has_own_loop:
+            for is_await, series in itertools.groupby(spans, suspends):
+                if not is_await:
+                    yield list(series)
+        elif lane == _MAIN_LANE:
+            yield from _calls_of_callbacks(trace, spans)
+
+
+def _calls_of_callbacks(trace: Trace, main_spans: list[Span]) -> Iterator[list[Span]]:
+    """Yield each unbroken series of the main thread's calls that held up a task of its loop."""
+    lanes = trace.lanes
+    awaits = union(
+        span
+        for span in trace.select(kind="await")
+        if lanes[span.lane].on_loop and not lanes[span.lane].loop
+    )
+    series: list[Span] = []
+    for span in main_spans:
+        at = bisect.bisect_right(awaits, span.start_ns, key=lambda interval: interval[0])
+        if at and span.start_ns < awaits[at - 1][1]:
+            if series and series[-1].end_ns < span.start_ns:
+                yield series
+                series = []
+            series.append(span)
+    if series:
+        yield series

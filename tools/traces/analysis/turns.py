@@ -11,7 +11,7 @@ _Waiter = tuple[int, Action]
 
 
 class Turns:
-    """A model of the event loop, which runs one host task at a time.
+    """A model of one event loop, which runs one host task at a time.
 
     As in asyncio, a turn runs the tasks that were ready at its start, then the timers that are due.
     """

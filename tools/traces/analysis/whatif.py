@@ -15,7 +15,9 @@ from ....device.units import show_time
 from ....scheduler.trace.model import MemoryChange, Span
 from ....scheduler.trace.trace import Trace, body_of, header_of, require_timeline
 from .causes import Causes
+from .contention import changes_who_is_first
 from .rerun import Edits, Rerun
+from .spans import HAND_OVER
 
 _LARGEST_FACTOR = 1e6
 _MOST_NAMES = 12
@@ -38,7 +40,7 @@ def what_if(trace: Trace, scale: Mapping[str, float], host_scale: float) -> Trac
         changes = ["no change, but the trace does not hold all that it waited for"]
     header = header_of(trace)
     if changes:
-        notes = [note for note in caveats(causes, edits) if note not in header.notes]
+        notes = [note for note in caveats(causes, edits, run) if note not in header.notes]
         header = replace(
             header, totals={}, changes=header.changes + changes, notes=header.notes + notes
         )
@@ -63,10 +65,21 @@ def reschedule(causes: Causes, edits: Edits, in_order: bool = False) -> Rerun:
     raise TraceError("this trace cannot be scheduled again: its dependencies are incomplete")
 
 
-def caveats(causes: Causes, edits: Edits | None) -> Iterator[str]:
+def caveats(causes: Causes, edits: Edits | None, run: Rerun) -> Iterator[str]:
     """Yield a note for each reason why a what-if on this trace may be wrong."""
     if causes.imported:
         yield "A what-if on a profile keeps each gap that it cannot explain, and shares no cores."
+    elif causes.has_hand_overs:
+        if any(step.span.cause == "outside" for step in causes.steps.values()):
+            yield (
+                "Something outside the simulation woke the host. A what-if assumes that it "
+                "answered whatever the host did just before, and keeps its delay."
+            )
+        if changes_who_is_first(causes, run):
+            yield (
+                "Host tasks or threads compete for items, locks or permits. Each gets the one that "
+                "it got in the recorded run, but the changed program may deal them in another order."
+            )
     elif any(_is_woken_by_a_signal(causes, step.span) for step in causes.steps.values()):
         bound = ""
         if edits and (other := Rerun(causes, edits, True)).finished:
@@ -151,6 +164,10 @@ def _moved_spans(causes: Causes, run: Rerun) -> Iterator[tuple[int, Span]]:
     for id, times in run.times.items():
         if (old := causes.spans[id]).cause == "queue full":
             queue_wait_ids[causes.call_of_queue_wait[id]].append(id)
+        elif old.name == HAND_OVER and id in run.given_ns:
+            start, _, end = times
+            given = run.given_ns[id]
+            yield id, replace(old, start_ns=start, end_ns=end, queued_ns=given, ready_ns=given)
         else:
             yield id, _moved_host_span(old, *times)
     unused_ids = itertools.count(max(causes.spans, default=0) + 1)

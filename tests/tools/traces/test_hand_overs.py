@@ -1,0 +1,252 @@
+"""What-ifs on programs whose tasks, threads and ranks hand work to each other.
+
+Each program takes a seed, and the factors for its kernels "k*" and for its `host_work`. A what-if
+is compared with really running the program with those factors.
+"""
+
+import asyncio
+import itertools
+import queue
+import random
+import threading
+import time
+
+import anyio
+import pytest
+
+import npuloop as npu
+
+REQUESTS = 12
+FACTORS = [(0.1, 1), (3, 1), (1, 0.2), (0.4, 2.5)]
+
+
+class Load:
+    """Requests with random sizes, which come about as fast as `workers` can serve them."""
+
+    def __init__(self, seed, kernels=1, work=1, workers=1):
+        rng = random.Random(seed)
+        pace = rng.choice([0.3, 1, 2]) / workers
+        self.workers = workers
+        self.gaps = [rng.uniform(100e-6, 1000e-6) * pace for _ in range(REQUESTS)]
+        self.kernel_us = [rng.uniform(100, 800) * kernels for _ in range(REQUESTS)]
+        self.work_us = [rng.uniform(10, 150) * work for _ in range(REQUESTS)]
+
+    def launch(self, number, stream):
+        npu.host_work(self.work_us[number])
+        stream.task(f"k{number}", self.kernel_us[number])
+
+    async def serve(self, number, stream):
+        self.launch(number, stream)
+        await stream
+
+    async def arrivals(self):
+        for number, gap in enumerate(self.gaps):
+            await asyncio.sleep(gap)
+            arrive()
+            yield number
+
+
+def arrive():
+    """Mark an arrival with a span that takes no time."""
+    npu.host_work(0)
+
+
+def new_stream():
+    return npu.get_device().stream()
+
+
+async def with_queue(load, size=0):
+    requests = asyncio.Queue(size)
+
+    async def worker(stream):
+        while (number := await requests.get()) is not None:
+            await load.serve(number, stream)
+
+    workers = [asyncio.create_task(worker(new_stream())) for _ in range(load.workers)]
+    async for number in load.arrivals():
+        await requests.put(number)
+    for _ in workers:
+        await requests.put(None)
+    for each in workers:
+        await each
+
+
+async def with_bounded_queue(load):
+    await with_queue(load, 2)
+
+
+async def with_memory_stream(load):
+    send, receive = anyio.create_memory_object_stream(3)
+
+    async def worker(stream):
+        while (number := await receive.receive()) is not None:
+            await load.serve(number, stream)
+
+    with send, receive:
+        workers = [asyncio.create_task(worker(new_stream())) for _ in range(load.workers)]
+        async for number in load.arrivals():
+            await send.send(number)
+        for _ in workers:
+            await send.send(None)
+        for each in workers:
+            await each
+
+
+async def with_guard(load, guard):
+    async def handle(number, stream):
+        async with guard:
+            await load.serve(number, stream)
+
+    streams = [new_stream() for _ in range(REQUESTS)]
+    for each in [asyncio.create_task(handle(n, streams[n])) async for n in load.arrivals()]:
+        await each
+
+
+async def with_lock(load):
+    await with_guard(load, asyncio.Lock())
+
+
+async def with_semaphore(load):
+    await with_guard(load, asyncio.Semaphore(load.workers))
+
+
+async def with_signals(load, wait, give):
+    async def worker(first, stream):
+        for number in range(first, REQUESTS, load.workers):
+            await wait(number)
+            await load.serve(number, stream)
+
+    workers = [asyncio.create_task(worker(n, new_stream())) for n in range(load.workers)]
+    async for number in load.arrivals():
+        give(number)
+    for each in workers:
+        await each
+
+
+async def with_events(load):
+    events = [asyncio.Event() for _ in range(REQUESTS)]
+    await with_signals(load, lambda n: events[n].wait(), lambda n: events[n].set())
+
+
+async def with_futures(load):
+    futures = [asyncio.get_running_loop().create_future() for _ in range(REQUESTS)]
+    await with_signals(load, futures.__getitem__, lambda n: futures[n].set_result(None))
+
+
+def with_threads(load, size=0):
+    requests, ready = queue.Queue(size), threading.Semaphore(0)
+
+    def worker():
+        stream = new_stream()
+        ready.release()
+        while (number := requests.get()) is not None:
+            load.launch(number, stream)
+            stream.synchronize()
+
+    workers = [threading.Thread(target=worker) for _ in range(load.workers)]
+    npu.host_work(1)
+    for each in workers:
+        each.start()
+        ready.acquire()
+    for number, gap in enumerate(load.gaps):
+        time.sleep(gap)
+        arrive()
+        requests.put(number)
+    for _ in workers:
+        requests.put(None)
+    for each in workers:
+        each.join()
+    npu.host_work(1)
+
+
+def with_threads_and_bounded_queue(load):
+    with_threads(load, 2)
+
+
+async def with_jobs(load):
+    def job(number, stream):
+        load.launch(number, stream)
+        stream.synchronize()
+
+    streams = [new_stream() for _ in range(REQUESTS)]
+    loop = asyncio.get_running_loop()
+    jobs = [loop.run_in_executor(None, job, n, streams[n]) async for n in load.arrivals()]
+    for each in jobs:
+        await each
+    npu.host_work(1)
+
+
+SERVERS = [
+    with_queue, with_bounded_queue, with_memory_stream, with_lock, with_semaphore, with_events,
+    with_futures, with_threads, with_threads_and_bounded_queue, with_jobs,
+]  # fmt: skip
+
+
+def run(program, *args, **options):
+    sim = npu.Simulation(values=False, check="off", patch_time=True, **options)
+    if asyncio.iscoroutinefunction(program):
+        sim.run(program, *args)
+    else:
+        with sim:
+            program(*args)
+    return sim.trace
+
+
+def assert_reproduced(trace, tmp_path):
+    again = trace.what_if()
+    assert list(again.spans) == list(trace.spans)
+    trace.save(tmp_path / "recorded.npt")
+    again.save(tmp_path / "again.npt")
+    assert (tmp_path / "again.npt").read_bytes() == (tmp_path / "recorded.npt").read_bytes()
+    path = trace.explain().critical_path
+    assert [each.start_ns for each in path[1:]] == [each.end_ns for each in path[:-1]]
+    assert sum(each.end_ns - each.start_ns for each in path) == trace.duration_ns
+    assert "time that no span accounts for" not in {each.name for each in path}
+
+
+def kernels(trace):
+    return {span.name: span for span in trace.select(kind="kernel")}
+
+
+def compare(server, seed, workers):
+    """Return a recorded run, a what-if on it, and the run of the changed program."""
+    faster, work = FACTORS[seed % len(FACTORS)]
+    trace = run(server, Load(seed, workers=workers))
+    guess = trace.what_if({"k*": faster, "host_work": work})
+    return trace, guess, run(server, Load(seed, faster, work, workers))
+
+
+def assert_served_after_arrival(trace):
+    arrivals = [span for span in trace.select(name="host_work") if not span.duration_ns]
+    assert len(arrivals) == REQUESTS
+    for number, arrival in enumerate(arrivals):
+        assert kernels(trace)[f"k{number}"].queued_ns > arrival.start_ns
+
+
+async def rank_program(rank, seed, kernel_factor, work_factor, groups):
+    rng, dev = random.Random(seed * 8 + rank), npu.get_device(rank)
+    x, stream, batches = dev.empty(2**16, "f4"), dev.stream(), asyncio.Queue(2)
+
+    async def load():
+        for _ in range(4):
+            await asyncio.sleep(rng.uniform(0, 2e-4))
+            await batches.put([(rng.uniform(5, 40), rng.uniform(1, 60)) for _ in range(3)])
+
+    loader = asyncio.create_task(load())
+    for step in range(4):
+        for work_us, kernel_us in await batches.get():
+            npu.host_work(work_us * work_factor)
+            stream.task("k", kernel_us * kernel_factor)
+        for group in groups:
+            group.all_reduce(x, stream=stream)
+        if step % 2:
+            await stream
+    await loader
+
+
+def run_ranks(seed, kernel_factor=1, work_factor=1, collectives=True):
+    with npu.Simulation(values=False, check="off", devices=8) as sim:
+        groups = [npu.group(range(8))] if collectives else []
+        sim.run_ranks(rank_program, seed, kernel_factor, work_factor, groups)
+        npu.host_work(10)
+    return sim.trace
