@@ -5,7 +5,7 @@ is compared with really running the program with those factors.
 """
 
 import asyncio
-import itertools
+import math
 import queue
 import random
 import threading
@@ -15,6 +15,8 @@ import anyio
 import pytest
 
 import npuloop as npu
+from npuloop.scheduler.trace.trace import with_spans
+from npuloop.tools.views.timeline import Timeline
 
 REQUESTS = 12
 FACTORS = [(0.1, 1), (3, 1), (1, 0.2), (0.4, 2.5)]
@@ -75,8 +77,8 @@ async def with_bounded_queue(load):
     await with_queue(load, 2)
 
 
-async def with_memory_stream(load):
-    send, receive = anyio.create_memory_object_stream(3)
+async def with_memory_stream(load, size=math.inf):
+    send, receive = anyio.create_memory_object_stream(size)
 
     async def worker(stream):
         while (number := await receive.receive()) is not None:
@@ -248,5 +250,138 @@ def run_ranks(seed, kernel_factor=1, work_factor=1, collectives=True):
     with npu.Simulation(values=False, check="off", devices=8) as sim:
         groups = [npu.group(range(8))] if collectives else []
         sim.run_ranks(rank_program, seed, kernel_factor, work_factor, groups)
-        npu.host_work(10)
+        npu.host_work(500 * work_factor)
     return sim.trace
+
+
+each_server = pytest.mark.parametrize("server", SERVERS, ids=lambda server: server.__name__)
+
+
+@each_server
+def test_one_worker_starts_each_request_when_the_changed_program_does(server):
+    for seed in range(4):
+        _, guess, truth = compare(server, seed, workers=1)
+        assert_served_after_arrival(guess)
+        starts = {name: span.start_ns for name, span in kernels(guess).items()}
+        expected = {name: span.start_ns for name, span in kernels(truth).items()}
+        assert starts == pytest.approx(expected, abs=truth.duration_ns / 1000)
+        assert guess.duration_ns == pytest.approx(truth.duration_ns, rel=0.001)
+        assert not any("compete" in note for note in guess.notes)
+
+
+@each_server
+def test_several_workers_match_the_changed_program_or_a_note_says_why_not(server):
+    for seed in range(4, 8):
+        _, guess, truth = compare(server, seed, workers=3)
+        assert_served_after_arrival(guess)
+        assert guess.duration_ns == pytest.approx(
+            truth.duration_ns, rel=0.2 if guess.notes else 0.001
+        )
+
+
+@each_server
+def test_with_no_change_a_server_gives_the_same_file(server, tmp_path):
+    for seed in range(2):
+        assert_reproduced(run(server, Load(seed, workers=3), seed=seed), tmp_path)
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("collectives", [False, True])
+def test_each_rank_has_its_own_turns(seed, collectives, tmp_path):
+    kernel_factor, work_factor = FACTORS[seed]
+    trace = run_ranks(seed, collectives=collectives)
+    guess = trace.what_if({"k": kernel_factor, "host_work": work_factor})
+    truth = run_ranks(seed, kernel_factor, work_factor, collectives)
+    assert guess.duration_ns == pytest.approx(truth.duration_ns, rel=0.001)
+    assert guess.notes == []
+    if seed == 0:
+        assert_reproduced(trace, tmp_path)
+
+
+def test_threads_that_launch_on_one_stream_in_one_instant_keep_their_order(tmp_path):
+    def main():
+        def job(number):
+            for _ in range(4):
+                npu.host_work(10 * (1 + number % 2))
+                stream.task(f"k{number}", 5 + number)
+
+        stream = new_stream()
+        threads = [threading.Thread(target=job, args=(number,)) for number in range(4)]
+        for each in threads:
+            each.start()
+        job(4)
+        for each in threads:
+            each.join()
+        stream.synchronize()
+
+    assert_reproduced(run(main), tmp_path)
+
+
+def test_a_what_if_can_be_changed_back():
+    trace = run(with_queue, Load(1))
+    again = trace.what_if({"k*": 0.1}).what_if({"k*": 10})
+    assert again.duration_ns == pytest.approx(trace.duration_ns, rel=0.001)
+
+
+def test_a_hand_over_that_has_to_wait_names_its_giver():
+    guess = run(with_queue, Load(1)).what_if({"k*": 0.01, "host_work": 0.01})
+    wait = max(guess.select(name="hand-over"), key=lambda span: span.duration_ns)
+    details = {each.span: each.detail for each in guess.at(wait.start_ns + 1).waiting}
+    assert details[wait.id] == "the task 'with_queue'"
+    assert "a sleep or a timeout" in {each.name for each in guess.explain().shares}
+
+
+def test_a_thread_that_waits_names_the_other_thread():
+    trace = run(with_threads, Load(0, kernels=0.01, work=0.01))
+    [idle, *_] = trace.explain().idle
+    assert "it had waited on another thread" in idle.why
+    waiting = {each.lane: each.detail for each in trace.at(idle.gaps[2][0] + 20_000).waiting}
+    assert waiting["worker"] == "the thread 'host'"
+
+
+def test_the_timeline_has_a_row_for_each_rank():
+    async def main(rank):
+        async def work():
+            npu.host_work(100)
+
+        await asyncio.gather(work(), work())
+
+    sim = npu.Simulation(devices=3)
+    sim.run_ranks(main)
+    text = Timeline(sim.trace).text()
+    assert all(f"2 tasks (rank {rank})" in text for rank in range(3))
+    npu.assert_loop_stall(sim.trace, at_most_us=100)
+
+
+def test_a_hand_over_gives_the_loop_no_turn():
+    async def main():
+        async def fill():
+            for number in range(3):
+                npu.host_work(1)
+                items.put_nowait(number)
+
+        items = asyncio.Queue()
+        await asyncio.create_task(fill())
+        while not items.empty():
+            await items.get()
+            npu.host_work(100)
+
+    with pytest.raises(AssertionError, match="'main' held it for 300 us"):
+        npu.assert_loop_stall(run(main), at_most_us=250)
+
+
+def test_a_callback_stalls_the_loop_but_a_job_does_not():
+    async def main():
+        asyncio.get_running_loop().call_soon(npu.host_work, 200)
+        await asyncio.to_thread(npu.host_work, 5000)
+
+    npu.assert_loop_stall(trace := run(main), at_most_us=200)
+    with pytest.raises(AssertionError, match="held it for 200 us"):
+        npu.assert_loop_stall(trace, at_most_us=199)
+
+
+def test_a_trace_without_hand_overs_says_that_a_task_may_run_ahead():
+    trace = run(with_queue, Load(0))
+    older = with_spans(trace, [span for span in trace.spans if span.name != "hand-over"])
+    [note] = older.what_if({"k*": 0.1}).notes
+    assert "may run ahead of its input" in note

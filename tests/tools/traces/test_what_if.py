@@ -159,8 +159,8 @@ def test_threads(tmp_path):
     assert trace.what_if({"k": 3}).duration_ns == run(main, 300).duration_ns
 
 
-def test_it_says_when_tasks_hand_work_to_each_other():
-    async def main():
+def test_a_task_does_not_run_ahead_of_its_input():
+    async def main(us):
         queue, stream = asyncio.Queue(), npu.get_device().stream()
 
         async def load():
@@ -171,12 +171,12 @@ def test_it_says_when_tasks_hand_work_to_each_other():
         loader = asyncio.create_task(load())
         for _ in range(5):
             await queue.get()
-            stream.task("k", 3000)
+            stream.task("k", us)
             await stream
         await loader
 
-    [note] = run(main).what_if({"k": 0.1}).notes
-    assert "may run ahead of its input" in note
+    guess = run(main, 3000).what_if({"k": 0.1})
+    assert (guess.duration_ns, guess.notes) == (run(main, 300).duration_ns, [])
 
 
 @pytest.mark.parametrize("wait", [lambda t: t, lambda t: asyncio.wait([t])], ids=["await", "wait"])

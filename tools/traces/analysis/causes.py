@@ -82,8 +82,8 @@ class Causes:
         wake_ns = trace.chip.get("wake_ns")
         self._wake_ns = wake_ns if isinstance(wake_ns, int) else 0
         self._first_ns = extent_of(trace)[0]
-        self._loop_ends = defaultdict[int, list[Span]](list)
-        """The last span of each event loop, by the time at which it ends."""
+        self._loop_ends: list[Span] = []
+        """The last span of each event loop, in the order they ended."""
         self._find_steps([span for span in spans if span.kind in _HOST_KINDS])
 
     @property
@@ -133,9 +133,11 @@ class Causes:
         ended: list[Span] = []
         lanes = self.trace.lanes
         host_spans.sort(key=attrgetter("end_ns", "id"))
-        on_loops = (span for span in host_spans if span.kind != "range" and lanes[span.lane].on_loop)
-        for span in {lanes[span.lane].loop: span for span in on_loops}.values():
-            self._loop_ends[span.end_ns].append(span)
+        on_loops = (
+            span for span in host_spans if span.kind != "range" and lanes[span.lane].on_loop
+        )
+        last_spans = {lanes[span.lane].loop: span for span in on_loops}
+        self._loop_ends = sorted(last_spans.values(), key=attrgetter("end_ns"))
         loop_holders: dict[int, Span] = {}
         for span in host_spans:
             strand = self.strands[span.lane]
@@ -209,7 +211,7 @@ class Causes:
 
         def latest_before(ns: int) -> tuple[Span, ...]:
             at = bisect.bisect_right(ended, ns, key=attrgetter("end_ns"))
-            return self._loops_ending_at(ns, span) or tuple(ended[max(at - 1, 0) : at])
+            return self._ended_loops(span, ns, ns) or tuple(ended[max(at - 1, 0) : at])
 
         is_hand_over = span.name == HAND_OVER
         if (is_hand_over or span.name in THREAD_WAITS) and not on_loop and span.start_ns > free_ns:
@@ -220,8 +222,10 @@ class Causes:
             known_ns = [each.end_ns for each in step.after]
             if ready_ns <= max(known_ns if is_hand_over else [free_ns, *known_ns], default=0):
                 return
-            if loop_ends := self._loops_ending_at(ready_ns, span):
-                step.after = loop_ends  # The giver is a thread that had been running a loop.
+            if self._ended_loops(span, ready_ns, ready_ns):
+                # The giver is a thread that had been running a loop. A join of one rank also
+                # stands for the joins of those that ended sooner, which leave no span.
+                step.after = self._ended_loops(span, min(span.start_ns, ready_ns), ready_ns)
             elif span.name == "start" and not on_loop:
                 if (span.queued_ns or 0) < ready_ns:  # The job waited for a thread of its pool.
                     step.after += latest_before(ready_ns)
@@ -233,13 +237,17 @@ class Causes:
     def _is_on_a_loop(self, span: Span) -> bool:
         return self.trace.lanes[span.lane].on_loop
 
-    def _loops_ending_at(self, ns: int, waiter: Span) -> tuple[Span, ...]:
-        """Return the last span of each event loop that ended at `ns`, before `waiter` went on."""
+    def _ended_loops(self, waiter: Span, from_ns: int, to_ns: int) -> tuple[Span, ...]:
+        """Return the last span of each other event loop that ended in an interval."""
         lanes = self.trace.lanes
         own_loop = lanes[waiter.lane].loop if self._is_on_a_loop(waiter) else None
-        last_spans = self._loop_ends.get(ns, ())
+        first = bisect.bisect_left(self._loop_ends, from_ns, key=attrgetter("end_ns"))
+        end = bisect.bisect_right(self._loop_ends, to_ns, key=attrgetter("end_ns"))
+        last_spans = self._loop_ends[first:end]
         return tuple(
-            each for each in last_spans if each.id in self.steps and lanes[each.lane].loop != own_loop
+            each
+            for each in last_spans
+            if each.id in self.steps and lanes[each.lane].loop != own_loop
         )
 
 

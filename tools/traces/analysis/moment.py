@@ -121,7 +121,9 @@ def _waits_for(causes: Causes, span: Span, ns: int) -> str:
     if span.cause == "task":
         givers = causes.steps[span.id].after if span.id in causes.steps else ()
         names = dict.fromkeys(_name_of_giver(trace, each) for each in givers)
-        return " and ".join(names) or ("another thread" if span.kind == "blocked" else "another task")
+        return " and ".join(names) or (
+            "another thread" if span.kind == "blocked" else "another task"
+        )
     if span.kind == "collective":
         late_ranks = (each for each in causes.awaited_by(span) if (each.ready_ns or 0) > ns)
         devices = [trace.lanes[each.lane].device for each in late_ranks]

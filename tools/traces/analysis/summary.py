@@ -111,7 +111,7 @@ class Summary(Overlap, frozen=True):
         chip: The name of the chip.
         times: Where the times come from, as in `Trace.times`.
         duration_ns: The trace's duration.
-        host_ns: The time in which the host was in a call or in `host_work`.
+        host_ns: The time in which any thread or rank was in a call or in `host_work`.
         peak_memory_bytes: The most memory in use on the fullest device. It is None for an imported
             profile, whose file does not have it.
         devices: The overlap figures of each device that ran a task.

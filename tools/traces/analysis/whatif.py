@@ -78,7 +78,7 @@ def caveats(causes: Causes, edits: Edits | None, run: Rerun) -> Iterator[str]:
         if changes_who_is_first(causes, run):
             yield (
                 "Host tasks or threads compete for items, locks or permits. Each gets the one that "
-                "it got in the recorded run, but the changed program may deal them in another order."
+                "it got in the recorded run, but the changed program may deal them differently."
             )
     elif any(_is_woken_by_a_signal(causes, step.span) for step in causes.steps.values()):
         bound = ""

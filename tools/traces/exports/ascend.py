@@ -17,6 +17,7 @@ from ....scheduler.io.files import replacing
 from ....scheduler.trace.intervals import Intervals, intersection, union
 from ....scheduler.trace.model import Span
 from ....scheduler.trace.trace import Trace, extent_of
+from ..analysis.spans import THREAD_WAITS
 from .chrome import Event, encode_json, metadata_event, microseconds
 
 _VENDOR_TASK_NAMES = {
@@ -87,7 +88,7 @@ def _events(trace: Trace, device: int, tasks: list[Span]) -> Iterator[Event]:
         yield metadata_event("process_labels", label, pid, field="labels")
     threads = {}
     for span in trace.spans:
-        if span.kind in ("host", "blocked"):
+        if span.kind in ("host", "blocked") and span.name not in THREAD_WAITS:
             threads[_CANN_PID, span.lane] = f"Thread {span.lane}"
             yield slice(
                 span.name, _CANN_PID, span.lane, span.start_ns, span.end_ns, connection_id=span.id
