@@ -5,6 +5,7 @@ is compared with really running the program with those factors.
 """
 
 import asyncio
+import itertools
 import math
 import queue
 import random
@@ -16,6 +17,7 @@ import pytest
 
 import npuloop as npu
 from npuloop.scheduler.trace.trace import with_spans
+from npuloop.testing import assert_loop_stall
 from npuloop.tools.views.timeline import Timeline
 
 REQUESTS = 12
@@ -178,6 +180,25 @@ async def with_jobs(load):
     npu.host_work(1)
 
 
+async def with_timer_callbacks(load):
+    requests, loop = asyncio.Queue(), asyncio.get_running_loop()
+
+    async def worker(first, stream):
+        for _ in range(first, REQUESTS, load.workers):
+            await load.serve(await requests.get(), stream)
+
+    for number, due in enumerate(itertools.accumulate(load.gaps)):
+        loop.call_at(due, requests.put_nowait, number)
+    for each in [asyncio.create_task(worker(n, new_stream())) for n in range(load.workers)]:
+        await each
+
+
+async def with_loops_in_threads(load):
+    for _ in range(2):
+        await asyncio.to_thread(asyncio.run, with_queue(load))
+        npu.host_work(load.work_us[0])
+
+
 SERVERS = [
     with_queue, with_bounded_queue, with_memory_stream, with_lock, with_semaphore, with_events,
     with_futures, with_threads, with_threads_and_bounded_queue, with_jobs,
@@ -279,6 +300,14 @@ def test_several_workers_match_the_changed_program_or_a_note_says_why_not(server
         )
 
 
+@pytest.mark.parametrize("program", [with_timer_callbacks, with_loops_in_threads])
+def test_other_sources_of_work(program, tmp_path):
+    for seed in range(4):
+        trace, guess, truth = compare(program, seed, workers=1)
+        assert guess.duration_ns == pytest.approx(truth.duration_ns, rel=0.001)
+    assert_reproduced(trace, tmp_path)
+
+
 @each_server
 def test_with_no_change_a_server_gives_the_same_file(server, tmp_path):
     for seed in range(2):
@@ -350,7 +379,7 @@ def test_the_timeline_has_a_row_for_each_rank():
     sim.run_ranks(main)
     text = Timeline(sim.trace).text()
     assert all(f"2 tasks (rank {rank})" in text for rank in range(3))
-    npu.assert_loop_stall(sim.trace, at_most_us=100)
+    assert_loop_stall(sim.trace, at_most_us=100)
 
 
 def test_a_hand_over_gives_the_loop_no_turn():
@@ -367,7 +396,7 @@ def test_a_hand_over_gives_the_loop_no_turn():
             npu.host_work(100)
 
     with pytest.raises(AssertionError, match="'main' held it for 300 us"):
-        npu.assert_loop_stall(run(main), at_most_us=250)
+        assert_loop_stall(run(main), at_most_us=250)
 
 
 def test_a_callback_stalls_the_loop_but_a_job_does_not():
@@ -375,9 +404,9 @@ def test_a_callback_stalls_the_loop_but_a_job_does_not():
         asyncio.get_running_loop().call_soon(npu.host_work, 200)
         await asyncio.to_thread(npu.host_work, 5000)
 
-    npu.assert_loop_stall(trace := run(main), at_most_us=200)
+    assert_loop_stall(trace := run(main), at_most_us=200)
     with pytest.raises(AssertionError, match="held it for 200 us"):
-        npu.assert_loop_stall(trace, at_most_us=199)
+        assert_loop_stall(trace, at_most_us=199)
 
 
 def test_a_trace_without_hand_overs_says_that_a_task_may_run_ahead():
