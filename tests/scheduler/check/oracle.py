@@ -5,10 +5,13 @@ and has no vector clocks, so that it cannot share a mistake with the checker.
 """
 
 import itertools
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 HOST = "host"
+ONE_HOST = "one host"
+"""The feature of the edges that exist only if all the callers of a rank count as one actor."""
 
 
 class Access(NamedTuple):
@@ -40,12 +43,12 @@ class Step:
         if earlier:
             self.edges.append((earlier, feature))
 
-    def past(self, without=""):
-        """This step and all that happen before it, leaving out the edges of one feature."""
+    def past(self, *without):
+        """This step and all that happen before it, leaving out the edges of some features."""
         found, unvisited = {self}, [self]
         while unvisited:
             for earlier, feature in unvisited.pop().edges:
-                if earlier not in found and feature != without:
+                if earlier not in found and feature not in without:
                     found.add(earlier)
                     unvisited.append(earlier)
         return found
@@ -55,8 +58,7 @@ class Oracle:
     """The happens-before graph of one program.
 
     An actor is whatever does its steps in order: a stream, a fork of one replay, or a caller on the
-    host. So far `HOST` is the only caller. To add a task or a thread, give it a name, pass that as
-    `caller`, and join it to the others with `Step.follow`.
+    host. A program with one caller leaves `caller` as `HOST`. For several, see `CallersOracle`.
     """
 
     def __init__(self):
@@ -141,6 +143,84 @@ class Oracle:
     def races(self, addresses):
         """The races that the checker must report: one for each kind and pair of lines."""
         return {race_between(*pair) for pair in self.unordered_pairs(addresses)}
+
+
+class CallersOracle(Oracle):
+    """The graph of one run of a program with several callers, which are host tasks or threads.
+
+    Timing decides the order of the callers' lines, so the run adds each step as it happens.
+    """
+
+    def __init__(self, ranks):
+        super().__init__()
+        self._ranks = ranks
+        """The rank of each caller."""
+        self.named = {}
+        """The steps that a later line will follow, such as the records of events."""
+        self._latest_of_rank = {}
+        self._given = defaultdict(list)
+        """For each queue, lock and so on: the steps that gave through it, each with its item."""
+        self._given_at_start = {}
+        """For each caller: how many steps had given through the object when it began to take."""
+
+    def on_host(self, line, accesses=(), caller=HOST):
+        step, rank = super().on_host(line, accesses, caller), self._ranks[caller]
+        step.follow(self._latest_of_rank.get(rank), ONE_HOST)
+        self._latest_of_rank[rank] = step
+        return step
+
+    def queue(self, stream, line, accesses=(), feature=None, caller=HOST):
+        self.on_host(line, caller=caller)
+        return super().queue(stream, line, accesses, feature, caller)
+
+    def give(self, line, caller, through, item=None):
+        self._given[through].append((self.on_host(line, caller=caller), item))
+
+    def begin_to_take(self, caller, through):
+        self._given_at_start[caller] = len(self._given[through])
+
+    def take(self, line, caller, through, kind, item=None):
+        """Order the caller after the put of its item. With no item, all who gave so far count."""
+        step = self.on_host(line, caller=caller)
+        for number, (giver, its_item) in enumerate(self._given[through]):
+            if its_item == item:
+                suspended = number >= self._given_at_start[caller]
+                step.follow(giver, (kind, suspended))
+
+    def handovers(self):
+        """The kind of each hand-over that was made, and whether its taker had to suspend."""
+        features = {feature for step in self.steps for _, feature in step.edges}
+        return {feature for feature in features if isinstance(feature, tuple)}
+
+    def verdicts(self, *without):
+        """The findings that the checker must make, if the order of some features is ignored.
+
+        The lines of an error are sorted. Those of a hidden race are in the order of the accesses.
+        """
+        steps = [step for step in self.steps if step.accesses]
+        as_one_host = {step: step.past(*without) for step in steps}
+        as_callers = {step: step.past(ONE_HOST, *without) for step in steps}
+        found = set()
+        for one, other in itertools.combinations(steps, 2):
+            pairs = itertools.product(one.accesses, other.accesses)
+            # An access by the host is over when its line is, so all later lines come after it.
+            if one.on_host or not any(self._conflict(one, *pair, {}, "") for pair in pairs):
+                continue
+            first, second = (other, one) if other in as_one_host[one] else (one, other)
+            if first not in as_one_host[second]:
+                race = race_between(first, second)
+                is_free = second.feature == "free"
+                found.add(race._replace(kind="use-after-free") if is_free else race)
+            elif first not in as_callers[second]:
+                found.add(Race("hidden-race", first.line, second.line))
+        return found
+
+    def bystanders(self, race):
+        """The lines of the host's waits that lie between the two accesses of a hidden race."""
+        accesses = {step.line: step for step in self.steps if step.accesses}
+        first, second = accesses[race.first_line], accesses[race.second_line]
+        waits = (step for step in second.past() if step.feature == "wait")
+        return {wait.line for wait in waits if first in wait.past()}
 
 
 def share_a_block(tensor, other, addresses):
