@@ -148,7 +148,7 @@ def with_threads(load, size=0):
             stream.synchronize()
 
     workers = [threading.Thread(target=worker) for _ in range(load.workers)]
-    npu.host_work(1)
+    npu.host_work(load.work_us[0])
     for each in workers:
         each.start()
         ready.acquire()
@@ -160,7 +160,7 @@ def with_threads(load, size=0):
         requests.put(None)
     for each in workers:
         each.join()
-    npu.host_work(1)
+    npu.host_work(load.work_us[0])
 
 
 def with_threads_and_bounded_queue(load):
@@ -177,7 +177,7 @@ async def with_jobs(load):
     jobs = [loop.run_in_executor(None, job, n, streams[n]) async for n in load.arrivals()]
     for each in jobs:
         await each
-    npu.host_work(1)
+    npu.host_work(load.work_us[0])
 
 
 async def with_timer_callbacks(load):
