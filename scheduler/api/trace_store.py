@@ -52,7 +52,8 @@ class TraceStore:
 
     def _header(self) -> Header:
         runtime = self._runtime
-        header = Header(msgspec.to_builtins(runtime.chip), self._devices, self._seed)
+        chip = msgspec.to_builtins(runtime.chip)
+        header = Header(chip, self._devices, self._seed, has_hand_overs=True)
         for worker in runtime.workers:
             if worker.pending and runtime.finished:
                 what, site = worker.describe_wait()

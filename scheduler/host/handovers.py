@@ -69,8 +69,9 @@ def stamp_of(thread: HostThread) -> Stamp:
         return Stamp(task.vector_clock, (task.id,), now, None)
     if strand.may_know_anything:
         runtime.assume_all_known(strand)
-    cause = thread.driver.cause
-    return Stamp(strand.vector_clock, cause.after if cause else strand.last_span, now, strand)
+    if cause := thread.driver.cause:
+        return Stamp(strand.vector_clock, cause.after, cause.ready_ns, strand)
+    return Stamp(strand.vector_clock, strand.last_span, now, strand)
 
 
 def take_over(thread: HostThread, stamp: Stamp | None, is_wait: bool = True) -> None:
@@ -83,7 +84,10 @@ def take_over(thread: HostThread, stamp: Stamp | None, is_wait: bool = True) -> 
     if stamp is None or runtime.lock._is_owned():
         return
     strand.synchronize_with(stamp.vector_clock)
-    is_news = stamp.giver is not strand and stamp.after != strand.woken_after
+    is_known = stamp.after == strand.woken_after and stamp.ns <= strand.woken_ns
+    is_news = stamp.giver is not strand and not is_known
+    if is_wait and is_news and not strand.has_lane and stamp.ns == runtime.clock.now:
+        strand.last_span = stamp.after  # A thread that has no lane passes its cause on.
     if is_wait and is_news and strand.has_lane and runtime.recorder.on and not thread.driver.cause:
         wake = Wake("task", stamp.after, stamp.ns, stamp.ns)
         with runtime.lock:

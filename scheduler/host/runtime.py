@@ -153,6 +153,7 @@ class Runtime(Scheduler):
             recorder.spans.append(Span(*fields))
         else:
             strand.woken_after = wake.after
+            strand.woken_ns = wake.ready_ns
             why = (wake.queued_ns, wake.ready_ns, wake.cause, wake.after)
             recorder.spans.append(Span(*fields, None, *why, turns=wake.turns))
         recorder.flush_if_full()

@@ -31,7 +31,7 @@ class Strand:
     __slots__ = (
         "awaiting", "has_lane", "joined_spans", "lane", "last_span", "may_know_anything", "name",
         "paused_ns", "polls", "process", "span_at_resume", "task_clock", "vector_clock",
-        "woken_after",
+        "woken_after", "woken_ns",
     )  # fmt: skip
 
     def __init__(self, name: str, process: Process) -> None:
@@ -48,6 +48,8 @@ class Strand:
         """Whether the strand has blocked, since its clock was last used, on something unseen."""
         self.woken_after: tuple[int, ...] = ()
         """The spans that the strand's latest wait came after."""
+        self.woken_ns = 0
+        """When that wait was over."""
         self.last_span: tuple[int, ...] = ()
         """The id of the strand's latest span, if it has one."""
         self.span_at_resume: tuple[int, ...] = ()

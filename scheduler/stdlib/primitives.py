@@ -127,7 +127,9 @@ class _Queues:
             try:
                 result = original(owner, item, *args, **named)
             except BaseException:
-                if is_kept:
+                if is_kept and calling_package(1) == "anyio":  # Its `send` waits with the item.
+                    channel_of(thread, state, "waiting").push(id(item), stamp)
+                elif is_kept:
                     items.pop(id(item), newest=True)
                 raise
             if (free := self._free_places(state)) is not None:  # The put needed an earlier get.
@@ -135,6 +137,27 @@ class _Queues:
             return result
 
         return put
+
+    def send(self, original: Any) -> Any:
+        """anyio's `send`, whose item a receiver moves into the buffer if the sender has to wait."""
+
+        @functools.wraps(original)
+        async def send(owner: Any, item: Any) -> None:
+            if not (thread := calling_thread()):
+                await original(owner, item)
+                return
+            state = self._state_of(owner)
+            waiting = channel_of(thread, state, "waiting")
+            try:
+                await original(owner, item)
+            except BaseException:
+                if waiting.pop(id(item)):
+                    channel_of(thread, state, "items").pop(id(item), newest=True)
+                raise
+            if waiting.pop(id(item)) and (free := self._free_places(state)) is not None:
+                take_over(thread, channel_of(thread, state, "room").pop(None, keep=int(free)))
+
+        return send
 
     def got(self, thread: HostThread, owner: Any, item: Any) -> None:
         state = self._state_of(owner)
@@ -222,7 +245,7 @@ def patches() -> list[Patch]:
         },
         anyio.SocketStream: {"receive": hears},
         anyio.UNIXSocketStream: {"receive": hears},
-        MemoryObjectSendStream: {"send_nowait": streams.put},
+        MemoryObjectSendStream: {"send_nowait": streams.put, "send": streams.send},
         MemoryObjectReceiveStream: {"receive_nowait": _after(streams.got)},
         threading.Event: {"set": gives, "wait": takes, "is_set": _after(_see_if_set)},
         threading.Semaphore: {

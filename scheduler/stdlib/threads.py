@@ -33,6 +33,8 @@ class Child:
         self.thread = parent.runtime.baton.new_thread(name, process or parent.strand.process)
         self.has_begun = False
         self._start = stamp_of(parent)
+        self.follows: tuple[int, ...] = ()
+        """For a job, the last span of the job whose place in the pool it takes."""
         self._variables = inherited_values()
         self._alive = Lock()
         self._alive.acquire()
@@ -45,6 +47,7 @@ class Child:
         thread.gate.acquire()
         self.has_begun = True
         thread.strand.synchronize_with(self._start.vector_clock)
+        thread.strand.last_span = self._start.after
         if not (thread.is_background or thread.has_left):
             self._record_start()
         try:
@@ -71,7 +74,7 @@ class Child:
         runtime, start = self.thread.runtime, self._start
         with runtime.lock:
             if start.after or runtime.clock.now:
-                wake = Wake("task", start.after, start.ns, runtime.clock.now)
+                wake = Wake("task", start.after + self.follows, start.ns, runtime.clock.now)
                 runtime.record_span("start", "await", UNKNOWN, runtime.clock.now, wake)
 
 
@@ -192,6 +195,8 @@ class _Pool:
         self._width = width
         self.running: list[_Job] = []
         self._backlog: deque[_Job] = deque()
+        self._ended: deque[tuple[int, ...]] = deque()
+        """For each free place that has been used, the last span of the job that had it."""
 
     @property
     def jobs(self) -> list[_Job]:
@@ -205,6 +210,7 @@ class _Pool:
         with job.thread.runtime.lock:
             if job in self.running:
                 self.running.remove(job)
+                self._ended.append(job.thread.strand.last_span)
             self._admit()
 
     def drop(self, job: _Job) -> None:
@@ -219,6 +225,8 @@ class _Pool:
     def _admit(self) -> None:
         while self._backlog and len(self.running) < self._width:
             self.running.append(job := self._backlog.popleft())
+            if len(self.running) + len(self._ended) > self._width:
+                job.follows = self._ended.popleft()
             job.thread.runtime.baton.add(job.thread)
 
 

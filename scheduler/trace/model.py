@@ -148,6 +148,8 @@ class Header(Struct, frozen=True):
     """What a what-if has changed."""
     notes: list[str] = []
     cut_short: bool = False
+    has_hand_overs: bool = False
+    """Whether the run recorded the hand-overs that did not have to wait."""
 
 
 class Report(Struct, frozen=True):

@@ -11,12 +11,14 @@ import queue
 import random
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import anyio
 import pytest
+from msgspec.structs import replace
 
 import npuloop as npu
-from npuloop.scheduler.trace.trace import with_spans
+from npuloop.scheduler.trace.trace import body_of, header_of
 from npuloop.testing import assert_loop_stall
 from npuloop.tools.views.timeline import Timeline
 
@@ -199,6 +201,48 @@ async def with_loops_in_threads(load):
         npu.host_work(load.work_us[0])
 
 
+async def with_bounded_memory_stream(load):
+    await with_memory_stream(load, 3)
+
+
+def with_silent_producer(load):
+    """The producer makes no call, so it has no lane."""
+
+    def produce():
+        for number, gap in enumerate(load.gaps):
+            time.sleep(gap)
+            requests.put(number)
+
+    requests, stream = queue.Queue(), new_stream()
+    npu.host_work(load.work_us[0])
+    (producer := threading.Thread(target=produce)).start()
+    for _ in range(REQUESTS):
+        load.launch(requests.get(), stream)
+        stream.synchronize()
+    producer.join()
+
+
+async def with_narrow_pool(load):
+    def job(number):
+        load.launch(number, streams[number])
+        streams[number].synchronize()
+
+    streams, loop = [new_stream() for _ in range(REQUESTS)], asyncio.get_running_loop()
+    with ThreadPoolExecutor(1) as pool:
+        for each in [loop.run_in_executor(pool, job, n) async for n in load.arrivals()]:
+            await each
+
+
+async def with_timers_and_no_await(load):
+    requests, loop = asyncio.Queue(), asyncio.get_running_loop()
+    for number, due in enumerate(itertools.accumulate(load.gaps)):
+        loop.call_at(due, requests.put_nowait, number)
+    stream = new_stream()
+    npu.host_work(load.work_us[0] * 200)
+    for _ in range(REQUESTS):
+        load.launch(await requests.get(), stream)
+
+
 SERVERS = [
     with_queue, with_bounded_queue, with_memory_stream, with_lock, with_semaphore, with_events,
     with_futures, with_threads, with_threads_and_bounded_queue, with_jobs,
@@ -287,7 +331,7 @@ def test_one_worker_starts_each_request_when_the_changed_program_does(server):
         expected = {name: span.start_ns for name, span in kernels(truth).items()}
         assert starts == pytest.approx(expected, abs=truth.duration_ns / 1000)
         assert guess.duration_ns == pytest.approx(truth.duration_ns, rel=0.001)
-        assert not any("compete" in note for note in guess.notes)
+        assert guess.notes == []
 
 
 @each_server
@@ -300,9 +344,19 @@ def test_several_workers_match_the_changed_program_or_a_note_says_why_not(server
         )
 
 
-@pytest.mark.parametrize("program", [with_timer_callbacks, with_loops_in_threads])
+@pytest.mark.parametrize(
+    "program",
+    [
+        with_timer_callbacks,
+        with_loops_in_threads,
+        with_bounded_memory_stream,
+        with_silent_producer,
+        with_narrow_pool,
+        with_timers_and_no_await,
+    ],
+)
 def test_other_sources_of_work(program, tmp_path):
-    for seed in range(4):
+    for seed in range(2, 9):
         trace, guess, truth = compare(program, seed, workers=1)
         assert guess.duration_ns == pytest.approx(truth.duration_ns, rel=0.001)
     assert_reproduced(trace, tmp_path)
@@ -411,6 +465,6 @@ def test_a_callback_stalls_the_loop_but_a_job_does_not():
 
 def test_a_trace_without_hand_overs_says_that_a_task_may_run_ahead():
     trace = run(with_queue, Load(0))
-    older = with_spans(trace, [span for span in trace.spans if span.name != "hand-over"])
+    older = npu.Trace(replace(header_of(trace), has_hand_overs=False), body_of(trace))
     [note] = older.what_if({"k*": 0.1}).notes
     assert "may run ahead of its input" in note

@@ -86,12 +86,6 @@ class Causes:
         """The last span of each event loop, in the order they ended."""
         self._find_steps([span for span in spans if span.kind in _HOST_KINDS])
 
-    @property
-    def has_hand_overs(self) -> bool:
-        """Whether the trace is known to hold the hand-overs that did not have to wait."""
-        names = (HAND_OVER, *THREAD_WAITS)
-        return any(step.span.name in names for step in self.steps.values())
-
     def launch_of(self, task: Span) -> Span | None:
         """Return the host's span whose end let the task start.
 

@@ -69,7 +69,7 @@ def caveats(causes: Causes, edits: Edits | None, run: Rerun) -> Iterator[str]:
     """Yield a note for each reason why a what-if on this trace may be wrong."""
     if causes.imported:
         yield "A what-if on a profile keeps each gap that it cannot explain, and shares no cores."
-    elif causes.has_hand_overs:
+    elif header_of(causes.trace).has_hand_overs:
         if any(step.span.cause == "outside" for step in causes.steps.values()):
             yield (
                 "Something outside the simulation woke the host. A what-if assumes that it "
