@@ -126,7 +126,7 @@ class Checker(Observer):
             for task in tasks:
                 strand.vector_clock = join(strand.vector_clock, _clock_after(task))
         if host.vector_clock is not before:
-            slots = strand.process.slots
+            slots = self._runtime.slots
             waits = slots.get(HostWaits) or slots.setdefault(HostWaits, HostWaits())
             waits.append((host.vector_clock, site, strand.name))
         if self._snapshots.open:
@@ -176,7 +176,7 @@ class Checker(Observer):
             for index in (history.writes, history.reads):
                 for use in index.unordered(free, vector_clock):
                     if is_ordered_by_bystander(use, vector_clock):
-                        self._reporter.hidden_race(buffer, use, free)
+                        self._reporter.hidden_race(buffer, use, free, vector_clock)
                     else:
                         self._reporter.use_after_free(buffer, use, free)
             history = buffer.slots[History] = History(size)
@@ -292,7 +292,7 @@ class Checker(Observer):
                 access.uninitialized = self._reporter.uninitialized(buffer, access, missing)
         for rival in rivals and history.without_waited_for(rivals):
             if is_ordered_by_bystander(rival, vector_clock):
-                self._reporter.hidden_race(buffer, rival, access)
+                self._reporter.hidden_race(buffer, rival, access, vector_clock)
                 continue
             self._reporter.race(buffer, rival, access)
             if rival.uninitialized and not history.written.missing(rival.footprint):

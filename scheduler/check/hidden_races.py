@@ -10,7 +10,6 @@ clock does not cover. Those that the process's clock covers are hidden races. Th
 from collections import deque
 
 from ..core.vector_clock import VectorClock, join
-from ..host.process import Process
 from ..host.runtime import Runtime
 from ..host.strand import Strand
 from .index import Access
@@ -23,7 +22,7 @@ HostWait = tuple[VectorClock, int, str]
 
 
 class HostWaits(deque[HostWait]):
-    """The latest waits of a process. They are kept in `process.slots`."""
+    """The latest waits of all processes. They are in `runtime.slots`, to outlive a rank."""
 
     def __init__(self) -> None:
         super().__init__(maxlen=_WAITS_REMEMBERED)
@@ -41,7 +40,8 @@ def clock_for_access(runtime: Runtime, strand: Strand) -> VectorClock:
     if own is strand.vector_clock and cached_whole is whole:
         return combined
     own = join(strand.vector_clock, process.announced)
-    unknown = {~index: id for index, id in whole.items() if index > 0 and id > own.get(index, 0)}
+    known = as_whole_process(whole)  # Another rank's bystander may be in it.
+    unknown = {~index: id for index, id in known.items() if index > 0 and id > own.get(index, 0)}
     strand.vector_clock = own if unknown else whole
     combined = own | unknown if unknown else whole
     strand.task_clock = strand.vector_clock, whole, combined
@@ -58,11 +58,17 @@ def is_ordered_by_bystander(earlier: Access, vector_clock: VectorClock) -> bool:
     return earlier.id <= vector_clock.get(~earlier.actor.index, 0)
 
 
-def find_bystander(processes: list[Process], earlier: Access) -> HostWait | None:
+def find_bystander(
+    runtime: Runtime, earlier: Access, later: Access, clock: VectorClock
+) -> HostWait | None:
     """Return the first wait that covered an access, unless it has been forgotten."""
-    for process in processes:
-        waits = process.slots.get(HostWaits) or HostWaits()
-        for position, wait in enumerate(waits):
-            if earlier.id <= wait[0].get(earlier.actor.index, 0):
-                return None if position == 0 and len(waits) == waits.maxlen else wait
-    return None
+    waits = runtime.slots.get(HostWaits) or HostWaits()
+    covering = (wait for wait in waits if earlier.id <= wait[0].get(earlier.actor.index, 0))
+    if not (first := next(covering, None)) or (first is waits[0] and len(waits) == waits.maxlen):
+        return None
+    # With ranks, the first such wait may be one that never reached the later access.
+    known = as_whole_process(clock) | {later.actor.index: later.id}
+    for wait in (first, *covering):
+        if all(id <= known.get(index, 0) for index, id in wait[0].items() if index > 0):
+            return wait
+    return first

@@ -5,7 +5,7 @@ import numpy as np
 from ...device.dtypes import packed_bytes
 from ...device.footprint import Runs, common
 from ...device.memory import Buffer
-from ..core.vector_clock import Actor
+from ..core.vector_clock import Actor, VectorClock
 from ..host.runtime import Runtime
 from ..memory.block import Block
 from .findings import Finding, Findings, Party
@@ -70,7 +70,9 @@ class Reporter:
         self._findings.add_fix(found, fix)  # A loop can race both ways, and each way needs a wait.
         self._known_races[kind, first.site, second.site] = found
 
-    def hidden_race(self, buffer: Buffer, first: Access, second: Access) -> None:
+    def hidden_race(
+        self, buffer: Buffer, first: Access, second: Access, clock: VectorClock
+    ) -> None:
         """`second` comes after `first` only because some other strand waited for `first`."""
         kind = "hidden-race"
         commute = first.name == second.name and first.name in _ATOMICS
@@ -82,7 +84,7 @@ class Reporter:
             return
         if found := self._known_races.get((kind, first.site, second.site)):
             self._findings.repeat(found, second.id)
-        elif wait := find_bystander(self._runtime.processes, first):
+        elif wait := find_bystander(self._runtime, first, second, clock):
             _, site, bystander = wait
             parties = [self._party(first), ("wait", bystander, self._sites[site])]
             parties.append(self._party(second))

@@ -69,9 +69,12 @@ def stamp_of(thread: HostThread) -> Stamp:
         return Stamp(task.vector_clock, (task.id,), now, None)
     if strand.may_know_anything:
         runtime.assume_all_known(strand)
+    clock, whole = strand.vector_clock, strand.process.actor.vector_clock
+    if strand.process.has_peers and clock is not whole:  # Another rank may be the taker.
+        clock = join(clock, {min(index, ~index): id for index, id in whole.items() if index})
     if cause := thread.driver.cause:
-        return Stamp(strand.vector_clock, cause.after, cause.ready_ns, strand)
-    return Stamp(strand.vector_clock, strand.last_span, now, strand)
+        return Stamp(clock, cause.after, cause.ready_ns, strand)
+    return Stamp(clock, strand.last_span, now, strand)
 
 
 def take_over(thread: HostThread, stamp: Stamp | None, is_wait: bool = True) -> None:

@@ -1,5 +1,6 @@
 """An idle loop, as the thread that moves the clock sees it."""
 
+import asyncio
 import selectors
 import weakref
 from concurrent.futures import Future
@@ -51,6 +52,7 @@ class IdleVirtualLoop(IdleLoop):
         self._selector = selector
         self.wrapped_futures: set[Future[Any]] = set()
         """The unfinished concurrent futures that futures of the loop stand for."""
+        self.subprocesses = weakref.WeakSet[asyncio.SubprocessTransport]()
 
     def fileno(self) -> int | None:
         return self._selector.fileno() if hasattr(self._selector, "fileno") else None
@@ -65,11 +67,13 @@ class IdleVirtualLoop(IdleLoop):
         self._loop.notify()
 
     def expects_answer(self) -> bool:
-        return Peer.OUTSIDE in (self._selector.kinds or ()) or self.awaits_a_stranger()
+        return Peer.OUTSIDE in (self._selector.kinds or ()) or self.awaits_outside_work()
 
-    def awaits_a_stranger(self) -> bool:
-        """Return whether a thread outside the simulation may complete a wrapped future."""
+    def awaits_outside_work(self) -> bool:
+        """Return whether a subprocess may end, or an outside thread complete a wrapped future."""
         runtime = self._loop.runtime
+        if self.subprocesses and any(each.get_returncode() is None for each in self.subprocesses):
+            return True
         if not self.wrapped_futures:
             return False
         own = own_futures(runtime)

@@ -260,6 +260,11 @@ class VirtualLoop(asyncio.SelectorEventLoop, Driver):
         job.add_done_callback(self._job_ended)
         return future
 
+    async def _make_subprocess_transport(self, *args: Any, **named: Any) -> Any:
+        transport = await super()._make_subprocess_transport(*args, **named)  # type: ignore[misc]
+        self.idle.subprocesses.add(transport)
+        return transport
+
     def _job_ended(self, job: concurrent.futures.Future[Any]) -> None:
         self._jobs.discard(job)
         if self.is_shutting_down:
@@ -328,7 +333,7 @@ class VirtualLoop(asyncio.SelectorEventLoop, Driver):
     def _be_idle(self, until_ns: int | None, until_s: float | None = None) -> None:
         """Hand the baton on until `until_ns`, or until something gives the loop work."""
         baton, idle = self._baton, self.idle
-        is_listener = self._has_real_input() or idle.awaits_a_stranger()
+        is_listener = self._has_real_input() or idle.awaits_outside_work()
         wait = Wait("the event loop", 0, until_ns, until_ns is not None, idle)
         handles = len(self._ready) if until_s else 0
         self._is_notified = False

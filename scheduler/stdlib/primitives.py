@@ -5,6 +5,7 @@ that does not: an item that was already in the queue, or a lock that was free.
 """
 
 import asyncio
+import concurrent.futures
 import functools
 import inspect
 import queue
@@ -12,6 +13,8 @@ import sys
 import threading
 from collections.abc import Callable
 from typing import Any
+
+from anyio import EndOfStream, WouldBlock
 
 from ..host.handovers import Stamp, channel_of, give, stamp_of, take, take_over
 from ..host.thread import HostThread, calling_thread
@@ -73,6 +76,8 @@ def _hear_from_anyone(thread: HostThread, stream: Any, data: Any) -> None:
 
 
 def _give_permit(thread: HostThread, semaphore: Any) -> None:
+    if calling_package(2) == "queue":  # Each item of a `SimpleQueue` has its own stamp.
+        return
     channel, stamp = channel_of(thread, semaphore), stamp_of(thread)
     channel.add(stamp)
     channel.push(None, stamp)
@@ -201,19 +206,43 @@ def _future_class(original: Any) -> type:
 def _gathered(original: Any) -> Any:
     """The result of `gather` is a future of asyncio's own, which ends after all its children."""
 
-    def __await__(future: Any) -> Any:
-        for child in future._children if future.done() else ():
+    def method(future: Any) -> Any:
+        for child in future._children if asyncio.futures.Future.done(future) else ():
             child.done()  # This orders the caller after the child.
         return original(future)
 
-    return __await__
+    return method
+
+
+def _take_lock_of(thread: HostThread, condition: Any, result: Any) -> None:
+    """A condition that is older than the run is bound to the original methods of its lock."""
+    take(thread, condition._lock)
+
+
+def _end_of_stream(original: Any) -> Any:
+    @functools.wraps(original)
+    def receive_nowait(stream: Any) -> Any:
+        try:
+            return original(stream)
+        except EndOfStream:
+            if thread := calling_thread():
+                take(thread, stream._state, "closed")
+            raise
+        except WouldBlock:  # A receiver that waits makes room for one item.
+            if (thread := calling_thread()) and not stream._state.max_buffer_size:
+                channel_of(thread, stream._state, "room").push(None, stamp_of(thread))
+            raise
+
+    return receive_nowait
 
 
 def patches() -> list[Patch]:
     from anyio._backends import _asyncio as anyio  # This is slow to import.
+    from anyio._core._synchronization import EventAdapter
     from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
 
     queues = _Queues(lambda owner: owner, _free_places_in_queue)
+    simple_queues = _Queues(lambda owner: owner, lambda _: None)
     streams = _Queues(
         lambda owner: owner._state,
         _free_places_in_stream,
@@ -223,9 +252,12 @@ def patches() -> list[Patch]:
     gives_permit, takes_permit = _before(_give_permit), _after(_take_permit)
     methods: dict[Any, dict[str, Replacer]] = {
         asyncio: {"Future": _future_class},
-        asyncio.tasks._GatheringFuture: {"__await__": _gathered},  # type: ignore[attr-defined]
+        asyncio.tasks._GatheringFuture: dict.fromkeys(  # type: ignore[attr-defined]
+            ("__await__", "done", "result"), _gathered
+        ),
         asyncio.TaskGroup: {"__aexit__": _end_of_task_group},
-        asyncio.Lock: {"release": gives, "acquire": takes},
+        asyncio.Lock: {"_wake_up_first": gives, "acquire": takes},
+        asyncio.Condition: dict.fromkeys(("__aenter__", "wait"), _after(_take_lock_of)),
         asyncio.Event: {"set": gives, "wait": takes, "is_set": _after(_see_if_set)},
         asyncio.Semaphore: {"release": gives_permit, "acquire": takes_permit},
         asyncio.Queue: {
@@ -238,6 +270,12 @@ def patches() -> list[Patch]:
         VirtualLoop: dict.fromkeys(("sock_recv", "sock_recv_into", "sock_recvfrom"), hears),
         anyio.TaskGroup: {"__aexit__": _end_of_task_group},
         anyio.Lock: {"release": gives, "acquire": takes, "acquire_nowait": takes},
+        EventAdapter: {"set": gives, "wait": takes, "is_set": _after(_see_if_set)},
+        anyio.CapacityLimiter: {
+            "release_on_behalf_of": gives,
+            "acquire_on_behalf_of_nowait": takes,
+            "acquire_on_behalf_of": takes,
+        },
         anyio.Semaphore: {
             "release": gives_permit,
             "acquire": takes_permit,
@@ -245,8 +283,20 @@ def patches() -> list[Patch]:
         },
         anyio.SocketStream: {"receive": hears},
         anyio.UNIXSocketStream: {"receive": hears},
-        MemoryObjectSendStream: {"send_nowait": streams.put, "send": streams.send},
-        MemoryObjectReceiveStream: {"receive_nowait": _after(streams.got)},
+        MemoryObjectSendStream: {
+            "send_nowait": streams.put,
+            "send": streams.send,
+            "close": _before(lambda thread, stream: give(thread, stream._state, "closed")),
+        },
+        MemoryObjectReceiveStream: {
+            "receive_nowait": lambda original: _after(streams.got)(_end_of_stream(original))
+        },
+        concurrent.futures.Future: {
+            "set_result": gives,
+            "set_exception": gives,
+            "result": _after(lambda thread, future, _: take(thread, future, is_wait=False)),
+            "done": _after(_see_if_set),
+        },
         threading.Event: {"set": gives, "wait": takes, "is_set": _after(_see_if_set)},
         threading.Semaphore: {
             "release": gives_permit,
@@ -258,6 +308,10 @@ def patches() -> list[Patch]:
         threading.Condition: {
             "__enter__": _after(_enter_condition),
             "__exit__": _before(_exit_condition),
+        },
+        queue._PySimpleQueue: {  # type: ignore[attr-defined]
+            "put": simple_queues.put,
+            "get": _after(simple_queues.got),
         },
         queue.Queue: {
             "put": queues.put,

@@ -13,7 +13,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from ..core.sites import UNKNOWN
-from ..host.handovers import stamp_of
+from ..host.handovers import give, stamp_of, take
 from ..host.process import Process
 from ..host.runtime import Runtime
 from ..host.strand import Wake
@@ -192,7 +192,7 @@ class _Pool:
     """The jobs of one executor. Only as many as it has threads are in the simulation at once."""
 
     def __init__(self, width: int) -> None:
-        self._width = width
+        self.width = width
         self.running: list[_Job] = []
         self._backlog: deque[_Job] = deque()
         self._ended: deque[tuple[int, ...]] = deque()
@@ -223,7 +223,7 @@ class _Pool:
         self.remove(job)
 
     def _admit(self) -> None:
-        while self._backlog and len(self.running) < self._width:
+        while self._backlog and len(self.running) < self.width:
             self.running.append(job := self._backlog.popleft())
             if len(self.running) + len(self._ended) > self._width:
                 job.follows = self._ended.popleft()
@@ -253,9 +253,16 @@ def _submit(original: Any, executor: Any, function: Any, /, *args: Any, **named:
         job.future = future = original(executor, function, *args, **named)
         own_futures(runtime).add(future)
         job.pool.add(job)
+        future.add_done_callback(functools.partial(_drop_if_pool_broke, job))
         while len(executor._threads) < len(job.pool.running):  # A pool can miscount idle threads.
             executor._adjust_thread_count()
     return future
+
+
+def _drop_if_pool_broke(job: _Job, future: Future[Any]) -> None:
+    """If a pool's initializer raises, the pool fails its jobs and never runs them."""
+    if not (job.has_begun or future.cancelled()):
+        job.pool.drop(job)
 
 
 def _name_of(function: Any) -> str:
@@ -278,7 +285,10 @@ def _run_work_item(original: Any, item: Any, *args: Any) -> None:
         original(item, *args)
         return
     with job.running(on_end=lambda: job.pool.remove(job)):
+        if job.pool.width == 1:  # One thread runs all the jobs, in turn.
+            take(job.thread, job.pool, is_wait=False)
         original(item, *args)
+        give(job.thread, job.pool)
 
 
 def _shut_down(
@@ -293,6 +303,8 @@ def _shut_down(
         for job in pool.jobs if wait else ():
             if job.thread is not thread:
                 job.join()
+        if wait:  # Jobs that have ended are no longer in the list.
+            take(thread, pool, is_wait=False)
         with _plain_joins(thread):
             original(executor, wait)
     else:
