@@ -225,7 +225,7 @@ class _Pool:
     def _admit(self) -> None:
         while self._backlog and len(self.running) < self.width:
             self.running.append(job := self._backlog.popleft())
-            if len(self.running) + len(self._ended) > self._width:
+            if len(self.running) + len(self._ended) > self.width:
                 job.follows = self._ended.popleft()
             job.thread.runtime.baton.add(job.thread)
 

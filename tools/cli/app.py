@@ -1,9 +1,13 @@
 """The `npuloop` command. Exit status: 0 clean, 1 findings or a failed program, 2 bad usage."""
 
+import atexit
 import fnmatch
 import importlib.util
 import io
+import os
+import signal
 import sys
+import threading
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -24,6 +28,8 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+
+_INTERRUPTED = 128 + signal.SIGINT
 
 TablePath = Annotated[Path, Argument(metavar="TABLE", help="A CSV file of operators.")]
 ChipName = Annotated[str | None, Option("--chip", help="A built-in chip, or a TOML profile.")]
@@ -162,10 +168,22 @@ def main(arguments: list[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+    owns_process = arguments is None
     arguments = sys.argv[1:] if arguments is None else arguments
     try:
-        return app(arguments or ["--help"], prog_name="npuloop", standalone_mode=False) or 0
+        status: int = app(arguments or ["--help"], prog_name="npuloop", standalone_mode=False) or 0
     except (NpuError, typer.TyperException) as error:
         message = error.format_message() if isinstance(error, typer.TyperException) else str(error)
         print(f"npuloop: {printable(message)}", file=sys.stderr)
         return 2
+    if status == _INTERRUPTED and owns_process and threading.active_count() > 1:
+        _exit_without_joining_threads(status)
+    return status
+
+
+def _exit_without_joining_threads(status: int) -> None:
+    """Python joins threads at exit, so one that is stuck would need a second Ctrl-C."""
+    atexit._run_exitfuncs()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)

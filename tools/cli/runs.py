@@ -1,14 +1,11 @@
 """What `npuloop run` does with a script, and what it prints."""
 
-import atexit
 import contextlib
 import functools
 import multiprocessing
 import os
 import shlex
-import signal
 import sys
-import threading
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -36,7 +33,6 @@ def once(
     used = [each for each in traced if runtime_of(each).last_call_id] or traced[:1]
     if isinstance(outcome.error, KeyboardInterrupt):
         _name_files(used, None, outcome.error)
-        _exit_without_joining_threads()
         raise outcome.error
     error, _ = verdict(outcome.simulations, outcome.error)
     if not error:
@@ -56,20 +52,6 @@ def once(
     if output and lifecycles and all(each.store.is_chosen_by_program for each in lifecycles):
         print(f"{output} was not written: the program sets `trace` itself", file=sys.stderr)
     return error is not None
-
-
-def _exit_without_joining_threads() -> None:
-    """Python joins threads at exit, so one that is stuck would need a second Ctrl-C."""
-    main = threading.main_thread()
-    if any(thread is not main and not thread.daemon for thread in threading.enumerate()):
-        threading._register_atexit(_exit_as_interrupted)  # type: ignore[attr-defined]
-
-
-def _exit_as_interrupted() -> None:
-    atexit._run_exitfuncs()
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os._exit(128 + signal.SIGINT)
 
 
 def _name_files(simulations: list[Simulation], output: Path | None, shown: object) -> None:
