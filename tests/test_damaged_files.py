@@ -263,7 +263,7 @@ def refusal(use, path):
 
 @pytest.mark.parametrize("sample", ["chip", "operators", "ascend", "config", "dump", "statistics"])
 def test_a_file_past_its_limit_is_not_read(sample, tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "_MOST_BYTES", dict.fromkeys(files._MOST_BYTES, 2**20))
+    monkeypatch.setattr(files, "_MAX_BYTES", dict.fromkeys(files._MAX_BYTES, 2**20))
     name, data, _, use = SAMPLES[sample]
     (path := tmp_path / name).write_bytes(data)
     os.truncate(path, 2**25)
@@ -274,7 +274,7 @@ def test_a_file_past_its_limit_is_not_read(sample, tmp_path, monkeypatch):
 def test_a_gzip_is_measured_before_it_is_held(use, tmp_path, monkeypatch):
     (path := tmp_path / "bomb.gz").write_bytes(gzip.compress(bytes(2**20)) * 256)
     assert "at most 64 MiB, found more" in refusal(use, path)
-    monkeypatch.setattr(files, "_MOST_BYTES", dict.fromkeys(files._MOST_BYTES, 2**23))
+    monkeypatch.setattr(files, "_MAX_BYTES", dict.fromkeys(files._MAX_BYTES, 2**23))
     assert "at most 8 MiB, found more" in refusal(use, path)
 
 
@@ -287,7 +287,7 @@ def test_a_pipe_is_read_up_to_a_limit(monkeypatch):
                 file.write(data)
             return files.read_unzipped(Path(f"/dev/fd/{out}"), "a table")
 
-    monkeypatch.setattr(files, "_MOST_PIPED_BYTES", 64)
+    monkeypatch.setattr(files, "_MAX_PIPED_BYTES", 64)
     assert piped(b"a" * 64) == piped(gzip.compress(b"a" * 64)) == b"a" * 64
     with pytest.raises(ValueError, match="at most 64 B, found more"):
         piped(b"a" * 65)
@@ -296,7 +296,7 @@ def test_a_pipe_is_read_up_to_a_limit(monkeypatch):
 @pytest.mark.parametrize("piece", [1, 2, 7, 2**20])
 def test_only_brackets_outside_strings_count_as_nesting(piece, monkeypatch):
     monkeypatch.setattr(files, "_PIECE_BYTES", piece)
-    monkeypatch.setattr(files, "_MOST_JSON_DEPTH", 3)
+    monkeypatch.setattr(files, "_MAX_JSON_DEPTH", 3)
     text = json.dumps([{'\\"[[': ["\\", '"{{', "\n[", "]]]"]}, [[]]])
     assert files.json_text(text.encode()) == text
     with pytest.raises(ValueError, match="at most 3 levels"):

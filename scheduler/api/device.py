@@ -61,7 +61,7 @@ class Device(Waitable):
         format: Format | str = Format.ND,
         policy: MallocPolicy | str = MallocPolicy.HUGE_FIRST,
     ) -> Tensor:
-        """Allocate a tensor. It holds poison until it is written: NaN, or all ones.
+        """Allocate a tensor. Until it is written it holds NaN, all ones, or a pool's old bytes.
 
         Args:
             shape: A size, or a sequence of sizes.
@@ -181,7 +181,8 @@ class Device(Waitable):
                 whole device halts, and every later launch, wait and query raises the failure.
 
         Raises:
-            NpuError: The mode is "stop" already, which cannot be undone.
+            ArgumentError: The mode is neither of those.
+            NpuError: "continue" was asked for after "stop", which cannot be undone.
         """
         self._runtime.expect_callable("dev.set_failure_mode")
         known_words([mode], ("continue", "stop"), "dev.set_failure_mode")

@@ -71,7 +71,7 @@ class Group(Handle):
             stream: The stream of this rank.
 
         Raises:
-            ArgumentError: `out` has not one share for each rank, or the ranks disagree.
+            ArgumentError: `out` does not hold one share for each rank, or the ranks disagree.
         """
         ranks = self._expect_one_share_each(out, tensor, "all_gather")
         self._launch(
@@ -91,7 +91,8 @@ class Group(Handle):
             stream: The stream of this rank.
 
         Raises:
-            ArgumentError: `tensor` has not one share for each rank, or the ranks disagree.
+            ArgumentError: `tensor` does not hold one share for each rank, or the ranks
+                disagree.
         """
         reduce = _reduction(op)
         ranks = self._expect_one_share_each(tensor, out, "reduce_scatter")

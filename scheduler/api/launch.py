@@ -1,4 +1,4 @@
-"""The one way in which a host call puts a task on a stream."""
+"""Puts a task on a stream, or into the graph that the stream is capturing."""
 
 from ...device.errors import ArgumentError, Code
 from ..check import advice

@@ -35,7 +35,7 @@ class Lifecycle:
     def cancelled_task(self) -> str | None:
         """The task that `cancel_at` has cancelled, and its line."""
         canceller = self.runtime.slots.get(Canceller)
-        return canceller.victim if canceller else None
+        return canceller.cancelled_task if canceller else None
 
     def failing_findings(self) -> list[Finding]:
         """Return the errors, and the advice that `strict` forbids."""
@@ -60,11 +60,13 @@ class Lifecycle:
             interrupted = True
             raise
         except (Exception, asyncio.CancelledError) as error:
-            self.attach_findings(error)
+            last_error = self.attach_findings(error)
             # If `cancel_at` has exposed a fault, the fault is raised and not the cancellation.
             was_cancelled_on_purpose = self.cancelled_task and isinstance(
                 error, asyncio.CancelledError
             )
+            if was_cancelled_on_purpose and isinstance(last_error, DeadlockError):
+                raise self._note_cancelled_task(last_error) from None
             if not (was_cancelled_on_purpose and self._findings_to_raise()):
                 raise
         else:
@@ -101,11 +103,16 @@ class Lifecycle:
             if unused := runtime.slots[FaultInjector].unused_rules():
                 raise NpuError(f"sim.faults: nothing matched {' or '.join(unused)}")
 
-    def attach_findings(self, error: BaseException) -> None:
-        """Add the findings to the program's own exception, since a race is often its cause."""
+    def attach_findings(self, error: BaseException) -> NpuError | None:
+        """Add the findings to the program's own exception, since a race is often its cause.
+
+        Return the error, if any, that the devices met while they finished their work.
+        """
+        last_error = None
         try:
             self.settle()
         except NpuError as other:
+            last_error = other
             both_deadlocks = isinstance(error, DeadlockError) and isinstance(other, DeadlockError)
             if not both_deadlocks and str(other) != str(error):
                 error.add_note(f"npuloop: {other}")
@@ -114,6 +121,7 @@ class Lifecycle:
             vars(error)["findings"] = self.findings
         if failing := self.failing_findings():
             error.add_note(f"npuloop found, in the same run:\n{report(failing)}")
+        return last_error
 
     def _findings_to_raise(self) -> list[Finding]:
         return self.failing_findings() if self._raises_findings else []

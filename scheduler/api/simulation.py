@@ -43,7 +43,7 @@ from .trace_store import TraceStore
 
 _Result = TypeVar("_Result")
 _Init = TypeVar("_Init", bound=Callable[..., None])
-_MOST_DEVICES = 128
+_MAX_DEVICES = 128
 
 
 @dataclass(frozen=True)
@@ -125,7 +125,7 @@ class Simulation(Handle):
         engine_options: Mapping[str, Any] | None = None,
         patch_time: bool = False,
     ) -> None:
-        count = whole_number(devices, "devices", 1, _MOST_DEVICES)
+        count = whole_number(devices, "devices", 1, _MAX_DEVICES)
         self.seed = whole_number(seed, "seed", 0, 2**63 - 1)
         path = Path(trace).absolute() if isinstance(trace, str | os.PathLike) else None
         expect(values, bool, "values")

@@ -10,7 +10,7 @@ from ..core.observers import Observer
 from ..core.task import Task
 from ..host.runtime import Runtime
 from ..host.strand import HostCall
-from .broad_waits import WORTH_SAYING_NS
+from .broad_waits import MIN_ADVISED_NS
 from .findings import Findings, Party, allowed
 from .wording import NATIVE, wording_of
 
@@ -34,11 +34,11 @@ class BlockingCalls(Observer):
         runtime = self._runtime
         stall_ns = runtime.clock.now - start_ns
         # Under a fuzzer the length of the stall is invented, so it says nothing.
-        if stall_ns < WORTH_SAYING_NS or runtime.fuzzer or not runtime.driver.has_loop:
+        if stall_ns < MIN_ADVISED_NS or runtime.fuzzer or not runtime.driver.has_loop:
             return
         headline = f"{call} blocked the event loop for {show_time(stall_ns)}"
         delayed, delay_ns = runtime.driver.most_delayed(start_ns)
-        if delay_ns >= WORTH_SAYING_NS:
+        if delay_ns >= MIN_ADVISED_NS:
             headline += f", and delayed {delayed!r} by {show_time(delay_ns)}"
         elif stall_ns < _LONE_STALL_NS or not call.endswith("synchronize"):
             return

@@ -20,9 +20,9 @@ from .hidden_races import as_whole_process
 from .history import history_of
 from .index import Access
 
-WORTH_SAYING_NS = 100_000
+MIN_ADVISED_NS = 100_000
 """A loss of less time than this gets no advice."""
-_MOST_STEPS = 16
+_MAX_STEPS = 16
 
 
 class _Step(Struct, frozen=True):
@@ -71,10 +71,10 @@ class _LongWait(Struct):
         self.steps += 1
         self.gain_ns = step.ready_ns - start
         self.ideal_ns = start + step.end_ns - step.ready_ns
-        return self.gain_ns >= WORTH_SAYING_NS and self.steps < _MOST_STEPS
+        return self.gain_ns >= MIN_ADVISED_NS and self.steps < _MAX_STEPS
 
     def advise(self, findings: Findings, sites: list[Site]) -> None:
-        if self.gain_ns < WORTH_SAYING_NS or not (self.first and self.dependent and self.needed):
+        if self.gain_ns < MIN_ADVISED_NS or not (self.first and self.dependent and self.needed):
             return
         wait, dependent, needed = (
             sites[at] for at in (self.site, self.dependent.site, self.needed.site)
@@ -126,7 +126,7 @@ class BroadWaits:
         record: Task,
     ) -> None:
         now = self._scheduler.clock.now
-        if now - start_ns < WORTH_SAYING_NS or self._scheduler.fuzzer:
+        if now - start_ns < MIN_ADVISED_NS or self._scheduler.fuzzer:
             # A fuzzer invents latencies, so they are no evidence.
             return
         self.conclude(waiter)

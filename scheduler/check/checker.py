@@ -277,10 +277,10 @@ class Checker(Observer):
             self._reporter.use_after_free(buffer, access, history.freed_by)
             return history
         index = history.writes
-        rivals = index.unordered(access, vector_clock) if index.size else []
+        conflicts = index.unordered(access, vector_clock) if index.size else []
         if access.writes:
             if history.reads.size:
-                rivals += history.reads.unordered(access, vector_clock)
+                conflicts += history.reads.unordered(access, vector_clock)
             if not history.written.whole:
                 history.written.add(footprint)
             if buffer in self._snapshots.open:
@@ -290,13 +290,13 @@ class Checker(Observer):
             missing = history.written.missing(footprint)
             if missing and _is_surely_unwritten(buffer, history, missing):
                 access.uninitialized = self._reporter.uninitialized(buffer, access, missing)
-        for rival in rivals and history.without_waited_for(rivals):
-            if is_ordered_by_bystander(rival, vector_clock):
-                self._reporter.hidden_race(buffer, rival, access, vector_clock)
+        for conflict in conflicts and history.not_yet_awaited(conflicts):
+            if is_ordered_by_bystander(conflict, vector_clock):
+                self._reporter.hidden_race(buffer, conflict, access, vector_clock)
                 continue
-            self._reporter.race(buffer, rival, access)
-            if rival.uninitialized and not history.written.missing(rival.footprint):
-                self._findings.withdraw(rival.uninitialized)  # That read was only too early.
+            self._reporter.race(buffer, conflict, access)
+            if conflict.uninitialized and not history.written.missing(conflict.footprint):
+                self._findings.withdraw(conflict.uninitialized)  # That read was only too early.
         if keep:
             index.add(access)
             if history.reads.size + history.writes.size > history.prune_at:

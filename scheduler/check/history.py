@@ -35,14 +35,14 @@ class History:
         """The tenants of a pool's block share its accesses. This clock covers the accesses that
         had ended before the pool gave the block to this tenant."""
 
-    def without_waited_for(self, accesses: list[Access]) -> list[Access]:
+    def not_yet_awaited(self, accesses: list[Access]) -> list[Access]:
         waited_for = self.pool_waited_for
         return [each for each in accesses if each.id > waited_for.get(each.actor.index, 0)]
 
     def conflicts(self, footprint: Footprint, writes: bool) -> list[Access]:
         """Return the accesses that an access to `footprint` needs an order with."""
         reads = self.reads.overlapping(footprint) if writes else []
-        return self.without_waited_for(self.writes.overlapping(footprint) + reads)
+        return self.not_yet_awaited(self.writes.overlapping(footprint) + reads)
 
     def all_before(self, access: Access, vector_clock: VectorClock) -> bool:
         """Return whether every access in the history is ordered before `access`."""
@@ -58,7 +58,7 @@ class History:
 
 
 class DeferredAccesses(Struct, gc=False):
-    """Accesses of one actor that cannot be wrong, since they follow all they could race with.
+    """Accesses of one actor that come after every other access, and so need no check.
 
     They stay in a cheap dict, and move to the history only when another access needs a search.
     """

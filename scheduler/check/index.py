@@ -121,8 +121,8 @@ class Index:
         if footprint.run == self._tile and not (start % self._tile or footprint.period):
             found = []
             for other in self._tiles.get(start >> self._tile_bits, ()):
-                rival = other.actor is not access.actor and other.footprint.start == start
-                if rival and not _before(other.actor.index, other.id, access, known):
+                conflict = other.actor is not access.actor and other.footprint.start == start
+                if conflict and not _before(other.actor.index, other.id, access, known):
                     found.append(other)
             return found
         if self.all_before(access, known):

@@ -20,7 +20,7 @@ from .index import Access
 from .reports import Reporter
 
 # The finished copies that are watched on each stream. A host that never waits needs this limit.
-_MOST_DONE = 64
+_MAX_DONE = 64
 
 
 class _Snapshot(Struct, eq=False):
@@ -65,7 +65,7 @@ class Snapshots:
             self._compare(snapshot)
             done = self._done[snapshot.copy.actor.index]
             done.append(snapshot)
-            if len(done) > _MOST_DONE:
+            if len(done) > _MAX_DONE:
                 self._compare_and_close(done.popleft())
 
     def host_synchronized(self, known: VectorClock | None) -> None:

@@ -3,8 +3,8 @@
 Ids rise with the host's calls, and a stream runs its tasks in order. So one id for each actor
 describes all that is known of that actor.
 
-The whole host is one actor, because plain Python state can order its tasks and threads in ways
-that npuloop cannot see. This choice can hide a race, but it never invents one.
+For errors, a whole host process is one actor, because plain Python state can order its tasks and
+threads in ways that npuloop cannot see. `check/hidden_races.py` gives advice on what that hides.
 """
 
 from types import MappingProxyType

@@ -20,7 +20,7 @@ class Canceller(Observer):
         self._cancel_at = cancel_at
         self._started_under_shield = weakref.WeakSet[AnyTask]()
         self.awaits = 0
-        self.victim: str | None = None
+        self.cancelled_task: str | None = None
         """Which task was cancelled, and at which line."""
 
     def coroutine_created(self, coroutine: AnyTask) -> None:
@@ -40,7 +40,9 @@ class Canceller(Observer):
             site = sites.table[sites.awaiting(coroutine.get_coro())]
             owner = owner_of(coroutine)
             through = "" if owner is coroutine else f", by way of {loop.strand(owner).name!r}"
-            self.victim = f"{loop.strand(coroutine).name!r} at {site.brief}{through}  {site.text}"
+            self.cancelled_task = (
+                f"{loop.strand(coroutine).name!r} at {site.brief}{through}  {site.text}"
+            )
             owner.cancel()
 
     def _is_protected(self, task: AnyTask) -> bool:

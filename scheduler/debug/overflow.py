@@ -45,15 +45,15 @@ class OverflowWatcher(Observer):
             return
         task.fusable = False  # Fusion would hide the outputs between the fused operators.
         if task.body and not task.runs_at_start:
-            culprit = f"{task.name} at {worker.scheduler.sites.table[task.site].brief}"
+            kernel = f"{task.name} at {worker.scheduler.sites.table[task.site].brief}"
             device = device_overflow(worker.hardware) if detects else None
-            task.body = _WatchedBody(task.body, culprit, device, saturates)
+            task.body = _WatchedBody(task.body, kernel, device, saturates)
 
 
 @dataclass
 class _WatchedBody(Body):
     inner: Body
-    culprit: str
+    kernel: str
     reports_to: DeviceOverflow | None
     saturates: bool
 
@@ -63,7 +63,7 @@ class _WatchedBody(Body):
             if view.dtype not in _FLOATS or np.isfinite(array := view.array()).all():
                 continue
             if self.reports_to:
-                self.reports_to.status = self.reports_to.status or self.culprit
+                self.reports_to.status = self.reports_to.status or self.kernel
             if self.saturates and view.dtype is DataType.FLOAT16:  # float32 ignores the mode.
                 np.nan_to_num(array, copy=False)
 

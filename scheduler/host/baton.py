@@ -181,14 +181,14 @@ class Baton:
     @contextmanager
     def attached(self) -> Iterator[None]:
         """Let the calling thread use the simulation for a scope. Then it is as it was before."""
-        is_stranger = not any(each.runtime is self._runtime for each in memberships())
+        is_outside_thread = not any(each.runtime is self._runtime for each in memberships())
         thread = self.take()
         was_background = thread.is_background
         thread.is_background = False
         try:
             yield
         finally:
-            if is_stranger and thread is not self.main:
+            if is_outside_thread and thread is not self.main:
                 self.remove(thread)
             else:
                 thread.is_background = was_background

@@ -33,7 +33,7 @@ _BACKGROUND_PACES_S = 1.0
 """For this long, a background thread may be about to answer. Later, only timeouts wait for it."""
 _LONGEST_SLEEP_S = 0.05
 _SHORTEST_SELECT_S = 0.001
-_MOST_LAG_NS = 20_000_000
+_MAX_LAG_NS = 20_000_000
 """A clock that is further behind the wall clock than this does not try to catch up."""
 
 
@@ -194,7 +194,7 @@ class RealTime:
             baton.advance_to(due_ns)
         else:
             if not self.is_paced and not (
-                self._anchor and self._wall_ns() - self._runtime.clock.now <= _MOST_LAG_NS
+                self._anchor and self._wall_ns() - self._runtime.clock.now <= _MAX_LAG_NS
             ):
                 self._anchor = self._runtime.clock.now, monotonic()
             if (early_ns := due_ns - self._wall_ns()) > 0:
@@ -207,7 +207,7 @@ class RealTime:
             with contextlib.suppress(OSError):
                 self._doorbell[1].send(b"!")
 
-    def has_strangers(self) -> bool:
+    def has_outside_threads(self) -> bool:
         """Return whether the process has a thread that is not in the simulation."""
         members = {thread.ident for thread in list(self._baton.threads)}
         return any(thread.ident not in members for thread in threading.enumerate())
@@ -288,7 +288,7 @@ class RealTime:
         if any(helper.is_alive() for helper in list(self.helpers)):
             return True
         job_waits_for_a_thread = any(thread.is_job and not thread.wait for thread in threads)
-        return job_waits_for_a_thread and self.has_strangers()
+        return job_waits_for_a_thread and self.has_outside_threads()
 
     def _sleep(self, seconds: float) -> None:
         """Sleep without the lock, until a thread is woken or an idle loop gets input."""

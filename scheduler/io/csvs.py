@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 _FORMULA = re.compile(r"\s*[=+\-@](?![\d.]+$)")
-_MOST_MISSING_CELLS = 2**20
+_MAX_MISSING_CELLS = 2**20
 """A limit on the padding of short rows, which a very wide header could make grow without bound."""
 
 
@@ -43,7 +43,7 @@ def read_csv(data: bytes) -> tuple[list[str], list[Record]]:
     missing = 0
     for line, cells in rows:
         missing += max(len(keys) - len(cells), 0)
-        if any(cells[len(keys) :]) or missing > _MOST_MISSING_CELLS:
+        if any(cells[len(keys) :]) or missing > _MAX_MISSING_CELLS:
             hint = "" if records else "; the first line has to name the columns"
             raise ValueError(
                 f"line {line}: expected {len(keys)} cells, as in the first line, "

@@ -16,30 +16,30 @@ import numpy as np
 from ...device.errors import NpuError
 from ...device.units import show_bytes
 
-_MOST_BYTES = {
+_MAX_BYTES = {
     "a configuration": 2**24, "a table": 2**32, "a profile": 2**34, "a dump": 2**36,
 }  # fmt: skip
-_MOST_PIPED_BYTES = 2**28  # lower, since a pipe's size is known only after it is read into memory
-_MOST_EXPANSION = 200  # a decompression bomb is near gzip's highest ratio, about 1,000
-_MOST_JSON_DEPTH = 100
+_MAX_PIPED_BYTES = 2**28  # lower, since a pipe's size is known only after it is read into memory
+_MAX_EXPANSION = 200  # a decompression bomb is near gzip's highest ratio, about 1,000
+_MAX_JSON_DEPTH = 100
 _PIECE_BYTES = 2**20
 _ALWAYS_UNZIPPED_BYTES = 2**26  # up to this size, a gzip may expand by any ratio
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 
 
 def read_within_limit(path: Path, what: str) -> bytes:
-    """Read a file or a pipe. `what` is a key of `_MOST_BYTES`, and sets the size limit.
+    """Read a file or a pipe. `what` is a key of `_MAX_BYTES`, and sets the size limit.
 
     Raises ValueError if the file is too large or cannot be read.
     """
-    most = _MOST_BYTES[what]
+    most = _MAX_BYTES[what]
     try:
         with path.open("rb") as file:
             if path.is_file():
                 if (size := path.stat().st_size) > most:
                     raise _too_large(what, most, f"{size} bytes")
                 return file.read()
-            most = min(most, _MOST_PIPED_BYTES)
+            most = min(most, _MAX_PIPED_BYTES)
             if len(data := file.read(most + 1)) > most:
                 raise _too_large(f"a pipe to give {what}", most, "more")
             return data
@@ -55,7 +55,7 @@ def read_unzipped(path: Path, what: str) -> bytes:
     """
     if not (data := read_within_limit(path, what)).startswith(b"\x1f\x8b"):
         return data
-    most = min(_MOST_BYTES[what], max(_ALWAYS_UNZIPPED_BYTES, _MOST_EXPANSION * len(data)))
+    most = min(_MAX_BYTES[what], max(_ALWAYS_UNZIPPED_BYTES, _MAX_EXPANSION * len(data)))
     try:
         with gzip.GzipFile(fileobj=io.BytesIO(data)) as file:
             while file.read(_PIECE_BYTES):
@@ -88,9 +88,9 @@ def json_text(data: bytes) -> str:
         parts = piece.translate(None, _NOT_STRUCTURE).split(b'"')
         brackets = np.frombuffer(b"".join(parts[quotes % 2 :: 2]), np.uint8)
         depths = np.cumsum(np.r_[depth, np.where(np.isin(brackets, list(b"[{")), 1, -1)])
-        if depths.max() > _MOST_JSON_DEPTH:
+        if depths.max() > _MAX_JSON_DEPTH:
             raise ValueError(
-                f"its JSON is nested far too deeply: expected at most {_MOST_JSON_DEPTH} levels"
+                f"its JSON is nested far too deeply: expected at most {_MAX_JSON_DEPTH} levels"
             )
         depth = depths[-1]
         quotes += len(parts) - 1

@@ -78,7 +78,7 @@ class IdleVirtualLoop(IdleLoop):
             return False
         own = own_futures(runtime)
         is_foreign = any(future not in own for future in list(self.wrapped_futures))
-        return is_foreign and runtime.baton.real_time.has_strangers()
+        return is_foreign and runtime.baton.real_time.has_outside_threads()
 
     def is_listening(self) -> bool:
         return Peer.ANYONE in (self._selector.kinds or ())

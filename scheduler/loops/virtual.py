@@ -294,9 +294,9 @@ class VirtualLoop(asyncio.SelectorEventLoop, Driver):
             batch = [ready.popleft() for _ in range(count)]
             ready.extendleft(reversed(_shuffle_wake_ups(batch, runtime.fuzzer)))
         for _ in range(count):
+            if baton.is_contended and not (runtime.finished or ready[0].cancelled()):
+                self._let_other_threads_run()  # The handle stays queued, in case of Ctrl-C.
             if not (handle := ready.popleft()).cancelled():
-                if baton.is_contended and not runtime.finished:
-                    self._let_other_threads_run()
                 self._run_handle(handle)
 
     def _let_other_threads_run(self) -> None:

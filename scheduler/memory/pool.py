@@ -15,7 +15,7 @@ from .heap import Heap
 from .lease import Lease
 
 _GRANULE = 512
-_MOST_WASTE = 2**20
+_MAX_WASTE = 2**20
 """A reused block may exceed the request by this many bytes, or by the size of the request."""
 
 
@@ -36,7 +36,7 @@ class Pool:
         """Remove and return the free block that fits best, if one fits well enough."""
         self._gather_released()
         at = bisect.bisect_left(self._free, nbytes, key=_size)
-        fits = at < len(self._free) and _size(self._free[at]) - nbytes <= max(nbytes, _MOST_WASTE)
+        fits = at < len(self._free) and _size(self._free[at]) - nbytes <= max(nbytes, _MAX_WASTE)
         return self._free.pop(at) if fits else None
 
     def grow(self, tenant: Buffer) -> Block:

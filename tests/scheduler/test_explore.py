@@ -202,3 +202,15 @@ def test_an_error_that_cannot_travel_is_described():
 def test_bad_options_are_one_error(options):
     with pytest.raises(npu.ArgumentError):
         npu.explore(with_a_lock, **options)
+
+
+def test_a_cancellation_that_leaves_a_stream_stuck_is_a_failure():
+    async def main():
+        dev = npu.get_device()
+        notify = dev.notify()
+        dev.stream("waiter").wait(notify)
+        await asyncio.sleep(1)
+        dev.default_stream.record(notify)
+
+    [failure] = npu.explore(main, runs=1, cancel=True).failures
+    assert (failure.cancel_at, type(failure.error)) == (1, npu.DeadlockError)

@@ -163,7 +163,6 @@ def test_sockets_that_all_end_on_the_loop_still_skip_idle_time(nagle):
         await asyncio.sleep(3600)
         for part in (b"h", b"i", b"\n"):
             writer.write(part)
-        await reader.read()
         writer.close()
 
     async def main():

@@ -325,3 +325,21 @@ def test_a_scripts_threads_may_finish_after_its_last_line(cli, tmp_path):
     script = f"import threading, npuloop as npu\nthreading.Thread(target={work}).start()"
     (tmp_path / "late.py").write_text(script)
     assert cli("run", "late.py")[:2] == (0, "5000\n")
+
+
+def test_the_initializer_of_a_pool_may_use_the_device(dev):
+    streams = []
+    with ThreadPoolExecutor(1, initializer=lambda: streams.append(dev.stream())) as pool:
+        pool.submit(lambda: streams[0].task("job", 1000)).result()
+    dev.synchronize()
+    assert npu.current().now_ns == 1_000_000
+
+
+def test_an_initializer_that_fails_breaks_its_pool_and_not_the_run(dev, caplog):
+    with ThreadPoolExecutor(1, initializer=lambda: 1 / 0) as pool:
+        job = pool.submit(print)
+        with pytest.raises(RuntimeError, match="initializer failed"):
+            job.result()
+    assert "ZeroDivisionError" in caplog.text
+    dev.default_stream.task("afterwards", 1000)
+    dev.synchronize()

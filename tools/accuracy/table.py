@@ -23,8 +23,8 @@ from . import profiled
 
 _REQUIRED_COLUMNS = ("op", "input_shapes", "input_dtypes")
 _AXIS_LIST_ATTRIBUTES = ("dims", "perm")
-_MOST_ELEMENTS = 2**63
-_LEAST_US, _MOST_US = 1e-6, 1e15  # so that a ratio of two durations stays finite
+_MAX_ELEMENTS = 2**63
+_MIN_US, _MAX_US = 1e-6, 1e15  # so that a ratio of two durations stays finite
 
 
 @dataclass
@@ -51,8 +51,8 @@ class Row:
         if self.unreadable:
             raise ArgumentError(self.unreadable)
         for spec in self.inputs:
-            if math.prod(filter(None, spec.shape)) > _MOST_ELEMENTS:
-                raise ArgumentError(f"expected at most {_MOST_ELEMENTS} elements, found {spec}")
+            if math.prod(filter(None, spec.shape)) > _MAX_ELEMENTS:
+                raise ArgumentError(f"expected at most {_MAX_ELEMENTS} elements, found {spec}")
         named = dict(self.attributes)
         inputs: list[Any] = list(self.inputs)
         name = "scaled_exp" if named.pop("fused_affine", 0) and self.op == "exp" else self.op
@@ -169,12 +169,12 @@ def _duration(text: str, may_be_zero: bool) -> float | None:
     try:
         if may_be_zero and not float(text):
             return None
-        if _LEAST_US <= (us := float(text)) <= _MOST_US:
+        if _MIN_US <= (us := float(text)) <= _MAX_US:
             return us
     except ValueError:
         pass
     hint = "; write it with a decimal point and no separators" if "," in text else ""
     raise ValueError(
-        f"expected duration_us to be a number above 0, from {_LEAST_US:g} to {_MOST_US:g}, "
+        f"expected duration_us to be a number above 0, from {_MIN_US:g} to {_MAX_US:g}, "
         f"found {text!r}{hint}"
     )

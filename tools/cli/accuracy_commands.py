@@ -20,7 +20,7 @@ from ..accuracy.table import Row, read_table
 from ..views.terminal import console, printable, table
 
 _ADDED_COLUMNS = ("predicted_us", "basis")
-_MOST_REMARKS = 20
+_MAX_REMARKS = 20
 
 
 def predict(path: Path, chip: str | None) -> bool:
@@ -167,9 +167,9 @@ def _print_errors(title: str, results: Sequence[tuple[str, str, float]]) -> None
 def _print_remarks(pricing: Pricing) -> bool:
     """Print the commonest remarks on rows, and return whether any row could not be priced."""
     remarks = sorted(pricing.remarks.items(), key=lambda remark: -len(remark[1]))
-    for what, places in remarks[:_MOST_REMARKS]:
+    for what, places in remarks[:_MAX_REMARKS]:
         more = f" and {len(places) - 1} more" if len(places) > 1 else ""
         print(printable(f"{places[0]}{more}: {what}"), file=sys.stderr)
-    if rest := sum(len(places) for _, places in remarks[_MOST_REMARKS:]):
+    if rest := sum(len(places) for _, places in remarks[_MAX_REMARKS:]):
         print(f"and {rest} more rows, for other reasons", file=sys.stderr)
     return any(each.solution is None for each in pricing.rows)

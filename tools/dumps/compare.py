@@ -23,7 +23,7 @@ _MASK_MAGNITUDE = 1e4
 _MEASURES = ("Max", "Min", "Avg", "L2norm")
 _INFINITY_COUNTS = ("Negative Inf", "Positive Inf")
 _COUNTS = ("Nan", *_INFINITY_COUNTS)
-_MOST_LISTED = 5
+_MAX_LISTED = 5
 
 _Row = dict[str, Any]
 """The shape and the statistics of one tensor, as `Dumped.statistics` gives them."""
@@ -56,8 +56,8 @@ class Comparison:
         else:
             text = f"All {self.compared} operators are fine."
         if self.unmatched:
-            names = ", ".join(self.unmatched[:_MOST_LISTED])
-            more = ", ..." if len(self.unmatched) > _MOST_LISTED else ""
+            names = ", ".join(self.unmatched[:_MAX_LISTED])
+            more = ", ..." if len(self.unmatched) > _MAX_LISTED else ""
             text += f"\n{len(self.unmatched)} are on one side only: {names}{more}"
         return text
 

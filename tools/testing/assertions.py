@@ -17,7 +17,7 @@ from ..traces.analysis.delays import delays, describe_cause
 from ..traces.analysis.spans import describe, loop_stalls, only_work
 from ..views.timeline import Timeline
 
-_MOST_REASONS = 4
+_MAX_REASONS = 4
 
 
 def assert_overlap(spans: Selection, other: Selection, at_least: float = 0.5) -> None:
@@ -182,7 +182,7 @@ def _failure(message: str, trace: Trace, *selections: Selection) -> AssertionErr
     console = Console(file=page, width=96, color_system=None)
     console.print(Timeline(trace))
     lines = [message, "", page.getvalue()]
-    for key, ns in totals.most_common(_MOST_REASONS):
+    for key, ns in totals.most_common(_MAX_REASONS):
         times = f" over {counts[key]} launches" if counts[key] > 1 else ""
         lines.append(f"{key[0]} was held {show_time(ns)}{times} {reasons[key]}")
     return AssertionError("\n".join(lines).rstrip())

@@ -14,8 +14,8 @@ from ..traces.analysis.moment import Moment
 from ..traces.analysis.summary import EngineUse, Overlap, StreamUse, Summary, TaskTotal
 from .terminal import percent, printable, table
 
-_MOST_ROWS = 10
-_MOST_GAPS = 6
+_MAX_ROWS = 10
+_MAX_GAPS = 6
 _LONGEST_NAME = 60
 
 
@@ -117,8 +117,8 @@ def explanation_report(explanation: Explanation) -> RenderableType:
     for change in explanation.changes:
         gain = f"{_gain(change.gain_ns, change.at_most)} ({percent(change.gain_ns, whole)})"
         changes.add_row(printable(change.what), gain)
-    gaps = [line for idle in explanation.idle[:_MOST_GAPS] for line in _idle_lines(idle)]
-    if rest := explanation.idle[_MOST_GAPS:]:
+    gaps = [line for idle in explanation.idle[:_MAX_GAPS] for line in _idle_lines(idle)]
+    if rest := explanation.idle[_MAX_GAPS:]:
         total = show_time(sum(each.ns for each in rest))
         gaps.append(Text(f"and {total} for {len(rest)} more causes; --json lists every gap"))
     idle = Group(Text("idle gaps", "bold"), *gaps or ["No stream was idle between its tasks."])
@@ -177,7 +177,7 @@ def _signed(ns: int) -> str:
 
 
 def _table(
-    columns: tuple[str, ...], rows: Sequence[tuple[object, ...]], most: int = _MOST_ROWS
+    columns: tuple[str, ...], rows: Sequence[tuple[object, ...]], most: int = _MAX_ROWS
 ) -> Table:
     """Return a table of the first `most` rows, with long names cut short."""
     grid = table(*columns)

@@ -44,7 +44,7 @@ _LOOK_OF_KIND = {
     "copy": "copy", "fill": "copy", "collective": "collective", "step": "collective",
     "host": "host", "callback": "host", "other": "host",
 }  # fmt: skip
-_MOST_HOST_LANES = 4
+_MAX_HOST_LANES = 4
 _SHARE_WIDTH = len(" 100%")
 
 Row = tuple[str, list[Span]]
@@ -142,7 +142,7 @@ class Timeline:
     def _host_rows(self) -> list[Row]:
         """Return a row for each host task. If they are many, each rank or loop gets one row."""
         rows = self._rows(lambda span: span.lane if span.kind in ("host", "blocked") else None)
-        if len(rows) <= _MOST_HOST_LANES or self._lanes_are_chosen:
+        if len(rows) <= _MAX_HOST_LANES or self._lanes_are_chosen:
             return rows
         hosts = defaultdict[str, list[Row]](list)
         for row in rows:

@@ -14,9 +14,9 @@ from ....device.units import round_up
 from .schema import header_type
 
 _LENGTH = struct.Struct("<Q")
-_MOST_HEADER_BYTES = 2**24
-_MOST_AXES = 32
-_MOST_TENSORS = 2**16
+_MAX_HEADER_BYTES = 2**24
+_MAX_AXES = 32
+_MAX_TENSORS = 2**16
 _PADDING_BYTES = 32
 # The data types, by their numbers in a dump, which differ from `DataType`'s own.
 # None marks a number for which we have no type.
@@ -119,8 +119,8 @@ class DumpFile:
         """
         header, position = _parse_header(data)
         sections = header.input, header.output, header.buffer, header.space
-        if (count := sum(map(len, sections))) > _MOST_TENSORS:
-            raise ValueError(f"expected at most {_MOST_TENSORS} tensors and buffers, found {count}")
+        if (count := sum(map(len, sections))) > _MAX_TENSORS:
+            raise ValueError(f"expected at most {_MAX_TENSORS} tensors and buffers, found {count}")
         listed_bytes = sum(entry.size for entries in sections for entry in entries)
         if listed_bytes != len(data) - position:
             raise ValueError(
@@ -162,7 +162,7 @@ def _parse_header(data: bytes) -> tuple[Any, int]:
         raise ValueError(f"expected a dump, found a file of {len(data)} bytes")
     [length] = _LENGTH.unpack_from(data)
     header = header_type()()
-    if not 0 < length <= min(len(data) - _LENGTH.size, _MOST_HEADER_BYTES):
+    if not 0 < length <= min(len(data) - _LENGTH.size, _MAX_HEADER_BYTES):
         raise ValueError(
             f"it is cut short, or no dump: it starts with a header of {length} bytes, "
             f"and has {len(data)}"
@@ -192,12 +192,12 @@ def _parse_tensor(entry: Any, take: Callable[[int], memoryview], what: str) -> D
     raw = np.frombuffer(take(entry.size), np.uint8)
     if not dtype.bits:
         return DumpedTensor(raw, dtype, entry.format, shape)
-    count = math.prod(shape[:_MOST_AXES])
+    count = math.prod(shape[:_MAX_AXES])
     needed = packed_bytes(count, dtype)
     padded = round_up(needed, _PADDING_BYTES)
-    if entry.size not in (needed, padded, padded + _PADDING_BYTES) or len(shape) > _MOST_AXES:
+    if entry.size not in (needed, padded, padded + _PADDING_BYTES) or len(shape) > _MAX_AXES:
         raise ValueError(
-            f"{what} is {dtype}{list(shape[:_MOST_AXES])}, which is not its {entry.size} bytes"
+            f"{what} is {dtype}{list(shape[:_MAX_AXES])}, which is not its {entry.size} bytes"
         )
     if dtype.bits < 8:
         bits = np.unpackbits(raw, count=count * dtype.bits, bitorder="little")

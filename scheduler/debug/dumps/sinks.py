@@ -11,7 +11,7 @@ from ...io.files import replacing
 
 RUN_FOLDER = re.compile(r"\d{14}")
 """The name of one run's subfolder: its real time, as YYYYmmddHHMMSS."""
-_MOST_SECONDS_AHEAD = 10**5
+_MAX_SECONDS_AHEAD = 10**5
 """How far a run's name may be moved into the future so that it sorts after the existing runs."""
 
 
@@ -101,7 +101,7 @@ class Folder(Sink):
         latest = max(runs, default="")
         for seconds in itertools.count(1):
             name = f"{now + datetime.timedelta(seconds=seconds):%Y%m%d%H%M%S}"
-            is_late_enough = name > latest or seconds > _MOST_SECONDS_AHEAD
+            is_late_enough = name > latest or seconds > _MAX_SECONDS_AHEAD
             if is_late_enough and self._make_folder(self.root / name):
                 self._run = name
                 return

@@ -215,6 +215,7 @@ BETWEEN_THREADS = {
     "concurrent future": Primitive(futures.Future, call("set_result", 1), call("result")),
 }
 PRIMITIVES = BETWEEN_TASKS | BETWEEN_THREADS
+UNSEEN_IF_MADE_BEFORE = {"threading.Lock", "threading.RLock", "queue.SimpleQueue"}
 
 
 async def finish(result):
@@ -281,8 +282,13 @@ def test_a_hand_over_orders_and_plain_state_does_not(name, is_older, taker_delay
             )
         )
 
-    assert run(is_handed_over=True) == []
-    assert run(is_handed_over=False) == ["hidden-race"]
+    verdicts = run(is_handed_over=True), run(is_handed_over=False)
+    if not (is_older and name in UNSEEN_IF_MADE_BEFORE):
+        assert verdicts == ([], ["hidden-race"])
+    elif taker_delay_s == SOON_S:  # A thread that has blocked unseen may have learnt anything.
+        assert verdicts == ([], [])
+    else:
+        assert verdicts == (["hidden-race"], ["hidden-race"])
 
 
 @pytest.mark.parametrize("taker_delay_s", [SOON_S, LAST_S], ids=["taker first", "giver first"])
@@ -293,7 +299,10 @@ def test_a_hand_over_orders_and_plain_state_does_not(name, is_older, taker_delay
 )
 def test_a_future_orders_and_plain_state_does_not(make, taker_delay_s, verdict):
     future = Primitive(make, call("set_result", 1), lambda future: future)
-    assert verdict(lambda work: between_tasks(work, future, make(), taker_delay_s, True)) == []
+    is_unseen = make is asyncio.Future and taker_delay_s == LAST_S
+    assert verdict(lambda work: between_tasks(work, future, make(), taker_delay_s, True)) == (
+        ["hidden-race"] if is_unseen else []
+    )
     assert verdict(lambda work: between_tasks(work, future, make(), taker_delay_s, False)) == [
         "hidden-race"
     ]

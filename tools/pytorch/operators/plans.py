@@ -15,7 +15,7 @@ from .accesses import Accesses
 from .arguments import call_kernel, map_arguments, map_nested, new_results
 from .costs import price
 
-_MOST_PLANS = 8192
+_MAX_PLANS = 8192
 
 
 class TensorMeta(NamedTuple):
@@ -49,7 +49,7 @@ def plan_for(state: State, op: Op, arguments: dict[str, Any], accesses: Accesses
     """Return the plan of a call. A meta kernel is slower than all the rest, so plans are cached."""
     key = op, _signature(list(arguments.items()))
     if key not in state.plans:
-        if len(state.plans) >= _MOST_PLANS:
+        if len(state.plans) >= _MAX_PLANS:
             state.plans.clear()
         state.plans[key] = _new_plan(state, op, arguments, accesses)
     plan: Plan = state.plans[key]

@@ -10,7 +10,7 @@ from ....scheduler.trace.model import Span
 from .causes import Causes
 from .spans import at_location, describe
 
-_MOST_RECENT_CALLS = 16
+_MAX_RECENT_CALLS = 16
 """How many of the host's spans are searched for the one that made a launch late."""
 
 
@@ -89,7 +89,7 @@ def _blame_late_launch(causes: Causes, task: Span, free_ns: int) -> tuple[str, S
             return "blocked" if holder.kind == "blocked" else "host", holder
         return wait.kind, wait
     recent = [step.span]
-    while len(recent) < _MOST_RECENT_CALLS and (span := causes.steps[recent[-1].id].previous):
+    while len(recent) < _MAX_RECENT_CALLS and (span := causes.steps[recent[-1].id].previous):
         if span.end_ns <= free_ns:
             break
         recent.append(span)

@@ -16,8 +16,8 @@ from .rerun import Edits, Rerun
 from .spans import describe, location
 from .whatif import caveats, reschedule
 
-_MOST_GAP_WHAT_IFS = 4
-_MOST_CHANGES = 3
+_MAX_GAP_WHAT_IFS = 4
+_MAX_CHANGES = 3
 
 
 class Share(Struct, frozen=True):
@@ -144,7 +144,7 @@ def explain(trace: Trace) -> Explanation:
                 each.fix = remedy.what
                 each.at_most = remedy.at_most
                 has_edits = remedy.edits != Edits()
-                if has_edits and remedy.what not in gains and len(gains) < _MOST_GAP_WHAT_IFS:
+                if has_edits and remedy.what not in gains and len(gains) < _MAX_GAP_WHAT_IFS:
                     gains[remedy.what] = try_remedy(remedy)
                 each.gain_ns = gains.get(remedy.what)
         for remedy in remedies_for_path(causes, path):
@@ -158,7 +158,7 @@ def explain(trace: Trace) -> Explanation:
         critical_path=path,
         shares=list(_shares(causes, path)),
         idle=idle,
-        changes=best[:_MOST_CHANGES],
+        changes=best[:_MAX_CHANGES],
         notes=notes,
     )
 

@@ -14,7 +14,7 @@ from .rerun import Edits
 from .spans import at_location, describe
 from .whatif import scaled_cost
 
-_MOST_PATH_REMEDIES = 3
+_MAX_PATH_REMEDIES = 3
 _SHORT_COPY_RATIO = 4
 """A copy is worth queueing first if the copy that held it up is this many times longer."""
 _FASTER_HOST = "Halve all the host's time, in calls and between them"
@@ -37,7 +37,7 @@ def remedies_for_path(causes: Causes, path: list[Stretch]) -> Iterator[Remedy]:
         if stretch.kind != "gap" or (causes.imported and stretch.span in causes.steps):
             what = _speed_up_advice(causes, causes.spans[stretch.span])
             times[what] += stretch.end_ns - stretch.start_ns
-    for what, _ in times.most_common(_MOST_PATH_REMEDIES):
+    for what, _ in times.most_common(_MAX_PATH_REMEDIES):
         edits = Edits(lead_scale=0.5 if what == _FASTER_HOST else 1)
         for span in causes.spans.values():
             if span.cost and _speed_up_advice(causes, span) == what:

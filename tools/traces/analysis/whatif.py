@@ -20,7 +20,7 @@ from .rerun import Edits, Rerun
 from .spans import HAND_OVER
 
 _LARGEST_FACTOR = 1e6
-_MOST_NAMES = 12
+_MAX_NAMES = 12
 
 
 def what_if(trace: Trace, scale: Mapping[str, float], host_scale: float) -> Trace:
@@ -130,8 +130,8 @@ def _edits(causes: Causes, scale: Mapping[str, float], host_scale: float) -> Edi
     for pattern in scale:
         if not any(_matches(pattern, *key) for key in groups):
             names = list(dict.fromkeys(name for name, kind in groups if kind != "host"))
-            listed = ", ".join(names[:_MOST_NAMES]) or "none"
-            if len(names) > _MOST_NAMES:
+            listed = ", ".join(names[:_MAX_NAMES]) or "none"
+            if len(names) > _MAX_NAMES:
                 listed += ", ..."
             raise ArgumentError(
                 f"scaling {pattern!r}: no task that takes time has that name or kind; "

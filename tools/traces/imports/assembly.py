@@ -21,7 +21,7 @@ The same holds if the other ends in the last 2% of the gap before the task.
 _SHORTEST_WAIT_NS = 1000
 """A wait that ends sooner than this after it could start has waited for nothing."""
 _NEVER = -(2**63)
-_MOST_AT_ONCE = 1024
+_MAX_AT_ONCE = 1024
 """The most tasks that may overlap on one stream.
 
 Each of them needs a track, and the time to assign tracks grows with the square of their number.
@@ -124,10 +124,10 @@ def _to_block(slices: list[Slice], origin_ns: int) -> Block:
 
 def _check_overlap(tasks: list[Slice]) -> None:
     ends = sorted(each.end_ns for each in tasks)
-    for task, end_ns in zip(tasks[_MOST_AT_ONCE:], ends, strict=False):
+    for task, end_ns in zip(tasks[_MAX_AT_ONCE:], ends, strict=False):
         if task.start_ns < end_ns:
             raise ValueError(
-                f"expected at most {_MOST_AT_ONCE} tasks at once on stream {task.lane.name}, "
+                f"expected at most {_MAX_AT_ONCE} tasks at once on stream {task.lane.name}, "
                 f"found more at {task.name!r}"
             )
 
