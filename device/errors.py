@@ -74,11 +74,11 @@ class DeadlockError(NpuError):
     """Everything is waiting, and nothing is left that could happen."""
 
 
-class TaskError(NpuError):
+class TaskError(NpuError, RuntimeError):
     """A task failed on the device. The next wait for its stream raises this error."""
 
 
-class CaptureError(NpuError):
+class CaptureError(NpuError, RuntimeError):
     """The program took a step that graph capture forbids.
 
     Attributes:

@@ -2,10 +2,12 @@
 
 import functools
 import math
+import zlib
 from collections.abc import Sequence
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
@@ -14,7 +16,7 @@ Runs = tuple[Offsets, Offsets]
 """The starts and the stops of ranges of bytes, which ascend and do not touch."""
 Repeats = tuple[tuple[int, int], ...]
 
-MOST_RUNS = 2**20
+MAX_RUNS = 2**20
 _ORIGIN = np.empty(1, np.uint8)
 
 
@@ -40,6 +42,9 @@ class Footprint(Struct, frozen=True, gc=False):
         """The number of runs."""
         return math.prod(count for _, count in self.repeats)
 
+    def shifted(self, offset: int) -> "Footprint":
+        return replace(self, start=self.start + offset, stop=self.stop + offset)
+
     def runs(self, bridge: int = 0) -> tuple[Offsets, int]:
         """Where each run starts, and their length. Gaps under `bridge` bytes count as covered."""
         starts = np.array([self.start], np.int64)
@@ -52,8 +57,8 @@ class Footprint(Struct, frozen=True, gc=False):
         return starts, run
 
     def intervals(self) -> Runs:
-        """The runs, or one range that covers them all if there are more than `MOST_RUNS`."""
-        if not self.repeats or self.count > MOST_RUNS:
+        """The runs, or one range that covers them all if there are more than `MAX_RUNS`."""
+        if not self.repeats or self.count > MAX_RUNS:
             return np.array([self.start]), np.array([self.stop])
         starts, run = self.runs()
         return merge([(starts, starts + run)])
@@ -63,9 +68,46 @@ class Footprint(Struct, frozen=True, gc=False):
             return False
         if not (self.repeats or other.repeats):
             return bool(self.run and other.run)
+        if type(other) is Scattered:
+            return other.overlaps(self)
         return _patterns_overlap(
             other.start - self.start, self.run, self.repeats, other.run, other.repeats
         )
+
+
+class Scattered(Footprint, frozen=True, gc=False):
+    """Runs that follow no pattern, such as the rows that an index names.
+
+    The inherited fields describe single bytes anywhere from `start` to `stop`, which lets an index
+    of footprints place this one. A last axis of one step holds a checksum of the runs, so that
+    footprints with equal `repeats` are alike, as they are for patterns.
+    """
+
+    packed: bytes = b""
+    """The starts and then the stops of the runs, counted from `start`."""
+
+    @staticmethod
+    def of_runs(runs: Runs) -> Footprint:
+        start, stop = int(runs[0][0]), int(runs[1][-1])
+        if len(runs[0]) == 1:
+            return Footprint(start, stop, stop - start)
+        packed = (np.array(runs, np.int64) - start).tobytes()
+        return Scattered(start, stop, 1, ((1, stop - start), (zlib.crc32(packed), 1)), 1, packed)
+
+    @property
+    def count(self) -> int:
+        return len(self.packed) // 16
+
+    def intervals(self) -> Runs:
+        starts, stops = np.frombuffer(self.packed, np.int64).reshape(2, -1) + self.start
+        return starts, stops
+
+    def overlaps(self, other: Footprint) -> bool:
+        """A pattern of too many runs to list is taken not to overlap."""
+        if self.start >= other.stop or other.start >= self.stop or not other.run:
+            return False
+        is_listed = type(other) is Scattered or other.count <= MAX_RUNS
+        return is_listed and len(common(self, other)[0]) > 0
 
 
 @functools.lru_cache(maxsize=4096)

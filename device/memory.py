@@ -20,8 +20,8 @@ class Buffer:
 
     __slots__ = (
         "__weakref__", "address", "device", "dropped_at", "dtype", "format", "freed", "graph_uses",
-        "held", "made_by", "may_leak", "name", "nbytes", "reserved", "site", "slots", "storage",
-        "stored_bytes", "tenant", "used_ns", "users", "values", "whole",
+        "held", "made_by", "may_leak", "name", "nbytes", "notes_drop", "reserved", "site", "slots",
+        "storage", "stored_bytes", "used_ns", "users", "values", "whole",
     )  # fmt: skip
 
     def __init__(self, name: str, device: int | None, shape: Shape, dtype: DataType) -> None:
@@ -54,9 +54,8 @@ class Buffer:
         self.graph_uses = 0
         """How many times captured tasks name the buffer."""
         self.dropped_at = 0
-        """The site at which the program dropped the buffer. Noted only if a graph uses it."""
-        self.tenant: Buffer | None = None
-        """If this buffer is the memory of a pool's block: the buffer that lives in it now."""
+        """The site at which the program dropped the buffer. Noted only if `notes_drop`."""
+        self.notes_drop = False
         self.slots = Slots()
 
     def bytes(self, start: int, count: int) -> "View":
@@ -119,25 +118,28 @@ class View(Struct, frozen=True, gc=False):
             self.array(overwrite=True)[...] = result
 
 
-class Indexed(View, frozen=True, gc=False):
+class Partial(View, frozen=True, gc=False):
+    """A view of which a task touches only the elements that other tensors' values choose."""
+
+    def footprints(self, values: bool) -> list[Footprint] | None:
+        """Return the bytes that the task touches as it runs, or None if nobody can know."""
+        raise NotImplementedError
+
+
+class Indexed(Partial, frozen=True, gc=False):
     """A view of which a task touches only the slices along `axis` that `indices` name."""
 
     axis: int
     indices: View
 
-    def slices(self, values: bool) -> list[View]:
-        """Return the slices that the task touches. With no values, the indices are zeros."""
+    def footprints(self, values: bool) -> list[Footprint]:
+        """Bad indices are left out. With no values, the indices are zeros."""
         named = self.indices.array() if values else np.zeros(min(self.indices.layout.size, 1), int)
-        return self.parts(self, self.axis, named)
-
-    @staticmethod
-    def parts(view: View, axis: int, indices: Array) -> list[View]:
-        """Return one view for each run of neighbouring indices. Bad indices are left out."""
-        size = view.layout.shape[axis]
-        named = indices[(indices >= -size) & (indices < size)].astype(np.int64) % max(size, 1)
+        size = self.layout.shape[self.axis]
+        named = named[(named >= -size) & (named < size)].astype(np.int64) % max(size, 1)
         starts, stops = merge([(named, named + 1)]) if named.size > 1 else (named, named + 1)
-        keys = ((slice(None),) * axis + (run,) for run in map(slice, starts, stops))
-        return [View(view.buffer, view.dtype, view.layout.index(key)) for key in keys]
+        keys = ((slice(None),) * self.axis + (run,) for run in map(slice, starts, stops))
+        return [View(self.buffer, self.dtype, self.layout.index(key)).footprint() for key in keys]
 
 
 class Atomic(View, frozen=True, gc=False):

@@ -49,7 +49,8 @@ class Storage:
     @staticmethod
     def of(array: NDArray[Any]) -> "Storage":
         """Use the memory of a contiguous array, with no copy."""
-        storage = Storage(0, 0)
+        storage = Storage.__new__(Storage)
+        storage._fresh = None
         storage.bytes = array.reshape(-1).view(np.uint8)
         return storage
 
@@ -63,6 +64,14 @@ class Storage:
     @property
     def has_fresh_pages(self) -> bool:
         return self._fresh is not None
+
+    def part(self, start: int, size: int) -> "Storage":
+        """Share some of the bytes."""
+        if size < _SMALL:
+            self.touch(Footprint(start, start + size, size), overwrite=False)
+        if size < _SMALL or not self.has_fresh_pages:
+            return Storage.of(self.bytes[start : start + size])
+        return _Part(self, start, size)
 
     def touch(self, footprint: Footprint, overwrite: bool) -> None:
         """Poison the fresh pages under `footprint`. `overwrite` promises to write all its bytes."""
@@ -87,3 +96,21 @@ class Storage:
             pages = pages[self._fresh[pages]]
             self._fresh[pages] = False
         self.bytes.reshape(-1, _PAGE)[pages] = self._poison
+
+
+class _Part(Storage):
+    """Some bytes of another storage, which keeps track of the fresh pages."""
+
+    __slots__ = ("_start", "_whole")
+
+    def __init__(self, whole: Storage, start: int, size: int) -> None:
+        self._whole = whole
+        self._start = start
+        self.bytes = whole.bytes[start : start + size]
+
+    @property
+    def has_fresh_pages(self) -> bool:
+        return self._whole.has_fresh_pages
+
+    def touch(self, footprint: Footprint, overwrite: bool) -> None:
+        self._whole.touch(footprint.shifted(self._start), overwrite)

@@ -36,7 +36,7 @@ def allocate(
     With `may_wait`, a full device makes the call wait for memory that queued tasks will release.
     """
     buffer = Buffer("", device.index if device else None, shape, dtype)
-    _label(runtime, call, buffer, name, format)
+    label(runtime, call, buffer, name, format)
     return _to_tensor(runtime, device, call, runtime.heap.allocate(buffer, policy, may_wait))
 
 
@@ -54,13 +54,14 @@ def allocate_from_pool(
     buffer = Buffer("", device.index, shape, dtype)
     block = pool.take_cached(buffer.stored_bytes)
     call = make_call(block is not None)
-    _label(runtime, call, buffer, name, format)
+    label(runtime, call, buffer, name, format)
     return _to_tensor(runtime, device, call, pool.assign(block or pool.grow(buffer), buffer))
 
 
-def _label(
+def label(
     runtime: Runtime, call: HostCall, buffer: Buffer, name: str | None, format: Format
 ) -> None:
+    """Say which call has made a buffer, and give it the name that findings will show."""
     buffer.name = name or runtime.sites.table[call.site].variable or "tensor"
     buffer.format = format
     buffer.site = call.site

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 @dataclass
 class Launcher:
-    """What `npuloop run` provides to the program that it runs."""
+    """What `npuloop run` or `pytest --npu` provides to the program that it runs."""
 
     defaults: dict[str, Any]
     """The arguments of `Simulation` that were given as flags."""
@@ -27,6 +27,8 @@ class Launcher:
     """Returns the path to which the next trace is to be written."""
     is_paced: bool = False
     """Whether simulated time follows the wall clock."""
+    collect_children: Callable[[], None] = lambda: None
+    """Takes over the findings of the child processes that have ended. Raises if one has failed."""
     opened: list["Simulation"] = field(default_factory=list)
     overruled: set[str] = field(default_factory=set)
     """The defaults for which the program gave a value of its own."""

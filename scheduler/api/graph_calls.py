@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from ...device.errors import CaptureError, Code, expect, one_of
+from ..check.wording import wording_of
 from ..core.worker import Worker
 from ..graph.capture import Capture, CaptureMode, Recording
 from ..graph.nodes import NodeGroup
@@ -52,7 +53,8 @@ class GraphCalls(Handle):
             call = runtime.call("stream.capture", runtime.chip.launch_call_ns)
             capture = Capture(self._worker, call, chosen_mode)
             if self is self.device.default_stream:
-                why = "the default stream cannot capture: make one with dev.stream()"
+                new_stream = wording_of(self._worker.actor).new_stream
+                why = f"the default stream cannot capture: make one with {new_stream}"
                 raise capture.error(why, Code.NOT_SUPPORTED)
             capture.open()
             captured = CapturedGraph(runtime, capture)

@@ -14,6 +14,7 @@ from ...device.memory import View
 from ...device.units import to_ns
 from ..check import advice
 from ..check.findings import ADVICE, ERRORS, allow
+from ..check.wording import wording_of
 from ..core.task import CALLBACK, KERNEL, RECORD, WAIT, AfterRecord, Body, Function, Task
 from ..core.worker import Worker, copy_of
 from ..debug.dumps.watch import ChosenTensors
@@ -402,7 +403,8 @@ class Stream(Waitable, GraphCalls):
         elif (recording := self._worker.slots.get(Recording)) and event.record:
             raise recording.error(
                 "a capturing stream cannot wait for an event that was recorded outside the "
-                "capture: wait before it begins, or use dev.event(external=True)",
+                "capture: wait before it begins, or use "
+                + wording_of(self._worker.actor).external_event,
                 Code.CAPTURE_DEPENDENCY,
             )
         else:

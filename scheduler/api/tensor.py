@@ -198,9 +198,8 @@ class Tensor(Handle):
         if not hasattr(stream, "memcpy") or runtime_of(stream) is not self._runtime:
             raise ArgumentError(f"record_stream: expected a Stream of this run, found {stream!r}")
         buffer, worker = self._view.buffer, worker_of(stream)
-        block = buffer.slots.get(Block)
-        if block and not buffer.freed and worker is not block.owner:
-            block.recorded_streams.append(worker)
+        if (block := buffer.slots.get(Block)) and not buffer.freed:
+            block.record_stream(worker)
 
     @exclusive
     def free(self) -> None:

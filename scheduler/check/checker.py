@@ -7,11 +7,8 @@ import functools
 import itertools
 from collections.abc import Sequence
 
-import numpy as np
-
-from ...device.dtypes import poison
-from ...device.footprint import Footprint, Runs
-from ...device.memory import Atomic, Buffer, Indexed, View
+from ...device.footprint import Footprint
+from ...device.memory import Atomic, Buffer, Partial, View
 from ..core.observers import Observer
 from ..core.task import CALLBACK, COPY, Task, awaited_record
 from ..core.vector_clock import HOST, VectorClock, join
@@ -24,9 +21,12 @@ from .broad_waits import BroadWaits
 from .findings import Findings, allowed
 from .hidden_races import HostWaits, as_whole_process, clock_for_access, is_ordered_by_bystander
 from .history import DeferredAccesses, History, history_of
-from .index import Access
+from .index import Access, Tenant
+from .lost_overlap import LostOverlap
 from .reports import Reporter
 from .snapshots import Snapshots
+from .tenants import LastWrites, UnrecordedStreams
+from .unwritten import Spread, is_surely_unwritten, report_use
 
 _KEPT_FOR_BYSTANDERS = 1024
 
@@ -47,6 +47,8 @@ class Checker(Observer):
         self._spare_indexes: dict[Process, list[int]] = {}
         self._pending_callbacks = 0
         """How many callbacks are queued. Any of them may use a numpy view of pinned memory."""
+        self._tenant_numbers = itertools.count()
+        self._unrecorded_streams = UnrecordedStreams(runtime, self._reporter)
 
     def worker_opened(self, worker: Worker) -> None:
         spare = self._spare_indexes.get(self._runtime.running_process())
@@ -86,10 +88,13 @@ class Checker(Observer):
                 actor.synchronize_with(earlier.vector_clock, earlier.actor.index, earlier.id)
         actor.latest_id = task.id
         task.vector_clock = actor.vector_clock
-        if task.reads:
-            self._check_views(task, task.reads, False)
-        if task.writes:
-            self._check_views(task, task.writes, True)
+        if task.move:
+            self._check_move(task, Spread(task.move))
+        else:
+            if task.reads:
+                self._check_views(task, task.reads, False)
+            if task.writes:
+                self._check_views(task, task.writes, True)
         if task.cost.ns:
             broad_waits.last_work[actor.index] = task
         if task.kind is CALLBACK:
@@ -102,14 +107,18 @@ class Checker(Observer):
             self._snapshots.refresh(after=task.id)
 
     def block_assigned(self, memory: Buffer, tenant: Buffer, waited_for: Sequence[Task]) -> None:
-        """Give the tenant the block's accesses, which its earlier tenants may still add to."""
-        shared, own = history_of(memory), history_of(tenant)
+        """Give the tenant the segment's accesses, which its earlier tenants may still add to."""
+        shared, block = history_of(memory), tenant.slots[Block]
+        own = tenant.slots[History] = History(tenant.stored_bytes, shared)
+        if not (number := next(self._tenant_numbers)):
+            self._runtime.observers.add(self._unrecorded_streams)
+        own.tenant = Tenant(tenant.name, tenant.site, tenant.made_by, block.offset, number)
+        if block.segment.serves_graphs:
+            tenant.slots[LastWrites] = memory.slots.setdefault(LastWrites, LastWrites())
         for task in waited_for:
             ended = as_whole_process(_clock_after(task))
             shared.pool_waited_for = join(shared.pool_waited_for, ended)
         own.pool_waited_for = shared.pool_waited_for
-        own.reads = shared.reads
-        own.writes = shared.writes
 
     def host_synchronized(self, tasks: Sequence[Task], site: int) -> None:
         strand = self._baton.current().strand
@@ -155,6 +164,8 @@ class Checker(Observer):
             id = runtime.recorder.next_id()
             access = Access(footprint, writes, host, id, name, site, now, allowed.get())
             self.broad_waits.host_accessed(buffer, access)
+            if lost_overlap := runtime.slots.get(LostOverlap):
+                lost_overlap.host_used_results()
         # Every task that is queued later comes after this access. Only pending ones can race.
         may_race_later = buffer.users > 0 or self._pending_callbacks > 0
         self._check(buffer, access, vector_clock, keep=may_race_later)
@@ -201,7 +212,11 @@ class Checker(Observer):
 
     def conclude(self) -> None:
         """Report what was still waiting for more evidence when the program ended."""
+        self._runtime.heap.process_dropped()
+        self._unrecorded_streams.conclude()
         self._snapshots.host_synchronized(None)
+        if lost_overlap := self._runtime.slots.get(LostOverlap):
+            lost_overlap.conclude()
         for actor in list(self.broad_waits.open):
             self.broad_waits.conclude(actor)
 
@@ -255,17 +270,36 @@ class Checker(Observer):
             if buffer.device is None and not writes and buffer in self._snapshots.open:
                 self._snapshots.copy_ran(buffer, task.id)
 
-    def _check_parts(self, task: Task, view: View, writes: bool) -> None:
-        """Judge an indexed or an atomic access."""
-        for part in view.slices(self._runtime.values) if type(view) is Indexed else (view,):
-            access = _access(task, part, writes)
+    def _check_move(self, task: Task, spread: Spread) -> None:
+        """Judge a task for which unwritten bytes are no error, since it only moves them."""
+        for view in task.reads:
+            is_moved = any(view is source for source in spread.move.sources)
+            self._check_parts(task, view, False, spread if is_moved else None)
+            if view.buffer in self._snapshots.open:
+                self._snapshots.copy_ran(view.buffer, task.id)
+        spread.follow()
+        self._check_views(task, task.writes, True)
+        spread.apply()
+
+    def _check_parts(
+        self, task: Task, view: View, writes: bool, spread: Spread | None = None
+    ) -> None:
+        """Judge an access that may be indexed or atomic."""
+        values = self._runtime.values
+        footprints = view.footprints(values) if isinstance(view, Partial) else [view.footprint()]
+        if footprints is None and writes:  # Any of the elements may be written now.
+            history_of(view.buffer).written.add(view.footprint())
+        for footprint in footprints or ():
+            access = _access(task, view, writes)
+            access.footprint = footprint
             if type(view) is Atomic:
                 access.name = f"atomic {view.operation}"
-            self._check(view.buffer, access, task.vector_clock)
+            self._check(view.buffer, access, task.vector_clock, spread=spread)
 
     def _check(
-        self, buffer: Buffer, access: Access, vector_clock: VectorClock, keep: bool = True
-    ) -> History:
+        self, buffer: Buffer, access: Access, vector_clock: VectorClock, keep: bool = True,
+        spread: Spread | None = None,
+    ) -> History:  # fmt: skip
         """Judge one access against the buffer's history, and with `keep` add it there."""
         history = buffer.slots.get(History)
         if not history or DeferredAccesses in buffer.slots:
@@ -276,7 +310,11 @@ class Checker(Observer):
         if history.freed_by and not (Block in buffer.slots and access.id < history.freed_by.id):
             self._reporter.use_after_free(buffer, access, history.freed_by)
             return history
+        if tenant := history.tenant:
+            access.tenant = tenant
+            access.footprint = footprint.shifted(tenant.offset)
         index = history.writes
+        missing = None
         conflicts = index.unordered(access, vector_clock) if index.size else []
         if access.writes:
             if history.reads.size:
@@ -288,20 +326,38 @@ class Checker(Observer):
         else:
             index = history.reads
             missing = history.written.missing(footprint)
-            if missing and _is_surely_unwritten(buffer, history, missing):
-                access.uninitialized = self._reporter.uninitialized(buffer, access, missing)
+            if missing and is_surely_unwritten(buffer, history, missing):
+                access.unwritten = (
+                    spread.note_source(buffer, access)
+                    if spread
+                    else report_use(self._reporter, buffer, access, missing)
+                )
+        if tenant and (last_writes := buffer.slots.get(LastWrites)):
+            if access.writes:
+                last_writes.add(access)
+            elif not missing and (write := last_writes.by_other_tenant(access)):
+                self._reporter.overwritten(buffer, write, access)
         for conflict in conflicts and history.not_yet_awaited(conflicts):
             if is_ordered_by_bystander(conflict, vector_clock):
                 self._reporter.hidden_race(buffer, conflict, access, vector_clock)
                 continue
             self._reporter.race(buffer, conflict, access)
-            if conflict.uninitialized and not history.written.missing(conflict.footprint):
-                self._findings.withdraw(conflict.uninitialized)  # That read was only too early.
+            self._withdraw_if_too_early(conflict, history)
         if keep:
             index.add(access)
-            if history.reads.size + history.writes.size > history.prune_at:
-                history.prune(self._known_to_all(history.reads.size + history.writes.size))
+            shared = history.segment or history
+            if history.reads.size + history.writes.size > shared.prune_at:
+                shared.prune(self._known_to_all(history.reads.size + history.writes.size))
         return history
+
+    def _withdraw_if_too_early(self, read: Access, history: History) -> None:
+        """A read that races with the write of its bytes is no `uninitialized` error as well."""
+        if read.unwritten and read.tenant is history.tenant:
+            offset = read.tenant.offset if read.tenant else 0
+            if not history.written.missing(read.footprint.shifted(-offset)):
+                read.unwritten.is_explained = True
+                for finding in read.unwritten.findings.values():
+                    self._findings.withdraw(finding)
 
     def _known_to_all(self, accesses: int) -> VectorClock:
         """Return which of a buffer's `accesses` no pending or future access can race with.
@@ -344,14 +400,3 @@ def _take_ownership(
     can_be_owned = buffer.device is not None and not (Block in buffer.slots or history.freed_by)
     if can_be_owned and history.written.whole and history.all_before(access, vector_clock):
         buffer.slots[DeferredAccesses] = DeferredAccesses(access.actor)
-
-
-def _is_surely_unwritten(buffer: Buffer, history: History, missing: Runs) -> bool:
-    """The host may have written through an exposed view. Only a poison NaN proves it has not."""
-    if history.exposed_at is None:
-        return True
-    if buffer.storage is None or "float" not in str(buffer.dtype) or buffer.dtype.bits < 16:
-        return False
-    start, stop = int(missing[0][0]), int(missing[1][0])
-    first_gap = buffer.bytes(start, stop - start)
-    return bool(np.all(first_gap.array() == poison(buffer.dtype)))

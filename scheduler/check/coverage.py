@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ...device.footprint import MOST_RUNS, Footprint, Runs, gaps, merge
+from ...device.footprint import MAX_RUNS, Footprint, Runs, gaps, merge
 
 _NOTHING: Runs = np.empty(0, np.int64), np.empty(0, np.int64)
 _FEWEST_TO_MERGE = 1024
@@ -11,7 +11,7 @@ _FEWEST_TO_MERGE = 1024
 class Coverage:
     """A set of bytes, as sorted runs.
 
-    A footprint of more than `MOST_RUNS` runs is approximated so that it can cause a miss, but no
+    A footprint of more than `MAX_RUNS` runs is approximated so that it can cause a miss, but no
     false alarm. As a write, it covers its gaps too. As a read, it passes once anything is written.
     """
 
@@ -42,12 +42,18 @@ class Coverage:
             self._merge_recent()
             self._recent[footprint.start] = footprint
 
+    def remove(self, runs: Runs) -> None:
+        self._merge_recent()
+        everything = np.array([0]), np.array([self._size])
+        self._runs = gaps(everything if self.whole else self._runs, runs)
+        self.whole = False
+
     def missing(self, footprint: Footprint) -> Runs | None:
         """Return the bytes of `footprint` that have never been written, if there are any."""
         if self.whole or self._recent.get(footprint.start) == footprint:
             return None
         self._merge_recent()
-        if self.whole or (footprint.count > MOST_RUNS and len(self._runs[0])):
+        if self.whole or (footprint.count > MAX_RUNS and len(self._runs[0])):
             return None
         missing = gaps(footprint.intervals(), self._runs)
         return missing if len(missing[0]) else None
@@ -68,7 +74,7 @@ class Coverage:
         unmerged = 0
         for footprint in (each for each in self._recent.values() if each.period):
             parts.append(footprint.intervals())
-            if (unmerged := unmerged + len(parts[-1][0])) > MOST_RUNS + len(parts[0][0]):
+            if (unmerged := unmerged + len(parts[-1][0])) > MAX_RUNS + len(parts[0][0]):
                 parts, unmerged = [merge(parts)], 0
         self._runs = merge(parts)
         self._recent.clear()

@@ -6,6 +6,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Literal
 
+from msgspec import Struct
+
 from ...device.errors import NpuError, known_words
 from ..trace.model import Site
 
@@ -17,7 +19,9 @@ STRICT_BY_DEFAULT = (
     "blocking-call", "pageable-copy", "unrecorded-wait", "broad-wait", "leak", "stream-scope",
 )  # fmt: skip
 """The advice that `strict=True` forbids. It never grows, so that a new kind fails no old test."""
-ADVICE = (*STRICT_BY_DEFAULT, "hidden-race")
+ADVICE = (
+    *STRICT_BY_DEFAULT, "hidden-race", "missing-record-stream", "lost-overlap", "chip-refuses",
+)  # fmt: skip
 
 Kinds = frozenset[str]
 allowed: ContextVar[Kinds] = ContextVar("npuloop.allowed", default=frozenset())
@@ -25,6 +29,16 @@ allowed: ContextVar[Kinds] = ContextVar("npuloop.allowed", default=frozenset())
 
 Party = tuple[str, str, Site]
 """One line of a finding: a role such as "write", the task or call that had it, and its site."""
+
+
+class StoredFinding(Struct, frozen=True):
+    """A finding on its way from one process to another."""
+
+    kind: str
+    headline: str
+    parties: list[Party]
+    fixes: list[str]
+    count: int
 
 
 @dataclass
@@ -71,6 +85,11 @@ class Finding:
         return f"<Finding {self.kind} at {', '.join(site.brief for *_, site in self._parties)}>"
 
 
+def to_stored(finding: Finding) -> StoredFinding:
+    parts = finding._headline, list(finding._parties), finding._fixes
+    return StoredFinding(finding.kind, *parts, finding.count)
+
+
 class CheckError(NpuError):
     """A run ended with errors, or with advice that `strict` forbids.
 
@@ -99,12 +118,21 @@ class Findings:
     def __init__(self, strict: Kinds) -> None:
         self._strict = strict
         self._found: dict[Hashable, Finding] = {}
+        self.by_shortcut: dict[Hashable, Finding] = {}
+        """Some findings, under keys that are quicker to make than a whole report."""
 
     def __iter__(self) -> Iterator[Finding]:
         return iter(self._found.values())
 
     def failing(self) -> list[Finding]:
         return [found for found in self if found.severity == "error" or found.kind in self._strict]
+
+    def take(self) -> list[Finding]:
+        """Remove and return the findings so far. The same lines can then cause a new one."""
+        taken = list(self)
+        self._found.clear()
+        self.by_shortcut.clear()
+        return taken
 
     def add(
         self, kind: str, headline: str, parties: Sequence[Party], fix: str, step: int = 0
@@ -114,6 +142,13 @@ class Findings:
         if found is not new:
             self.repeat(found, step)
         return found
+
+    def restore(self, stored: StoredFinding) -> None:
+        """Add a finding of another process. One that several processes share appears once."""
+        found = self.add(stored.kind, stored.headline, stored.parties, stored.fixes[0])
+        found.count += stored.count - 1
+        for fix in stored.fixes:
+            self.add_fix(found, fix)
 
     def repeat(self, finding: Finding, step: int) -> None:
         """Count the fault again. One task or call, whose id is `step`, counts only once."""

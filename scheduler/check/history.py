@@ -9,7 +9,7 @@ from ...device.memory import Buffer, View
 from ..core.vector_clock import EMPTY, Actor, VectorClock
 from .coverage import Coverage
 from .findings import Kinds
-from .index import Access, Index
+from .index import Access, Index, Tenant, UnwrittenRead
 
 _FIRST_PRUNING = 64
 
@@ -18,22 +18,26 @@ class History:
     """What the checker knows of one buffer. It is kept in `buffer.slots`."""
 
     __slots__ = (
-        "exposed_at", "freed_by", "last_actor", "pool_waited_for", "prune_at", "reads", "writes",
-        "written",
+        "exposed_at", "freed_by", "last_actor", "pool_waited_for", "prune_at", "reads", "segment",
+        "tenant", "unwritten_from", "writes", "written",
     )  # fmt: skip
 
-    def __init__(self, size: int) -> None:
-        self.reads = Index()
-        self.writes = Index()
+    def __init__(self, size: int, segment: "History | None" = None) -> None:
+        self.segment = segment
+        """The history of the pool's segment that the buffer lives in. They share their accesses."""
+        self.tenant: Tenant | None = None
+        self.reads: Index = segment.reads if segment else Index()
+        self.writes: Index = segment.writes if segment else Index()
         self.written = Coverage(size)
+        self.unwritten_from: UnwrittenRead | None = None
+        """The task that moved unwritten bytes here, if one did."""
         self.freed_by: Access | None = None
         self.exposed_at: int | None = None
         """The site at which the host first took a numpy view, through which it may act unseen."""
         self.last_actor: Actor | None = None
         self.prune_at = _FIRST_PRUNING
         self.pool_waited_for = EMPTY
-        """The tenants of a pool's block share its accesses. This clock covers the accesses that
-        had ended before the pool gave the block to this tenant."""
+        """Covers the accesses that the pool had seen end before it made this tenant."""
 
     def not_yet_awaited(self, accesses: list[Access]) -> list[Access]:
         waited_for = self.pool_waited_for
@@ -41,6 +45,7 @@ class History:
 
     def conflicts(self, footprint: Footprint, writes: bool) -> list[Access]:
         """Return the accesses that an access to `footprint` needs an order with."""
+        footprint = footprint.shifted(self.tenant.offset) if self.tenant else footprint
         reads = self.reads.overlapping(footprint) if writes else []
         return self.not_yet_awaited(self.writes.overlapping(footprint) + reads)
 

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import TypeVar
 
@@ -16,6 +17,29 @@ _Cell = TypeVar("_Cell")
 _RECENT = 64
 
 
+class Tenant(Struct, frozen=True, gc=False):
+    """A buffer of a pool. An access names it so, since a reference would make a cycle."""
+
+    name: str
+    site: int
+    made_by: int
+    offset: int
+    """Where it lies in its segment, from whose start the footprints of its accesses count."""
+    number: int
+    """One host call can make several tenants."""
+
+
+@dataclass(eq=False)
+class UnwrittenRead:
+    """A read of bytes that nothing had written. A race may still explain it as only too early."""
+
+    name: str
+    site: int
+    findings: dict[int, Finding] = field(default_factory=dict)
+    """The findings that it has led to, by their ids."""
+    is_explained: bool = False
+
+
 class Access(Struct, gc=False):
     """One read or write: its bytes, and the id, name, site and end of the step that made it."""
 
@@ -27,8 +51,8 @@ class Access(Struct, gc=False):
     site: int
     ns: int
     allowed: Kinds
-    uninitialized: Finding | None = None
-    """The finding that this read came before any write. A race may still explain that."""
+    tenant: Tenant | None = None
+    unwritten: UnwrittenRead | None = None
 
 
 _Grid = dict[int, tuple[Access, ...]]

@@ -10,7 +10,7 @@ from ..host.runtime import Runtime
 from ..memory.block import Block
 from .findings import Finding, Findings, Party
 from .hidden_races import find_bystander
-from .index import Access
+from .index import Access, UnwrittenRead
 from .wording import wording_of
 
 _ATOMICS = ("atomic add", "atomic max", "atomic min")
@@ -35,6 +35,20 @@ def region(buffer: Buffer, runs: Runs) -> str:
     return f"{buffer.name}[{', '.join(slices)}] ({within}bytes {start}-{stop})"
 
 
+def _shared_region(buffer: Buffer, first: Access, second: Access) -> str:
+    offset = first.tenant.offset if first.tenant else 0
+    starts, stops = common(first.footprint, second.footprint)
+    return region(buffer, (starts - offset, stops - offset))
+
+
+def _fix_release(name: str, owner: Actor, user: Actor) -> str:
+    wait = wording_of(user).stream_wait(owner.variable, user.variable)
+    return (
+        f"before {name} is released, call {name}.record_stream({user.variable}); "
+        f"or else add {wait if user.device == owner.device else _host_wait(user)} there"
+    )
+
+
 def _host_wait(actor: Actor) -> str:
     return wording_of(actor).host_wait(actor.variable)
 
@@ -44,7 +58,10 @@ class Reporter:
         self._findings = findings
         self._runtime = runtime
         self._sites = runtime.sites.table
-        self._known_races: dict[tuple[str, int, int], Finding] = {}
+        self._known_races = findings.by_shortcut
+        self._unrecorded: dict[tuple[str, int], Finding | None] = {}
+        """For a tenant's name and the site of its use: the `missing-record-stream` advice, or None
+        once a race has made that advice needless."""
         self.cancelled_awaits: dict[int, tuple[int, int]] = {}
         """For each stream's index: the task id and the site of its latest cancelled await."""
 
@@ -58,14 +75,16 @@ class Reporter:
             self._findings.repeat(found, other.id)
             return
         parties = [self._party(first), self._party(second)]
-        bytes_shared = region(buffer, common(first.footprint, second.footprint))
-        headline = (
-            f"{bytes_shared} is {_verb(second)} {self._place(second.actor)} "
-            f"with no order after its {parties[0][0]} {self._place(first.actor)}"
-        )
-        fix = self._fix_order(first, second)
-        if reuse := self._reuse(buffer, first, second):
-            headline, fix = reuse
+        if first.tenant != second.tenant:
+            headline, fix = self._reuse(buffer, first, second)
+        else:
+            headline = (
+                f"{_shared_region(buffer, first, second)} is {_verb(second)} "
+                f"{self._place(second.actor)} with no order after its {parties[0][0]} "
+                f"{self._place(first.actor)}"
+            )
+            fix = self._fix_order(first, second)
+        parties = self._with_library_lines(parties, first, second)
         found = self._findings.add(kind, headline, parties, fix, other.id)
         self._findings.add_fix(found, fix)  # A loop can race both ways, and each way needs a wait.
         self._known_races[kind, first.site, second.site] = found
@@ -80,7 +99,7 @@ class Reporter:
         if commute or not allowed.isdisjoint((kind, _kind_of_race(first, second))):
             return
         # A blocking copy is over when its call returns, and a pool orders the tenants of a block.
-        if first.actor.kind != "stream" or first.id < buffer.made_by:
+        if first.actor.kind != "stream" or first.tenant != second.tenant:
             return
         if found := self._known_races.get((kind, first.site, second.site)):
             self._findings.repeat(found, second.id)
@@ -90,7 +109,7 @@ class Reporter:
             parties.append(self._party(second))
             done = "freed" if second.name == "free" else _verb(second)
             headline = (
-                f"{region(buffer, common(first.footprint, second.footprint))} is {done} "
+                f"{_shared_region(buffer, first, second)} is {done} "
                 f"{self._place(second.actor)} after its {parties[0][0]} {self._place(first.actor)} "
                 f"only because {bystander!r} happened to wait, with no hand-over from it"
             )
@@ -108,40 +127,77 @@ class Reporter:
             else f"by a blocking copy{device}"
         )
 
-    def _reuse(self, buffer: Buffer, first: Access, second: Access) -> tuple[str, str] | None:
-        """If the race is between two tenants of a pool's block, return its headline and fix."""
-        if not (block := buffer.slots.get(Block)):
-            return None
-        old, new = (
-            next((each for each in reversed(block.tenants) if each.made_by < access.id), None)
-            for access in (first, second)
-        )
-        if new is None or old is new:
-            return None
-        name = (old or new).name
+    def _reuse(self, buffer: Buffer, first: Access, second: Access) -> tuple[str, str]:
+        """Return the headline and the fix of a race between two tenants of a pool's segment."""
+        assert first.tenant and second.tenant
+        name, new = first.tenant.name, second.tenant
         user = first.actor
-        owner = block.owner.actor
+        block = buffer.slots[Block]
+        owner = block.segment.owner
+        if advice := self._unrecorded.get((name, first.site)):
+            self._findings.withdraw(advice)
+        self._unrecorded[name, first.site] = None
         headline = (
             f"{new.name} (made at {self._sites[new.site].brief}) reuses the pool block of {name}, "
             f"and is {_verb(second)} {self._place(second.actor)} while that may still be "
             f"{_verb(first)} {self._place(user)}"
         )
-        if user is owner:
+        if user is owner or block.segment.serves_graphs:
             return headline, self._fix_order(first, second)
-        wait = wording_of(user).stream_wait(owner.variable, user.variable)
-        return headline, (
-            f"before {name} is released, call {name}.record_stream({user.variable}); "
-            f"or else add {wait if user.device == owner.device else _host_wait(user)} there"
-        )
+        return headline, _fix_release(name, owner, user)
+
+    def missing_record_stream(
+        self, name: str, site: int, owner: Actor, user: Actor, use: str, use_site: int
+    ) -> None:
+        if self._unrecorded.get((name, use_site), True):
+            self._unrecorded[name, use_site] = self._findings.add(
+                "missing-record-stream",
+                f"{name} returns to the pool of {owner.name!r} while it may still be used "
+                f"{self._place(user)}, so the next tensor there could overwrite it",
+                [("use", use, self._sites[use_site]), ("free", "dropped", self._sites[site])],
+                _fix_release(name, owner, user),
+            )
+
+    def overwritten(self, buffer: Buffer, write: Access, read: Access) -> None:
+        """A replay has written to a block of its pool in which another tensor lives."""
+        if "use-after-free" not in read.allowed | write.allowed:
+            assert write.tenant
+            self._findings.add(
+                "use-after-free",
+                f"{buffer.name} is read after a replay has overwritten it: it shares a block of "
+                f"their pool with {write.tenant.name} (made at "
+                f"{self._sites[write.tenant.site].brief})",
+                [self._party(write), self._party(read)],
+                f"replay graphs that share a pool in the order of their capture, or clone "
+                f"{buffer.name} before another is replayed, or give each graph its own pool",
+                read.id,
+            )
+
+    def _with_library_lines(self, parties: list[Party], *accesses: Access) -> list[Party]:
+        """If both accesses lie in a library, add the lines that their sites do not show."""
+        sites = self._runtime.sites
+        if not sites.are_in_libraries(*(access.site for access in accesses)):
+            return parties
+        rows: list[Party] = []
+        for party, access in zip(parties, accesses, strict=True):
+            user_site, library_site = sites.pairs[access.site]
+            rows += [(*party[:2], self._sites[user_site]), ("in", "", self._sites[library_site])]
+        return rows
 
     def _fix_order(self, first: Access, second: Access) -> str:
         """Say which wait would order `second` after `first`."""
         earlier, later = first.actor, second.actor
-        first_site, site = self._sites[first.site], self._sites[second.site]
+        sites = self._runtime.sites
+        numbers = [first.site, second.site]
+        if sites.are_in_libraries(*numbers):
+            numbers = [sites.pairs[number][1] for number in numbers]
+        first_site, site = (self._sites[number] for number in numbers)
         within_a_graph = site.replayed_at and site.replayed_at == first_site.replayed_at
         if site.replayed_at and not (within_a_graph and later.variable == earlier.variable):
             site = self._sites[site.replayed_at]
         before = f"before {site.brief}, add"
+        if sites.was_called_from(numbers[0], site):  # A wait before that line would come too early.
+            before = f"after {first_site.brief}, add"
         if later.kind == "stream" and earlier.device == later.device:
             # Two streams share a variable if one line made both, or if both are in one graph.
             alike = later.variable == earlier.variable
@@ -189,13 +245,17 @@ class Reporter:
                 use.id,
             )
 
-    def uninitialized(self, buffer: Buffer, read: Access, missing: Runs) -> Finding | None:
+    def uninitialized(
+        self, buffer: Buffer, read: Access, missing: Runs, origin: UnwrittenRead | None
+    ) -> Finding | None:
+        """`origin` is the task that moved the bytes here from where they were never written."""
         if "uninitialized" in read.allowed:
             return None
+        moved = [("move", origin.name, self._sites[origin.site])] if origin else []
         return self._findings.add(
             "uninitialized",
             f"{region(buffer, missing)} is read {self._place(read.actor)}, but was never written",
-            [self._party(read)],
+            [*moved, self._party(read)],
             f"before {self._sites[read.site].brief}, write those elements, or read only the rest"
             + wording_of(read.actor).declare_writes,
             read.id,

@@ -22,6 +22,8 @@ class FixWording:
     avoid_pageable_copy = "use a tensor from npu.pinned, or await stream.download(t)"
     declare_writes = "; a stream.task that writes them must list the tensor in writes="
     """A hint at the end of the fix for a read of memory that was never written."""
+    new_stream = "dev.stream()"
+    external_event = "dev.event(external=True)"
 
     def host_wait(self, stream: str) -> str:
         """Return the code that makes the host wait for a stream."""
@@ -30,6 +32,10 @@ class FixWording:
     def stream_wait(self, waiter: str, waited: str) -> str:
         """Return the code that makes one stream wait for another."""
         return f"{waiter}.wait({waited}.record())"
+
+    def allow_copy_in_capture(self, is_own_thread: bool) -> str:
+        """Say how a blocking copy can run during a capture of this thread, or of another."""
+        return 'put it under npu.capture_mode("relaxed") to run it once'
 
     def avoid_blocking(self, call: str) -> str:
         """Say what to do instead of a call that blocked the event loop."""

@@ -19,8 +19,10 @@ class Signal(Dependency):
     def __init__(self, clock: Clock, name: str, cleared_by_wait: bool) -> None:
         self._clock = clock
         self._name = name
-        self._cleared_by_wait = cleared_by_wait
+        self.is_cleared_by_wait = cleared_by_wait
         self._set_by: Task | None = None
+        self._taken: Task | None = None
+        """The record that a wait has cleared, until a reset comes."""
         self._cleared_by: Task | None = None
         self._lost_record: Task | None = None
         """The latest record that found the bit already set."""
@@ -42,7 +44,7 @@ class Signal(Dependency):
             self._release(released_by, self._set_by)
         else:
             yield lambda resume: self._waiting.append((task, released_by, resume))
-        if self._cleared_by_wait:
+        if self.is_cleared_by_wait:
             self._cleared_by = task
         return released_by
 
@@ -73,13 +75,21 @@ class Signal(Dependency):
             self._clock.soon(resume)
 
     def clear(self, reset: Task) -> None:
-        self._set_by = None
-        self._cleared_by = reset
+        self._taken = None
+        if not self.is_cleared_by_wait:
+            self._set_by = None
+            self._cleared_by = reset
+
+    def stay_set(self) -> None:
+        """Go on as if no wait had ever cleared the bit."""
+        self.is_cleared_by_wait = False
+        self._set_by = self._set_by or self._taken
 
     def _release(self, released_by: list[Task], record: Task) -> None:
         released_by.append(record)
-        if self._cleared_by_wait:
+        if self.is_cleared_by_wait:
             self._set_by = None
+            self._taken = record
 
 
 class _Write(Body):

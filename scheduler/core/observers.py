@@ -52,7 +52,10 @@ class Observer:
         """Memory is about to be reserved for `buffer`. An exception refuses the allocation."""
 
     def block_assigned(self, memory: Buffer, tenant: Buffer, waited_for: Sequence[Task]) -> None:
-        """A pool has put `tenant` in a block, after it saw the tasks `waited_for` end."""
+        """A pool has put `tenant` in a segment's `memory`, after it saw `waited_for` end."""
+
+    def block_released(self, tenant: Buffer) -> None:
+        """A pool is taking back the block of a tenant that was freed or dropped."""
 
     def host_blocked(self, call: str, site: int, start_ns: int, tasks: Sequence[Task]) -> None:
         """A call has blocked its thread from `start_ns` until now, waiting for `tasks`."""
@@ -84,6 +87,7 @@ class Observers:
         self.task_retired: list[Callable[[Task], None]] = []
         self.buffer_requested: list[Callable[[Buffer], None]] = []
         self.block_assigned: list[Callable[[Buffer, Buffer, Sequence[Task]], None]] = []
+        self.block_released: list[Callable[[Buffer], None]] = []
         self.host_blocked: list[Callable[[str, int, int, Sequence[Task]], None]] = []
         self.host_synchronized: list[Callable[[Sequence[Task], int], None]] = []
         self.host_wait_cancelled: list[Callable[[Sequence[Task], int], None]] = []

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from ...device.cores import Stage
 from ...device.cost import Cost
+from ...device.dtypes import Array
 from ...device.errors import TaskError
 from ...device.memory import View
 from .clock import Action, Steps, forever
@@ -100,6 +101,17 @@ class Invocation(Protocol):
         """Return the other arguments and the tiling as text, from which the call can be redone."""
 
 
+class Move(Protocol):
+    """Says that a task only moves some of what it reads, so that those may be unwritten."""
+
+    @property
+    def sources(self) -> Sequence[View]:
+        """Those of the task's `reads`."""
+
+    def follow(self, marked: Sequence[Array | bool]) -> list[tuple[View, Array | bool]]:
+        """Return where the `marked` elements of each source go. A bool is a uniform mask."""
+
+
 class Task(Struct, eq=False, gc=False):
     """One entry of a stream's queue.
 
@@ -130,6 +142,8 @@ class Task(Struct, eq=False, gc=False):
     replay: tuple[int, int] | None = None
     """If a graph's replay queued the task: the number of the graph, and of the replay."""
 
+    move: Move | None = None
+
     # These fields are set when the task is queued.
     id: int = 0
     call_id: int = 0
@@ -155,7 +169,7 @@ class Task(Struct, eq=False, gc=False):
         return self.body is not None and self.body.runs_at_start
 
     def forget(self) -> None:
-        self.body = self.dependency = self.stages = self.invocation = None
+        self.body = self.dependency = self.stages = self.invocation = self.move = None
         self.error = self.waiters = None
 
     def when_done(self, action: Action) -> None:

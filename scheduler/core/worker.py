@@ -41,9 +41,9 @@ class Worker:
         self.destroyed = False
         """Whether the program has destroyed the stream."""
         self.slots = Slots()
-        self._parent = parent
+        self.parent = parent
         self._stream_name = lane.name if lane.kind == "stream" else None
-        self._lane = scheduler.recorder.lane(lane)
+        self.lane = scheduler.recorder.lane(lane)
         self._batches: deque[tuple[Task, int]] = deque()
         """For each queued batch: its last task, and how many other tasks it has."""
         self._batched_tasks = 0
@@ -60,7 +60,7 @@ class Worker:
 
     def rename(self, name: str) -> None:
         self.name = self.actor.name = self._stream_name = name
-        self.scheduler.recorder.rename(self._lane, name)
+        self.scheduler.recorder.rename(self.lane, name)
 
     @property
     def tail(self) -> list[Task]:
@@ -231,7 +231,7 @@ class Worker:
                 if recorder.on:
                     previous = (task.id,)
                     span = Span(
-                        task.id, task.name, task.kind._value_, self._lane, start, end, task.site,
+                        task.id, task.name, task.kind._value_, self.lane, start, end, task.site,
                         self._stream_name, task.queued_ns, ready, cause, after, task.call_id, cost,
                         task.detail,
                     )  # fmt: skip
@@ -294,7 +294,7 @@ class Worker:
         # The task keeps a copy with no traceback. A traceback would form a cycle through the
         # task, which the cycle collector cannot see.
         task.failure = TaskError(str(error), error.code)
-        (self._parent or self)._failures[1:] = [(task, error)]
+        (self.parent or self)._failures[1:] = [(task, error)]
         if self.hardware.stops_on_failure and not self.hardware.stopped_by:
             self.hardware.stopped_by = error
             self.scheduler.clock.soon(lambda: self._stop_device(error))

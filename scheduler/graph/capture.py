@@ -11,6 +11,7 @@ from enum import IntEnum
 from ...device.errors import CaptureError, Code, one_of
 from ...device.memory import Buffer
 from ..check.findings import allowed
+from ..check.wording import wording_of
 from ..core.task import KERNEL, RECORD, AfterRecord, Task, awaited_record
 from ..core.worker import Worker
 from ..host.process import Process
@@ -96,7 +97,7 @@ class Recording:
             self._other_devices[lease.buffer] = lease
 
     def add(self, task: Task, worker: Worker) -> Node:
-        task.allowed = allowed.get()
+        task.allowed |= allowed.get()
         if self._other_devices:
             for view in task.reads + task.writes:
                 if lease := self._other_devices.pop(view.buffer, None):
@@ -186,11 +187,12 @@ class Capture(Recording):
                 joined.update(worker for worker, task in last.items() if task is record)
         for worker, site in self.forks.items():
             if worker not in joined:
+                join = wording_of(worker.actor).stream_wait
                 entered = worker.scheduler.sites.table[site].brief
                 raise self.error(
                     f"{worker.name!r} entered the capture at {entered}, "
                     f"and its last task was never joined back: before the capture ends, add "
-                    f"{self.origin.actor.variable}.wait({worker.actor.variable})",
+                    f"{join(self.origin.actor.variable, worker.actor.variable)}",
                     Code.UNJOINED,
                     last[worker].site,
                 )
@@ -207,13 +209,14 @@ def refuse_blocking_copy(process: Process, device: int | None, call: str, code: 
     for capture in recordings_of(process).open:
         if not isinstance(capture, Capture) or capture.origin.actor.device != device:
             continue
-        if capture.thread is threading.current_thread():
+        if is_own_thread := capture.thread is threading.current_thread():
             refused = CaptureMode.RELAXED not in (capture.mode, caller_mode)
         else:
             refused = capture.mode is caller_mode is CaptureMode.GLOBAL
         if refused:
+            remedy = wording_of(capture.origin.actor).allow_copy_in_capture(is_own_thread)
             raise capture.error(
                 f"{call} is a blocking copy, which the capture on {capture.origin.name!r} forbids; "
-                'move it out, or put it under npu.capture_mode("relaxed") to run it once',
+                f"move it out, or {remedy}",
                 code,
             )

@@ -34,6 +34,7 @@ class Node:
     def of(cls, task: Task, worker: Worker) -> "Node":
         for view in task.reads + task.writes:
             view.buffer.graph_uses += 1
+            view.buffer.notes_drop = True
         return cls(Template(*astuple(task)), worker)
 
 

@@ -8,6 +8,7 @@ from ..check.checker import Checker
 from ..core.clock import Steps
 from ..core.task import RECORD, Body, Dependency, Task
 from ..host.runtime import Runtime
+from ..memory.block import Block
 from .capture import Recording, is_updatable
 from .nodes import Node, NodeGroup
 
@@ -60,6 +61,7 @@ class LatestArguments(Dependency):
         task.name = new.name
         task.reads, task.writes = new.reads, new.writes
         task.body = new.body
+        task.move = new.move
         task.invocation = new.invocation
         task.detail = new.detail
         if task.cost is old.cost:
@@ -108,4 +110,11 @@ def update_task(group: NodeGroup, update: Recording) -> Task:
 
 
 def dropped_buffers(task: Task) -> set[Buffer]:
-    return {view.buffer for view in task.reads + task.writes if not view.buffer.held}
+    """Return the buffers of a task that the program has dropped, and that no pool keeps for it."""
+    buffers = (view.buffer for view in task.reads + task.writes if not view.buffer.held)
+    return {buffer for buffer in buffers if not _is_kept_for_graphs(buffer)}
+
+
+def _is_kept_for_graphs(buffer: Buffer) -> bool:
+    block = buffer.slots.get(Block)
+    return block is not None and block.segment.serves_graphs and block.segment.memory.held

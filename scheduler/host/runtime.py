@@ -94,18 +94,18 @@ class Runtime(Scheduler):
         if self.refusal:
             raise NpuError(f"{call}: {self.refusal}")
 
-    def call(self, name: str, ns: int, own_frames: int = 1) -> HostCall:
+    def call(self, name: str, ns: int, own_frames: int = 1, site: int = 0) -> HostCall:
         """Make a host call that takes `ns`. The devices run on during that time.
 
         At least `own_frames` of the callers are npuloop's, which shortens the search for the site.
-        The caller holds the lock.
+        The caller holds the lock, and may give the `site` itself.
         """
         if self.refusal:
             self.expect_callable(name)
         if self.heap.dropped:
             self.heap.process_dropped()
         clock, recorder = self.clock, self.recorder
-        site = self.sites.caller(2 + own_frames)
+        site = site or self.sites.caller(2 + own_frames)
         baton = self.baton
         if baton.is_contended or baton.holder.ident != get_ident():
             strand, start = baton.spend(name, site, ns)
@@ -138,8 +138,9 @@ class Runtime(Scheduler):
         baton.block(thread, condition, wait)
 
     def record_span(
-        self, name: str, kind: str, site: int, start_ns: int, wake: Wake | None = None
-    ) -> None:
+        self, name: str, kind: str, site: int, start_ns: int, wake: Wake | None = None,
+        detail: str = "",
+    ) -> None:  # fmt: skip
         """Add a span that ends now to the lane of the running strand."""
         recorder = self.recorder
         if not recorder.on:
@@ -150,7 +151,7 @@ class Runtime(Scheduler):
         fields = (recorder.next_id(), name, kind, strand.lane, start_ns, self.clock.now, site)
         strand.last_span = fields[:1]
         if wake is None:
-            recorder.spans.append(Span(*fields))
+            recorder.spans.append(Span(*fields, detail=detail))
         else:
             strand.woken_after = wake.after
             strand.woken_ns = wake.ready_ns

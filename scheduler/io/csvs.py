@@ -1,10 +1,10 @@
-"""Reads CSV tables as spreadsheets save them, and escapes cells that look like formulas."""
+"""Reads CSV tables as spreadsheets save them, and writes them so that no cell is a formula."""
 
 import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 _FORMULA = re.compile(r"\s*[=+\-@](?![\d.]+$)")
@@ -63,6 +63,14 @@ def _rows(text: str) -> Iterator[tuple[int, list[str]]]:
         yield from ((reader.line_num, cells) for cells in reader if any(map(str.strip, cells)))
     except csv.Error as error:
         raise ValueError(f"line {reader.line_num}: {error}") from None
+
+
+def encode_csv(rows: Iterable[Iterable[object]]) -> bytes:
+    """Return a table as UTF-8, with its text cells guarded."""
+    text = io.StringIO()
+    cells = ([guarded(each) if isinstance(each, str) else each for each in row] for row in rows)
+    csv.writer(text).writerows(cells)
+    return text.getvalue().encode(errors="backslashreplace")
 
 
 def guarded(cell: str) -> str:

@@ -9,7 +9,7 @@ from ...device.units import show_bytes
 from ..core.cycle_collector import collector
 from ..core.scheduler import Scheduler
 from ..trace.model import MemoryChange
-from .block import Block
+from .block import Block, Segment
 from .counters import ResourceCounters
 from .lease import Lease
 
@@ -95,9 +95,12 @@ class Heap:
                         error.code,
                     ) from None
 
+    def free_bytes(self, device: int) -> int:
+        return self._scheduler.chip.memory_bytes - self._allocators[device].used
+
     def empty_pools(self, device: int | None) -> None:
         self.process_dropped()
-        for pool in self.pools:
+        for pool in list(self.pools):
             if pool.device == device:
                 pool.empty()
 
@@ -105,7 +108,7 @@ class Heap:
         """Give the buffer's memory back to its pool, or else to the device."""
         if block := buffer.slots.get(Block):
             buffer.freed = True
-            block.release()
+            block.segment.pool.release(buffer)
         else:
             self._allocators[buffer.device].release(buffer)
             self._account(buffer, -buffer.reserved, ns)
@@ -123,11 +126,16 @@ class Heap:
         region = address >> _ADDRESS_BITS
         allocator = self._allocators.get(None if region == 1 else region - 2)
         buffer = allocator.find(address) if allocator else None
-        return (buffer.tenant or buffer) if buffer else None
+        segment = buffer.slots.get(Segment) if buffer else None
+        return segment.tenant_at(address) if segment else buffer
 
     def held_buffers(self) -> list[Buffer]:
         """Return the buffers that the program still has a tensor over, and has not freed."""
-        live = (b.tenant or b for each in self._allocators.values() for b in each.live.values())
+        live: list[Buffer] = []
+        for allocator in self._allocators.values():
+            for buffer in allocator.live.values():
+                segment = buffer.slots.get(Segment)
+                live += segment.tenants.values() if segment else [buffer]
         return [buffer for buffer in live if buffer.held and not buffer.freed]
 
     def note_dropped(self, buffer: Buffer) -> None:
@@ -137,7 +145,7 @@ class Heap:
             if not buffer.users:
                 buffer.storage = None  # Only the simulated memory has to wait, not the real RAM.
         else:
-            if buffer.graph_uses:
+            if buffer.notes_drop:
                 buffer.dropped_at = self._scheduler.sites.caller(2)
             self.dropped.append((buffer, self._clock.now))
 
@@ -154,6 +162,10 @@ class Heap:
     def collect_cycles(self) -> None:
         """Take back the buffers that only reference cycles hold."""
         collector.collect()
+        self.take_collected()
+
+    def take_collected(self) -> None:
+        """Take back the buffers that the cycle collector has found so far."""
         self._collected.sort(key=lambda buffer: buffer.address)
         self.dropped += [(buffer, self._clock.now) for buffer in self._collected]
         self._collected.clear()

@@ -1,7 +1,8 @@
 """Collects a trace while a simulation runs."""
 
+import contextlib
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from operator import attrgetter
 from pathlib import Path
 
@@ -29,6 +30,7 @@ class Recorder:
         """The file that the trace is being written to."""
         self._lanes: list[Lane] = []
         self._pipe_lanes: dict[Lane, int] = {}
+        self._readers = 0
         self._flushed_lanes = 0
         self._flushed_sites = 0
 
@@ -59,6 +61,21 @@ class Recorder:
         """Call this after adding spans that can pile up with no host call between them."""
         if self.flush_at and len(self.spans) >= SPANS_IN_BLOCK:
             self.flush()
+
+    @contextlib.contextmanager
+    def keeping_all(self) -> Iterator[None]:
+        """Make `discard` do nothing within a scope, because someone will read these spans."""
+        self._readers += 1
+        try:
+            yield
+        finally:
+            self._readers -= 1
+
+    def discard(self) -> None:
+        """Forget the spans so far, so that a trace in memory does not grow without end."""
+        if not (self._readers or self.flush_at):
+            self.spans.clear()
+            self.memory.clear()
 
     def lane(self, lane: Lane) -> int:
         """Add a lane, and return its number."""

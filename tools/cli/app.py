@@ -21,6 +21,7 @@ from .. import demos
 from ..views.chip_reports import chip_report, chips_report
 from ..views.terminal import console, print_json, printable
 from . import dump_commands, runs, trace_commands
+from .runner import find_program
 from .trace_commands import Json, Output, save
 
 app = typer.Typer(
@@ -49,8 +50,9 @@ def demo(
 
 @app.command()
 def run(
-    program: Annotated[Path, Argument(exists=True, dir_okay=False, help="A Python script.")],
-    arguments: Annotated[list[str] | None, Argument(help="For the script, after --.")] = None,
+    name: Annotated[str, Argument(metavar="PROGRAM", help="A Python script, or with -m a module.")],
+    arguments: Annotated[list[str] | None, Argument(help="For the program, after --.")] = None,
+    is_module: Annotated[bool, Option("-m", help="Run a module, as python -m does.")] = False,
     output: Output = None,
     chip: ChipName = None,
     devices: Annotated[int | None, Option(help="How many devices.")] = None,
@@ -72,6 +74,7 @@ def run(
     jobs: Annotated[int, Option(min=1, help="Processes to explore with.")] = 1,
 ) -> None:
     """Run a script. The options are the defaults of any Simulation that it opens."""
+    program = find_program(name, arguments or [], is_module)
     defaults = _given_options(chip=chip, devices=devices, seed=seed, values=values, pipes=pipes)
     defaults |= _given_options(check=check, strict=strict, cancel_at=cancel_at, dump=dump)
     defaults |= _given_options(patch_time=patch_time)
@@ -85,13 +88,13 @@ def run(
             raise ArgumentError(
                 "-o, --dump, --seed and --cancel-at are for one run, not for exploring"
             )
-        failed = runs.explore(program, arguments or [], defaults, explore or 1, cancel, jobs)
+        failed = runs.explore(program, defaults, explore or 1, cancel, jobs)
     else:
-        if output and (output.is_dir() or output.resolve() == program.resolve()):
+        if output and (output.is_dir() or output.resolve() == Path(name).resolve()):
             raise ArgumentError(f"cannot write {output}: it is a folder, or the program itself")
         if output and not output.parent.is_dir():
             raise ArgumentError(f"cannot write {output}: there is no folder {output.parent}")
-        failed = runs.once(program, arguments or [], defaults, output)
+        failed = runs.once(program, defaults, output)
     raise typer.Exit(int(failed))
 
 

@@ -1,9 +1,9 @@
-"""Runs a user's script as `__main__`, and gives it a simulation if it opens none."""
+"""Runs a user's script or module as `__main__`, and gives it a simulation if it opens none."""
 
 import asyncio
 import contextlib
 import contextvars
-import functools
+import importlib.util
 import io
 import itertools
 import linecache
@@ -17,35 +17,51 @@ from typing import Any
 from unittest import mock
 
 from ...device.errors import ArgumentError, DeadlockError, NpuError
-from ...scheduler.api.context import Launcher, current_runtime, launcher
 from ...scheduler.api.explore import verdict
-from ...scheduler.api.handles import runtime_of
-from ...scheduler.api.simulation import Simulation, opened
+from ...scheduler.api.simulation import Simulation
 from ...scheduler.check.findings import CheckError
 from ...scheduler.core.sites import is_library
-from ...scheduler.host.runtime import Runtime
-from ...scheduler.host.thread import OnDemand, on_demand
-from ...scheduler.loops.virtual import VirtualLoop
-from ...scheduler.stdlib.install import stand_ins
-from ...scheduler.stdlib.threads import join_threads
-from ..pytorch.import_hook import torch_npu_import_hook
+from ..launcher.children import inherited_by_children
+from ..launcher.scope import new_launcher, providing
+
+
+@dataclass(frozen=True)
+class Program:
+    """A script or a module, and its arguments."""
+
+    name: str
+    arguments: list[str]
+    is_module: bool = False
+
+    def __str__(self) -> str:
+        return self.name
 
 
 @dataclass
 class Outcome:
-    """How a script ended."""
+    """How a program ended."""
 
     simulations: list[Simulation]
     error: BaseException | None
     overruled: set[str]
-    """The flags for which the script gave a value of its own."""
+    """The flags for which the program gave a value of its own."""
 
 
-def run_script(
-    path: Path, arguments: list[str], defaults: dict[str, Any], output: Path | None = None
-) -> Outcome:
+def find_program(name: str, arguments: list[str], is_module: bool) -> Program:
+    """Raise unless the program is there. A module's package is not imported for that."""
+    if not is_module and (Path(name).is_dir() or not Path(name).exists()):
+        what = "is a directory" if Path(name).is_dir() else "does not exist"
+        raise ArgumentError(f"expected a Python script, but {name!r} {what}")
+    package = name.partition(".")[0]
+    with mock.patch.object(sys, "path", [str(Path.cwd()), *sys.path]):
+        if is_module and not (package.isidentifier() and importlib.util.find_spec(package)):
+            raise ArgumentError(f"-m: expected the name of a module, found {name!r}")
+    return Program(name, arguments, is_module)
+
+
+def run_program(program: Program, defaults: dict[str, Any], output: Path | None = None) -> Outcome:
     """`defaults` are the flags: arguments of `Simulation`, and `paced`."""
-    return contextvars.copy_context().run(_run_script, path, arguments, defaults, output)
+    return contextvars.copy_context().run(_run_program, program, defaults, output)
 
 
 def _numbered(path: Path) -> Iterator[Path]:
@@ -53,72 +69,54 @@ def _numbered(path: Path) -> Iterator[Path]:
     yield from (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
 
 
-def _run_script(
-    path: Path, arguments: list[str], defaults: dict[str, Any], output: Path | None
-) -> Outcome:
+def _run_program(program: Program, defaults: dict[str, Any], output: Path | None) -> Outcome:
     provided = contextlib.ExitStack()
-
-    @functools.cache
-    def provide() -> Simulation:
-        # Any task may be the first to ask, so no task's context gets the simulation.
-        simulation = provided.enter_context(opened(Simulation()))
-        provided.push(functools.partial(_wait_for_threads, runtime_of(simulation)))
-        return simulation
-
-    options = {name: value for name, value in defaults.items() if name != "paced"}
     next_path = _numbered(output.absolute()).__next__ if output else None
-    command = Launcher(options, provide, next_path, is_paced="paced" in defaults)
-    launcher.set(command)
-    patch_time = options.get("patch_time", False)
-    on_demand.set(OnDemand(provide, patch_time))
-    linecache.checkcache(str(path))
+    command = new_launcher(defaults, provided, next_path)
+    folder = Path.cwd() if program.is_module else Path(program.name).resolve().parent
+    linecache.checkcache(program.name)
     error = None
     with (
-        stand_ins(patch_time),
-        mock.patch.object(sys, "argv", [str(path), *arguments]),
-        mock.patch.object(sys, "path", [str(path.resolve().parent), *sys.path]),
-        mock.patch.object(asyncio.events, "new_event_loop", _new_loop),
-        mock.patch.object(asyncio, "new_event_loop", _new_loop),
+        mock.patch.object(sys, "argv", [program.name, *program.arguments]),
+        mock.patch.object(sys, "path", [str(folder), *sys.path]),
         contextlib.chdir("."),
-        torch_npu_import_hook(),
+        providing(command),
+        inherited_by_children(command),
     ):
         try:
             with provided:
-                _run_as_main(path)
+                try:
+                    variables = _run_as_main(program)  # noqa: F841 (its tensors must outlive the run)
+                finally:
+                    command.collect_children()
         except (Exception, SystemExit, KeyboardInterrupt, asyncio.CancelledError) as raised:
             error = raised
     return Outcome(command.opened, error, command.overruled)
 
 
-def _wait_for_threads(runtime: Runtime, kind: object, error: object, traceback: object) -> None:
-    """Python lets a script's threads finish after its last line. They still need the simulation."""
-    if error is None and not runtime.baton.real_time.has_given_up:
-        join_threads(runtime)
-
-
-def _new_loop() -> VirtualLoop:
-    return VirtualLoop(current_runtime())
-
-
 def attempt(
-    path: Path, arguments: list[str], defaults: dict[str, Any], seed: int, cancel_at: int | None
+    program: Program, defaults: dict[str, Any], seed: int, cancel_at: int | None
 ) -> tuple[BaseException | None, int]:
     """Make one run of an exploration, and discard what the program prints."""
     with contextlib.redirect_stdout(io.StringIO()):
-        outcome = run_script(path, arguments, defaults | {"seed": seed, "cancel_at": cancel_at})
+        outcome = run_program(program, defaults | {"seed": seed, "cancel_at": cancel_at})
     if isinstance(outcome.error, KeyboardInterrupt):
         raise outcome.error
     if fixed := outcome.overruled & {"seed", "cancel_at"}:
-        raise ArgumentError(f"cannot explore {path}: it sets `{min(fixed)}` itself")
+        raise ArgumentError(f"cannot explore {program}: it sets `{min(fixed)}` itself")
     return verdict(outcome.simulations, outcome.error)
 
 
-def _run_as_main(path: Path) -> None:
+def _run_as_main(program: Program) -> object:
+    """Return something that keeps the program's global variables alive."""
     try:
-        runpy.run_path(str(path), run_name="__main__")
+        if program.is_module:
+            return runpy.run_module(program.name, run_name="__main__", alter_sys=True)
+        return runpy.run_path(program.name, run_name="__main__")
     except SystemExit as exit:
         if exit.code:
             raise
+        return exit
 
 
 def _user_frames(error: BaseException) -> list[traceback.FrameSummary]:

@@ -16,18 +16,16 @@ from ...scheduler.api.simulation import Simulation, lifecycle_of
 from ...scheduler.check.findings import report
 from ..views.terminal import console
 from ..views.timeline import Timeline
-from .runner import attempt, describe, run_script
+from .runner import Program, attempt, describe, run_program
 from .trace_commands import announce, save
 
 _LARGEST_DRAWN = 2**24
 """The size in bytes of the largest trace file that is drawn. Drawing reads the whole file."""
 
 
-def once(
-    program: Path, arguments: list[str], defaults: dict[str, Any], output: Path | None
-) -> bool:
+def once(program: Program, defaults: dict[str, Any], output: Path | None) -> bool:
     """Run the script once and print its report. Return whether it failed."""
-    outcome = run_script(program, arguments, defaults, output)
+    outcome = run_program(program, defaults, output)
     sys.stdout.flush()
     traced = [each for each in outcome.simulations if runtime_of(each).recorder.on]
     used = [each for each in traced if runtime_of(each).last_call_id] or traced[:1]
@@ -64,18 +62,11 @@ def _name_files(simulations: list[Simulation], output: Path | None, shown: objec
             save(each.trace, output)
 
 
-def explore(
-    program: Path,
-    arguments: list[str],
-    defaults: dict[str, Any],
-    runs: int,
-    cancel: bool,
-    jobs: int,
-) -> bool:
+def explore(program: Program, defaults: dict[str, Any], runs: int, cancel: bool, jobs: int) -> bool:
     """Run the script under many schedules. Return whether any run failed."""
 
     def with_command(failure: Failure) -> str:
-        command = ["npuloop", "run", str(program)]
+        command = ["npuloop", "run", *(["-m"] if program.is_module else []), program.name]
         chosen = {"seed": failure.seed, "cancel_at": failure.cancel_at}
         for name, value in (defaults | chosen).items():
             flag = name.replace("_", "-")
@@ -83,14 +74,14 @@ def explore(
                 command.append(f"--{flag}" if value else f"--no-{flag}")
             elif value is not None:
                 command += [f"--{flag}", str(value)]
-        if arguments:
-            command += ["--", *arguments]
+        if program.arguments:
+            command += ["--", *program.arguments]
         return f"{describe(failure.error)}\nRepeat it: {shlex.join(command)}"
 
     with contextlib.ExitStack() as scope:
         spawn = multiprocessing.get_context("spawn")
         pool = scope.enter_context(ProcessPoolExecutor(jobs, spawn)) if jobs > 1 else None
-        job = functools.partial(attempt, program, arguments, defaults)
+        job = functools.partial(attempt, program, defaults)
         exploration = sweep(job, runs, cancel, pool)
     print(summarize(exploration, with_command))
     return bool(exploration.failures)

@@ -1,7 +1,7 @@
 """`@pytest.mark.npu`: runs a test in virtual time, and fails it on findings.
 
 Marked tests and their async fixtures are run here, ahead of pytest-asyncio and anyio, which then
-see plain functions. Unmarked tests are never touched.
+see plain functions. Unmarked tests are touched only under `--npu`, which `suite` serves.
 """
 
 import contextlib
@@ -16,10 +16,11 @@ import pytest
 from ...device.errors import ArgumentError
 from ...scheduler.api.simulation import Simulation
 from ..pytorch.import_hook import torch_npu_import_hook
-from .marker import SEED_PARAMETER, explored_seeds, marker_options, plan_of
+from .marker import SEED_PARAMETER, Plan, explored_seeds, marker_options, plan_of
 from .reports import describe_failed_run, summarize_cancellations
 from .run import MarkedRun
 from .series import Series, is_unexpected_success
+from .suite import SUITE, Suite, begin_suite, shares_the_device
 from .unittest_cases import adapt_test_case
 
 _RUN = pytest.StashKey[MarkedRun]()
@@ -29,6 +30,9 @@ _TEST = pytest.StashKey[Any]()
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("npuloop")
+    group.addoption("--npu", action="store_true", help="run the whole suite on one simulated NPU")
+    group.addoption("--npu-chip", metavar="CHIP", help="as --npu, with this chip or TOML profile")
+    group.addoption("--npu-devices", type=int, metavar="N", help="as --npu, with N devices")
     group.addoption("--npu-seed", type=int, metavar="N", help="run npu tests with this seed alone")
     group.addoption(
         "--npu-cancel-at",
@@ -42,6 +46,12 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         metavar="DIR",
         help="where failed npu tests leave their traces (default: %(default)s)",
     )
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None, object, object]:
+    begin_suite(early_config)
+    return (yield)
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -73,7 +83,7 @@ def pytest_runtest_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> 
     if not isinstance(item, pytest.Function) or item.config.getoption("setuponly", False):
         return None
     try:
-        plan = plan_of(item)
+        plan = _plan_unless_shared(item)
     except ArgumentError:  # `_run_of` raises it again, where it fails only this test.
         return None
     if not plan or not plan.has_many_runs:
@@ -86,12 +96,16 @@ def pytest_runtest_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> 
     return True
 
 
+def _plan_unless_shared(item: pytest.Item) -> Plan | None:
+    return None if shares_the_device(item) else plan_of(item)
+
+
 def _run_of(item: pytest.Item) -> MarkedRun | None:
     """Return the run of a marked test, and begin it if need be.
 
     A run begins just before the test's own fixtures, so that wider ones stay outside it.
     """
-    if _RUN not in item.stash and (plan := plan_of(item)):
+    if _RUN not in item.stash and (plan := _plan_unless_shared(item)):
         if series := item.stash.get(_SERIES, None):
             run = series.begin_run()
         else:
@@ -103,9 +117,11 @@ def _run_of(item: pytest.Item) -> MarkedRun | None:
 
 @pytest.fixture
 def sim(request: pytest.FixtureRequest) -> Simulation:
-    """The running simulation of a test that is marked `npu`."""
+    """The running simulation of a test that is marked `npu`, or that of `--npu`."""
     if run := _run_of(request.node):
         return run.simulation
+    if isinstance(suite := request.config.pluginmanager.get_plugin(SUITE), Suite):
+        return suite.simulation
     pytest.fail("the `sim` fixture needs @pytest.mark.npu on the test", pytrace=False)
 
 

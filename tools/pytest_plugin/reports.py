@@ -9,6 +9,7 @@ from collections.abc import Iterable
 import pytest
 
 from ...device.errors import TraceError
+from ...scheduler.api.simulation import Simulation
 from .run import MarkedRun
 
 
@@ -21,7 +22,7 @@ def describe_failed_run(item: pytest.Item, run: MarkedRun) -> str:
         command += f" --npu-cancel-at {run.cancel_at}"
     if run.cancelled_task:
         lines.append(f"Cancelled at await {run.cancel_at}: {run.cancelled_task}")
-    return "\n".join([*lines, f"Repeat it: {command}", _save_trace(item, run)])
+    return "\n".join([*lines, f"Repeat it: {command}", save_trace(item, run.simulation)])
 
 
 def summarize_cancellations(reports: Iterable[object]) -> str | None:
@@ -39,13 +40,14 @@ def _count(number: int, noun: str) -> str:
     return f"1 {noun}" if number == 1 else f"{number} {noun}s"
 
 
-def _save_trace(item: pytest.Item, run: MarkedRun) -> str:
+def save_trace(item: pytest.Item, simulation: Simulation) -> str:
+    """Save the trace of a failed test, and return a line that says where it is."""
     digest = hashlib.sha256(item.nodeid.encode()).hexdigest()[:6]
     name = re.sub(r"[^A-Za-z0-9_]+", "-", item.name).strip("-")[:100]
     folder = item.config.invocation_params.dir / item.config.getoption("npu_traces")
     path = folder / f"{name}-{digest}.npt"
     try:
-        trace = run.simulation.trace
+        trace = simulation.trace
         folder.mkdir(parents=True, exist_ok=True)
         trace.save(path)
     except (TraceError, OSError) as error:

@@ -21,22 +21,19 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
     def __init__(self, scope: contextlib.ExitStack) -> None:
         self._scope = scope
-        self._has_patched = False
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
         if not _is_torch_npu(name) or not importlib.util.find_spec("torch"):
             return None
+        if name != "torch_npu" and not sys.modules[_FRONT_END].has_module(name):
+            return None
         return importlib.machinery.ModuleSpec(name, self, is_package=True)
 
     def exec_module(self, module: ModuleType) -> None:
-        importlib.import_module(_FRONT_END).populate(module)
-        self.patch_torch()
-
-    def patch_torch(self) -> None:
-        """Apply the front end's patches once. They are undone when the hook is removed."""
-        if not self._has_patched:
-            self._has_patched = True
-            self._scope.enter_context(sys.modules[_FRONT_END].patched_torch())
+        """Put the front end's module in place of the blank one that Python has made."""
+        front_end = importlib.import_module(_FRONT_END)
+        sys.modules[module.__name__] = front_end.module_named(module.__name__)
+        front_end.on_import(module.__name__, self._scope)
 
 
 def _is_torch_npu(module_name: str) -> bool:
@@ -48,9 +45,9 @@ def torch_npu_import_hook() -> Iterator[None]:
     """Within this scope, `import torch_npu` gives our front end.
 
     A real torch_npu that is already imported is left alone, because torch has room for only one
-    such backend.
+    such backend. So is ours, if an outer scope has it.
     """
-    if "torch_npu" in sys.modules:
+    if "torch_npu" in sys.modules or any(isinstance(each, _Finder) for each in sys.meta_path):
         yield
         return
     with contextlib.ExitStack() as scope:
@@ -58,7 +55,7 @@ def torch_npu_import_hook() -> Iterator[None]:
         sys.meta_path.insert(0, finder)
         try:
             if _FRONT_END in sys.modules:
-                finder.patch_torch()
+                importlib.import_module("torch_npu")
             yield
         finally:
             sys.meta_path.remove(finder)

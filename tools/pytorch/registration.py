@@ -1,27 +1,34 @@
 """Registers the "npu" device with torch, and says which function serves which ATen operator."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any
 
 import torch
 
 from .backend import private
-from .backend.memory import new_storage
-from .npu import module as npu
-from .npu.devices import device_index
-from .operators import allocation, composites, copies
+from .backend.backward import on_forward_streams
+from .backend.state import current_state
+from .npu import devices, memory
+from .operators import allocation, composites, copies, storages
+from .operators.autocast import register_autocast
 from .operators.launch import launch
+from .patches import function_mode
 
 aten = torch.ops.aten
 
 
-def register_device() -> None:
+def register_device(module: ModuleType) -> None:
     """Make "npu" a device of torch. Call this once in a process; it cannot be undone."""
     kernels: dict[private.Op, Callable[..., Any]] = {
         aten.empty.memory_format: allocation.empty,
         aten.empty_strided.default: allocation.empty_strided,
         aten.resize_.default: allocation.resize,
+        aten.set_.source_Storage_storage_offset: allocation.set_,
+        aten.set_.default: allocation.set_to_nothing,
+        aten.record_stream.default: memory.record_stream,
         private.TO_COPY: copies.to_copy,
         private.COPY_FROM: copies.copy,
     }
@@ -29,23 +36,35 @@ def register_device() -> None:
         kernels[op] = functools.partial(private.redispatch_to_cpu, op)
     for op in (aten.convolution.default, aten.convolution_backward.default):
         kernels[op] = functools.partial(launch, op)
-    private.register_backend(npu, launch, kernels)
-    private.set_storage_allocator(_allocate_storage)
+    private.register_backend(module, launch, kernels)
+    private.serve_storages(storages.allocate, storages.METHODS)
+    private.enclose_backward(_backward_pass)
+    register_autocast()
 
     private.override_composite(private.HAS_COMPATIBLE_SHALLOW_COPY_TYPE, composites.can_share_data)
     private.override_composite(private.LSTM_CELL, composites.lstm_cell)
     private.override_composite(private.GRU_CELL, composites.gru_cell)
-    private.override_composite(private.PAD_CIRCULAR, composites.pad_circular)
     private.override_composite(aten.scaled_dot_product_attention.default, composites.attention)
-    setattr(torch.Tensor, "npu", _to_npu)  # noqa: B010
+    torch.Tensor.npu = _to_npu
+    private.replace_for_npu(torch.Tensor, "__dlpack_device__", _dlpack_device)
 
 
-def _allocate_storage(device: Any, nbytes: int) -> Any:
-    return new_storage(device_index(device), (nbytes,), torch.uint8)
+def _dlpack_device(tensor: torch.Tensor) -> tuple[int, int]:
+    return torch.utils.dlpack.DLDeviceType.kDLExtDev, tensor.device.index
+
+
+@contextlib.contextmanager
+def _backward_pass(outputs: Any, gradients: Any, inputs: Any) -> Iterator[None]:
+    with contextlib.ExitStack() as scope:
+        if devices.is_initialized():
+            scope.enter_context(function_mode.active())
+            scope.enter_context(on_forward_streams(current_state(), outputs, gradients, inputs))
+        yield
 
 
 def _to_npu(
     tensor: torch.Tensor, device: Any = None, non_blocking: bool = False, **named: Any
 ) -> Any:
     """`Tensor.npu`. The method that torch generates would ignore the current device."""
-    return tensor.to(torch.device("npu", device_index(device)), non_blocking=non_blocking, **named)
+    target = torch.device("npu", devices.device_index(device))
+    return tensor.to(target, non_blocking=non_blocking, **named)

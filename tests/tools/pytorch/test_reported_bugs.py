@@ -131,7 +131,7 @@ PAIRS = {
         big @ big
         indices = torch.arange(64, pin_memory=fixed).to("npu", non_blocking=True)
         """,
-        ["pageable-copy: a copy of 512 B", "needs a tensor from pin_memory()"],
+        ["pageable-copy: a copy of 512 B", "needs a contiguous tensor from pin_memory()"],
     ),
 }
 

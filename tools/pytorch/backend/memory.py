@@ -7,22 +7,22 @@ from typing import Any
 import numpy as np
 import torch
 
-from ....device.dtypes import Array, DataType
+from ....device.dtypes import Array, DataType, Format
 from ....device.errors import ArgumentError, Code, NpuError
 from ....device.layout import Layout, to_shape
-from ....device.memory import View
-from ....device.units import round_up
-from ....scheduler.api.allocation import allocate, allocate_from_pool
+from ....device.memory import Buffer, View
+from ....scheduler.api.allocation import allocate, label
+from ....scheduler.api.context import running
 from ....scheduler.api.functions import get_device
-from ....scheduler.api.handles import runtime_of
-from ....scheduler.api.stream import pool_of
+from ....scheduler.api.handles import runtime_of, worker_of
+from ....scheduler.api.stream import Stream
 from ....scheduler.api.tensor import Tensor, with_view
 from ....scheduler.api.tensor import view_of as native_view_of
-from ....scheduler.host.strand import HostCall
+from ....scheduler.memory.lease import Lease
 from . import private
-from .state import State, current_state
+from .host_allocator import HostAllocator
+from .state import current_state
 
-_ALLOCATION_UNIT_BYTES = 512
 _SHARED_TYPES = {1: np.uint8, 2: np.int16, 4: np.int32, 8: np.int64, 16: np.complex128}
 """For each element size, a type that both numpy and torch have."""
 _DATA_TYPES = {
@@ -33,32 +33,24 @@ _DATA_TYPES = {
 TORCH_TYPES = {kind: dtype for dtype, kind in _DATA_TYPES.items()}
 
 
-class _Allocation:
-    """Keeps simulated memory alive for as long as a torch storage, and updates the statistics."""
+class Memory:
+    """What a torch storage stands for. It keeps the simulated memory for as long as it lives."""
 
-    def __init__(self, state: State, tensor: Tensor) -> None:
+    def __init__(self, tensor: Tensor, offset_bytes: int = 0) -> None:
         self.tensor = tensor
-        self._state = state
-        self._size = round_up(tensor.nbytes, _ALLOCATION_UNIT_BYTES)
-        if tensor.device:
-            index = tensor.device.index
-            state.allocated[index] += self._size
-            peaks = state.peaks
-            peaks["allocated", index] = max(peaks["allocated", index], state.allocated[index])
-            peaks["reserved", index] = max(peaks["reserved", index], reserved_bytes(state, index))
+        self.offset_bytes = offset_bytes
+        """Where in the allocation the storage starts."""
+        self.format: int | None = None
+        """The format that `npu_format_cast` has labelled it with."""
+
+
+class _PinnedMemory(Memory):
+    def __init__(self, tensor: Tensor, allocator: HostAllocator) -> None:
+        super().__init__(tensor)
+        self._allocator = allocator
 
     def __del__(self) -> None:
-        if device := self.tensor.device:
-            self._state.allocated[device.index] -= self._size
-        else:
-            size = _pinned_block_size(self.tensor.nbytes)
-            self._state.pinned_cache[size].append(native_view_of(self.tensor).buffer)
-
-
-def reserved_bytes(state: State, device: int) -> int:
-    """Return the bytes that the pools of a device's streams hold, whether in use or cached."""
-    pools = (pool for pool in state.runtime.heap.pools if pool.device == device)
-    return sum(pool.reserved_bytes for pool in pools)
+        self._allocator.give_back(native_view_of(self.tensor).buffer)
 
 
 def data_type(dtype: torch.dtype) -> DataType:
@@ -75,101 +67,146 @@ def _allocation_shape(shape: Sequence[int], strides: Sequence[int]) -> tuple[int
     return layout.shape if layout.contiguous else (elements,)
 
 
-def new_storage(device: int, shape: Sequence[int], dtype: torch.dtype, operator: str = "") -> Any:
-    """Allocate a storage from the pool of the device's current stream.
+def new_storage(
+    stream: Stream, shape: Sequence[int], dtype: torch.dtype, operator: str = ""
+) -> Any:
+    """Allocate a storage from a pool of `stream`.
 
     `operator` names the operator whose output this is, if any. An output that the pool has a
     cached block for needs no host call of its own.
     """
     state = current_state()
-    runtime = state.runtime
-    pool = pool_of(state.stream(device))
-
-    def call(is_cached: bool) -> HostCall:
-        if is_cached and operator:
-            return state.thread.last_call
-        ns = 0 if is_cached else runtime.chip.malloc_call_ns
-        return state.host_call("malloc" if operator else "empty", ns)
-
-    sizes = to_shape(shape)
-    kind = data_type(dtype)
+    runtime, device = state.runtime, stream.device
+    buffer = Buffer("", device.index, to_shape(shape), data_type(dtype))
+    allocator = state.allocators[device.index]
+    capture = state.capture_of(stream)
+    pool_id = capture[0] if capture else state.thread.mem_pools.get(device.index)
     with runtime.lock:
-        tensor = allocate_from_pool(get_device(device), pool, call, sizes, kind)
-    storage = private.device_storage(device, tensor.address, tensor.nbytes)
-    storage.npuloop_memory = _Allocation(state, tensor)
+        pool = allocator.pool_for(pool_id, worker_of(stream), buffer.nbytes)
+        block = pool.take_cached(buffer.nbytes) if buffer.nbytes else None
+        must_grow = buffer.nbytes > 0 and block is None
+        if must_grow or not operator:
+            ns = runtime.chip.malloc_call_ns if must_grow else 0
+            state.host_call("malloc" if operator else "empty", ns)
+        label(runtime, state.thread.last_call, buffer, None, Format.ND)
+        if must_grow:
+            block = allocator.grow(pool, buffer, device.synchronize)
+        lease = pool.assign(block, buffer) if block else None
+    return _storage_over(buffer, lease, buffer.nbytes)
+
+
+def _storage_over(buffer: Buffer, lease: Lease | None, nbytes: int, offset_bytes: int = 0) -> Any:
+    assert buffer.device is not None
+    storage = private.device_storage(buffer.device, buffer.address + offset_bytes, nbytes)
+    storage.npuloop_memory = _memory_over(buffer, lease, offset_bytes)
     return storage
 
 
+def _memory_over(buffer: Buffer, lease: Lease | None, offset_bytes: int) -> Memory:
+    device = get_device(buffer.device or 0)
+    view = View(buffer, buffer.dtype, buffer.whole)
+    return Memory(Tensor(runtime_of(device), device, view, lease, Format.ND), offset_bytes)
+
+
 def new_tensor(
-    device: int,
+    stream: Stream,
     shape: Sequence[int],
     strides: Sequence[int],
     dtype: torch.dtype,
     operator: str = "",
 ) -> torch.Tensor:
     """Allocate an uninitialized device tensor. `operator` is as for `new_storage`."""
-    storage = new_storage(device, _allocation_shape(shape, strides), dtype, operator)
+    storage = new_storage(stream, _allocation_shape(shape, strides), dtype, operator)
     return private.tensor_on_storage(storage, dtype, shape, strides)
 
 
-def new_pinned(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    """Allocate a CPU tensor in pinned memory.
+def weak_alias(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a tensor at the same address, which does not keep the memory."""
+    memory, nbytes = expect_memory(tensor), tensor.untyped_storage().nbytes()
+    storage = _storage_over(native_view_of(memory.tensor).buffer, None, nbytes, memory.offset_bytes)
+    storage.npuloop_memory.format = memory.format
+    alias = private.tensor_on_storage(storage, tensor.dtype, (0,), (1,))
+    return private.set_storage(
+        alias, storage, tensor.storage_offset(), tensor.shape, tensor.stride()
+    )
 
-    As in torch, a freed block counts as reusable only after its copies have ended.
-    """
+
+def new_pinned(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """Allocate a CPU tensor in pinned memory."""
     state = current_state()
     runtime = state.runtime
-    sizes = _allocation_shape(shape, strides)
-    cache = state.pinned_cache[_pinned_block_size(math.prod(sizes) * dtype.itemsize)]
-    if cache and not cache[0].users:
-        cache.pop(0)
-        ns = 0
-    else:
-        ns = runtime.chip.malloc_call_ns
-    kind = data_type(dtype)
+    sizes, kind = _allocation_shape(shape, strides), data_type(dtype)
     with runtime.lock:
-        tensor = allocate(runtime, None, state.host_call("pin_memory", ns), sizes, kind)
+        runtime.heap.process_dropped()
+        is_cached = state.host_allocator.take(math.prod(sizes) * dtype.itemsize)
+        call = state.host_call("pin_memory", 0 if is_cached else runtime.chip.malloc_call_ns)
+        tensor = allocate(runtime, None, call, sizes, kind)
     array = native_view_of(tensor).array()
     with private.no_dispatch():
         flat = as_torch(array.reshape(-1), dtype) if array.size else torch.empty(0, dtype=dtype)
-        flat.untyped_storage().npuloop_memory = _Allocation(state, tensor)
+        flat.untyped_storage().npuloop_memory = _PinnedMemory(tensor, state.host_allocator)
         return flat.as_strided(shape, strides)
 
 
-def _pinned_block_size(nbytes: int) -> int:
-    """Round up to a power of two, as torch's host allocator does."""
-    return 1 << max(nbytes - 1, 0).bit_length()
-
-
-def memory_of(tensor: torch.Tensor) -> Tensor | None:
-    """Return the whole simulated allocation behind a tensor, or None for pageable memory.
+def memory_of(tensor: torch.Tensor) -> Memory | None:
+    """Return the simulated memory behind a tensor, or None for pageable memory.
 
     Pinned memory counts as pageable once its simulation has ended.
     """
-    memory: _Allocation | None = getattr(tensor.untyped_storage(), "npuloop_memory", None)
-    if memory and runtime_of(memory.tensor).finished and not memory.tensor.device:
-        return None
-    return memory.tensor if memory else None
+    storage = tensor.untyped_storage()
+    memory: Memory | None = getattr(storage, "npuloop_memory", None)
+    if memory is None and storage.device.type == "npu":
+        memory = storage.npuloop_memory = _find_memory(storage)
+    is_stale = memory and not memory.tensor.device and runtime_of(memory.tensor).finished
+    return None if is_stale else memory
+
+
+def _find_memory(storage: Any) -> Memory | None:
+    """torch has made a storage from an address, as it does for DLPack."""
+    address = storage.data_ptr()
+    if not storage.nbytes():
+        return _memory_over(Buffer("empty", storage.device.index, (0,), DataType.UINT8), None, 0)
+    buffer = current_state().runtime.heap.find(address)
+    return _memory_over(buffer, None, address - buffer.address) if buffer else None
+
+
+def expect_memory(tensor: torch.Tensor) -> Memory:
+    if (memory := memory_of(tensor)) is None:
+        raise NpuError(
+            f"expected a tensor that the simulation allocated, found one on {tensor.device}"
+        )
+    if runtime_of(memory.tensor).finished:
+        why = f"{memory.tensor.name!r} belongs to a finished simulation"
+        raise ArgumentError(why, Code.WRONG_CONTEXT)
+    if (simulation := running.get()) and runtime_of(simulation) is not runtime_of(memory.tensor):
+        why = f"{memory.tensor.name!r} belongs to another simulation"
+        raise ArgumentError(why, Code.WRONG_CONTEXT)
+    return memory
 
 
 def view_of(tensor: torch.Tensor) -> View:
     """Return the part of simulated memory that a device tensor or a pinned tensor covers."""
-    if (whole := memory_of(tensor)) is None:
-        raise NpuError(
-            f"expected a tensor that the simulation allocated, found one on {tensor.device}"
+    memory = expect_memory(tensor)
+    buffer = native_view_of(memory.tensor).buffer
+    offset = tensor.storage_offset() + memory.offset_bytes // tensor.itemsize
+    view = View(
+        buffer, data_type(tensor.dtype), Layout(tuple(tensor.shape), tensor.stride(), offset)
+    )
+    if view.footprint().stop > buffer.stored_bytes and tensor.numel():
+        raise RuntimeError(
+            f"expected a storage of at least {view.footprint().stop} bytes for a tensor of shape "
+            f"{list(tensor.shape)}, found {buffer.stored_bytes}: it has been resized"
         )
-    if runtime_of(whole).finished:
-        raise ArgumentError(f"{whole.name!r} belongs to a finished simulation", Code.WRONG_CONTEXT)
-    layout = Layout(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
-    return View(native_view_of(whole).buffer, data_type(tensor.dtype), layout)
+    return view
 
 
 def as_npuloop(tensor: torch.Tensor) -> Tensor:
     """Return an `npuloop.Tensor` that shares the elements of a torch tensor."""
-    view = view_of(tensor)
-    whole = memory_of(tensor)
-    assert whole is not None
-    return with_view(whole, view)
+    return with_view(expect_memory(tensor).tensor, view_of(tensor))
+
+
+def record_stream(tensor: torch.Tensor, stream: Stream) -> None:
+    expect_memory(tensor).tensor.record_stream(stream)
 
 
 def as_torch(array: Array, dtype: torch.dtype) -> torch.Tensor:
@@ -187,4 +224,9 @@ def as_numpy(tensor: torch.Tensor) -> Array:
 
 def cpu_alias(view: View, overwrite: bool = False) -> torch.Tensor:
     """Return a CPU tensor on the simulated bytes. `overwrite` says that all will be replaced."""
-    return as_torch(view.array(overwrite), TORCH_TYPES[view.dtype])
+    dtype = TORCH_TYPES[view.dtype]
+    if not view.layout.size:
+        return torch.empty_strided(
+            view.layout.shape, view.layout.strides, dtype=dtype, device="cpu"
+        )
+    return as_torch(view.array(overwrite), dtype)

@@ -1,21 +1,25 @@
-"""Every use of torch's private interfaces, tested on the versions in `SUPPORTED_VERSIONS`."""
+"""Every use of torch's private interfaces, tested on the versions in `versions.py`."""
 
 import contextlib
+import ctypes
 import functools
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
-from torch.utils import backend_registration
+from torch.utils import _pytree, backend_registration
 
 from ....device.errors import NpuError
-from .unmodelled import Unmodelled
+from .versions import SUPPORTED, is_supported
 
-SUPPORTED_VERSIONS = ("2.13",)
 aten = torch.ops.aten
 Op: TypeAlias = torch._ops.OpOverload
+Generator: TypeAlias = torch._C.Generator
+Stream: TypeAlias = torch._C.Stream
+Event: TypeAlias = torch._C.Event
 _C: Any = torch._C
+DEVICE_TYPE = int(_C._autograd.DeviceType.PrivateUse1)
 _CPU = _C.DispatchKeySet(_C.DispatchKey.CPU)
 # Shorter names for traces and findings.
 _DISPLAY_NAMES = {
@@ -23,6 +27,8 @@ _DISPLAY_NAMES = {
     "_scaled_dot_product_flash_attention_for_cpu": "attention",
     "_scaled_dot_product_flash_attention_for_cpu_backward": "attention_backward",
 }
+pytree = _pytree
+_ENGINE_ARGUMENTS = "grad_tensors", "keep_graph", "create_graph", "inputs"
 _libraries: list[torch.library.Library] = []
 """Kept alive here, because torch drops a registration together with its library."""
 
@@ -74,15 +80,15 @@ def register_backend(
     The operators in `kernels` have functions of their own, and the rest go to `launch`. An operator
     that has a CPU kernel is launched as one task, even if torch could decompose it.
     """
-    if ".".join(torch.__version__.split(".")[:2]) not in SUPPORTED_VERSIONS:
-        supported = " or ".join(SUPPORTED_VERSIONS)
-        raise NpuError(f"the torch front end needs torch {supported}, found {torch.__version__}")
+    if not is_supported(torch.__version__):
+        raise NpuError(f"the torch front end needs torch {SUPPORTED}, found {torch.__version__}")
     backend_registration._setup_privateuseone_for_python_backend("npu", module)
+    backend_registration._generate_storage_methods_for_privateuse1_backend("npu")
 
     fallbacks = torch.library.Library("_", "IMPL")
     _libraries.append(fallbacks)
     fallbacks.fallback(launch, "PrivateUse1")
-    fallbacks.fallback(Unmodelled('torch.autocast("npu")'), "AutocastPrivateUse1")
+    fallbacks.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
 
     library = torch.library.Library("aten", "IMPL")
     _libraries.append(library)
@@ -94,7 +100,6 @@ def register_backend(
     for name in _C._dispatch_get_registrations_for_dispatch_key("CPU"):
         if name.startswith("aten::") and name not in registered and _is_explicit_composite(name):
             library.impl(name, functools.partial(_launch_by_name, launch, name), "PrivateUse1")
-    _keep_backward_on_calling_thread()
 
 
 def _is_explicit_composite(name: str) -> bool:
@@ -103,26 +108,83 @@ def _is_explicit_composite(name: str) -> bool:
     return any(_C._dispatch_has_kernel_for_dispatch_key(name, key) for key in keys)
 
 
-def _keep_backward_on_calling_thread() -> None:
-    """Backward would otherwise run on one of torch's own threads, which knows no simulation."""
-    autograd: Any = torch.autograd
-    single_threaded = torch.autograd.set_multithreading_enabled(False)
-    torch.autograd.set_multithreading_enabled(True)  # making the decorator changed the setting
-    autograd._engine_run_backward = single_threaded(autograd._engine_run_backward)
+def enclose_backward(scope: Callable[..., contextlib.AbstractContextManager[None]]) -> None:
+    """Run each backward pass on its caller's thread, under `scope(outputs, gradients, inputs)`.
 
-
-def set_storage_allocator(allocate: Callable[[Any, int], Any]) -> None:
-    """Have `allocate(device, nbytes)` make the bare NPU storages that deepcopy and load ask for.
-
-    torch would otherwise call the device's C++ allocator, which is a null pointer.
+    It would otherwise run on one of torch's own threads, which knows no simulation.
     """
+    autograd: Any = torch.autograd
+    run_engine = autograd._engine_run_backward
+
+    def run(outputs: Any, *args: Any, **named: Any) -> Any:
+        given = dict(zip(_ENGINE_ARGUMENTS, args, strict=False)) | named
+        with (
+            torch.autograd.set_multithreading_enabled(False),
+            scope(outputs, given["grad_tensors"], given.get("inputs") or ()),
+        ):
+            return run_engine(outputs, *args, **named)
+
+    autograd._engine_run_backward = run
+
+
+def node_number(node: Any) -> int | None:
+    """Return the place of an autograd node among its thread's. `AccumulateGrad` has none."""
+    number: int = node._sequence_nr()
+    return None if number == 2**64 - 1 else number
+
+
+next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr
+running_node = _C._current_autograd_node
+
+
+def is_plain_npu_tensor(tensor: torch.Tensor) -> bool:
+    """Return whether a tensor has device memory of its own, as a wrapper subclass has not."""
+    is_wrapper = _C._dispatch_keys(tensor).has(_C.DispatchKey.Python)
+    return tensor.device.type == "npu" and _C._has_storage(tensor) and not is_wrapper
+
+
+def register_autocast(op: Op, function: Callable[..., Any]) -> None:
+    """Have autocast call `function` in place of `op`, with autocast turned off meanwhile."""
+    keys = _C.DispatchKeySet(_C.DispatchKey.AutocastPrivateUse1)
+
+    def kernel(*args: Any, **named: Any) -> Any:
+        with _C._ExcludeDispatchKeyGuard(keys):
+            return function(*args, **named)
+
+    _libraries[-1].impl(op, kernel, "AutocastPrivateUse1")
+
+
+def serve_storages(allocate: Callable[[Any, int], Any], methods: dict[str, Any]) -> None:
+    """Have `allocate(device, nbytes)` make bare NPU storages, and replace some of their methods."""
 
     def new(kind: type, *args: Any, **named: Any) -> Any:
-        if named.get("device") is not None and torch.device(named["device"]).type == "npu":
+        if named.get("device") is None or torch.device(named["device"]).type != "npu":
+            return _C.StorageBase.__new__(kind, *args, **named)
+        on_host = _C.StorageBase.__new__(kind, *args) if args and type(args[0]) is not int else None
+        if on_host is None:
             return allocate(named["device"], *args or [0])
-        return _C.StorageBase.__new__(kind, *args, **named)
+        return allocate(named["device"], len(on_host)).copy_(on_host)
 
     torch.UntypedStorage.__new__ = new
+    for name, method in methods.items():
+        replace_for_npu(torch.UntypedStorage, name, method)
+
+
+def replace_for_npu(owner: type, name: str, method: Callable[..., Any]) -> None:
+    """Replace a method of tensors or of storages, for those that are on an NPU."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def choose(self: Any, *args: Any, **named: Any) -> Any:
+        return (method if self.device.type == "npu" else original)(self, *args, **named)
+
+    setattr(owner, name, choose)
+
+
+def legacy_storage_class(name: str, dtype: torch.dtype) -> type:
+    """Make a class such as `torch.npu.FloatStorage`. Its module's name gives its device."""
+    body = {"__module__": "torch.npu", "dtype": dtype, "_dtype": dtype}
+    return type(name, (torch.storage._LegacyStorage,), body)
 
 
 def override_composite(op: Op, function: Callable[..., Any]) -> None:
@@ -132,11 +194,12 @@ def override_composite(op: Op, function: Callable[..., Any]) -> None:
 
 
 def _launch_by_name(launch: Callable[..., Any], name: str, /, *args: Any, **named: Any) -> Any:
-    return launch(_op_named(name), *args, **named)
+    return launch(op_named(name), *args, **named)
 
 
 @functools.cache
-def _op_named(name: str) -> Any:
+def op_named(name: str) -> Any:
+    """Return an ATen operator, given a name such as "sum.dim_IntList"."""
     packet, _, overload = name.removeprefix("aten::").partition(".")
     return getattr(getattr(aten, packet), overload or "default")
 
@@ -149,6 +212,30 @@ def redispatch_to_cpu(op: Op, /, *args: Any, **named: Any) -> Any:
 def device_storage(device: int, address: int, nbytes: int) -> Any:
     """Make a storage whose pointer is a simulated address, which nothing ever dereferences."""
     return _C._construct_storage_from_data_pointer(address, torch.device("npu", device), nbytes)
+
+
+def repoint_storage(storage: Any, address: int, nbytes: int) -> None:
+    """Give an NPU storage another address and size, which all its tensors then see."""
+    if hasattr(storage, "_swap_data_ptr_"):
+        for size in (0, nbytes):  # One side of a swap must be empty.
+            storage._swap_data_ptr_(device_storage(storage.device.index, address, size))
+        return
+    for word, value in zip(_storage_words(), (address, nbytes), strict=True):
+        ctypes.c_int64.from_address(storage._cdata + 8 * word).value = value
+
+
+@functools.cache
+def _storage_words() -> tuple[int, int]:
+    """Older versions cannot swap. Find the words of a C++ storage's address and size."""
+    address, nbytes = 0x1234_5678_9A00, 0x7654_3210
+    probe = device_storage(0, address, nbytes)
+    words = list((ctypes.c_int64 * 8).from_address(probe._cdata))
+    return words.index(address), words.index(nbytes)
+
+
+def address_of(generator: Any) -> int:
+    """Return the address of the C++ object behind a generator."""
+    return generator._cdata
 
 
 def tensor_on_storage(storage: Any, dtype: torch.dtype, shape: Any, strides: Any) -> torch.Tensor:
@@ -226,6 +313,39 @@ def resolve_conj_and_neg(src: torch.Tensor, dst: torch.Tensor) -> tuple[torch.Te
     return src, dst
 
 
+def with_flags(tensor: torch.Tensor, is_conj: bool, is_neg: bool) -> torch.Tensor:
+    """Flag a new tensor as a conjugate or a negative view of its bytes."""
+    _C._set_conj(tensor, is_conj)
+    _C._set_neg(tensor, is_neg)
+    return tensor
+
+
+def has_meta(op: Op) -> bool:
+    """`custom_op` gives each operator a meta kernel, which raises if the program has given none."""
+    custom = torch._library.custom_ops._maybe_get_opdef(op)
+    return custom is None or custom._abstract_fn is not None
+
+
+@contextlib.contextmanager
+def function_mode(mode: Any) -> Iterator[None]:
+    """Make a `TorchFunctionMode` active in the calling thread, unless it is so already.
+
+    Other modes may begin or end inside the scope, and outlast it.
+    """
+    modes = torch.overrides._get_current_function_mode_stack
+    if mode in modes():
+        yield
+        return
+    _C._push_on_torch_function_stack(mode)
+    try:
+        yield
+    finally:
+        popped = [_C._pop_torch_function_stack() for _ in modes()]
+        for other in reversed(popped):
+            if other is not mode:
+                _C._push_on_torch_function_stack(other)
+
+
 def fused_attention(*args: Any, **named: Any) -> Any:
     """Call the operator of the CPU's fused attention, and return only its main output."""
     return aten._scaled_dot_product_flash_attention_for_cpu(*args, **named)[0]
@@ -237,10 +357,9 @@ TO_COPY = aten._to_copy.default
 LSTM_CELL = aten._thnn_fused_lstm_cell.default
 GRU_CELL = aten._thnn_fused_gru_cell.default
 HAS_COMPATIBLE_SHALLOW_COPY_TYPE = aten._has_compatible_shallow_copy_type.default
-PAD_CIRCULAR = aten._pad_circular.default
 METADATA_OPS = (
     aten.view.default, aten.as_strided.default, aten._reshape_alias.default, aten.unfold.default,
     aten.view_as_real.default, aten.view_as_complex.default, aten.is_set_to.default,
-    aten.set_.source_Tensor, aten.set_.source_Storage_storage_offset, aten.set_.source_Storage,
+    aten.set_.source_Tensor, aten.set_.source_Storage,
 )  # fmt: skip
 """The operators whose CPU kernels touch only a tensor's metadata, and so suit any device."""

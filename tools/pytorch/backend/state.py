@@ -1,36 +1,74 @@
-"""What the front end keeps for one simulation: current devices and streams, and memory figures."""
+"""What the front end keeps for one simulation: streams, allocators, and each thread's choices."""
 
 import asyncio
+import bisect
 import threading
 from collections import Counter, defaultdict
+from collections.abc import Callable
+from operator import itemgetter
 from typing import Any
 
 import torch
 
-from ....device.memory import Buffer
 from ....scheduler.api.context import current_runtime
+from ....scheduler.api.device import Devices
 from ....scheduler.api.functions import get_device
 from ....scheduler.api.handles import worker_of
 from ....scheduler.api.launch import launch
 from ....scheduler.api.stream import Stream
+from ....scheduler.check.findings import Findings
+from ....scheduler.check.lost_overlap import LostOverlap
 from ....scheduler.check.wording import FixWording
 from ....scheduler.core.task import Task
+from ....scheduler.graph.capture import Recording
 from ....scheduler.host.runtime import Runtime
 from ....scheduler.host.strand import HostCall
+from . import private
+from .allocator import Allocator, PoolId
+from .generator import Draws, restart_default_generators
+from .host_allocator import HostAllocator
 from .wording import TORCH, advise_on_shared_scope
+
+DEFAULT_STREAM_ID = 0
+CurrentStreams = dict[int, Stream]
+"""The current stream of each device that is not on its default one. It never changes in place."""
+
+
+class SwitchLog:
+    """Which streams were current when a thread made each autograd node."""
+
+    def __init__(self) -> None:
+        self._entries: list[tuple[int, CurrentStreams]] = [(0, {})]
+
+    def add(self, streams: CurrentStreams) -> None:
+        number = private.next_node_number()
+        if self._entries[-1][0] == number:
+            self._entries.pop()
+        self._entries.append((number, streams))
+
+    def at(self, node_number: int) -> CurrentStreams:
+        return self._entries[bisect.bisect(self._entries, node_number, key=itemgetter(0)) - 1][1]
 
 
 class _ThreadState(threading.local):
-    """The current device and streams, which torch keeps for each thread."""
+    """What torch keeps for each thread."""
 
     def __init__(self) -> None:
         self.device = 0
-        self.streams: dict[int, Stream] = {}
-        """The current stream of each device."""
+        self.streams: CurrentStreams = {}
+        self.switches = SwitchLog()
         self.scopes: list[tuple[object, int]] = []
         """For each open stream scope: the asyncio task that opened it, and the call site."""
         self.last_call: HostCall
         """The thread's latest host call. An operator's outputs and its task belong to that call."""
+        self.mem_pools: dict[int, PoolId] = {}
+        """The pool that `use_mem_pool` has chosen for each device."""
+        self.pushed_ranges = defaultdict[str, list[int]](list)
+        """For each domain of mstx, the ids of the ranges that `range_push` has opened."""
+        self.follow_backward: Callable[[], None] | None = None
+        """During a backward pass: makes the streams of the running node current."""
+        self.stream_for_sum: Callable[[torch.Tensor], Stream | None] | None = None
+        """During a backward pass: gives the stream on which the engine adds up a gradient."""
 
 
 class State:
@@ -39,39 +77,70 @@ class State:
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
         self.thread = _ThreadState()
-        self.allocated = Counter[int]()
-        """The bytes that live tensors hold, by device."""
-        self.peaks = Counter[tuple[str, int]]()
-        """The peak bytes, by "allocated" or "reserved" and by device."""
-        self.pinned_cache = defaultdict[int, list[Buffer]](list)
-        """The freed pinned blocks that torch's host allocator would have cached, by size."""
+        self.allocators = [Allocator(device) for device in runtime.slots[Devices]]
+        self.host_allocator = HostAllocator()
+        self.default_streams = [device.default_stream for device in runtime.slots[Devices]]
+        self.streams: dict[tuple[int, int], Stream] = {}
+        """The streams by their device and their id in torch."""
+        self.stream_ids: dict[Stream, int] = {}
+        self.streams_given = Counter[tuple[int, int]]()
+        """By device and kind of stream: how many the program has asked for."""
+        self.switch_logs: list[SwitchLog] = []
+        """Those of the threads that have ever changed a stream, the latest to do so last."""
         self.plans: dict[Any, Any] = {}
         """The plans of operators, by the signature of the call."""
-        self.capture_streams: dict[int, Any] = {}
-        """The side stream that `torch.npu.graph` captures on by default, by device."""
-        self.draws = 0
-        """How many random operators have been queued since the seed was set."""
-        self.seed_version = -1
-        """Which setting of the seed `draws` counts from."""
+        self.captures: dict[Recording, tuple[PoolId, Draws]] = {}
+        """For each open capture: the pool that it allocates from, and its random operators."""
+        self.objects: dict[object, Any] = {}
+        """What the modules of `torch.npu` keep, each under keys of its own."""
+        for index, stream in enumerate(self.default_streams):
+            self.add_stream(stream, DEFAULT_STREAM_ID)
+            worker_of(stream).actor.variable = f"torch.npu.default_stream({index or ''})"
+        restart_default_generators()
+        if (findings := runtime.slots.get(Findings)) and LostOverlap not in runtime.slots:
+            runtime.slots[LostOverlap] = LostOverlap(runtime, findings)
+            runtime.observers.add(runtime.slots[LostOverlap])
+
+    def add_stream(self, stream: Stream, stream_id: int) -> None:
+        """Give a stream its id, and have findings speak of it in torch's terms."""
+        self.streams[stream.device.index, stream_id] = stream
+        self.stream_ids[stream] = stream_id
+        worker_of(stream).actor.slots[FixWording] = TORCH
 
     def stream(self, device: int | None = None) -> Stream:
         """Return the calling thread's current stream on `device`, or on its current device."""
-        index = self.thread.device if device is None else device
-        if index not in self.thread.streams:
-            self.thread.streams[index] = self.default_stream(index)
-        return self.thread.streams[index]
+        thread = self.thread
+        if thread.follow_backward:
+            thread.follow_backward()
+        return self.stream_among(thread.streams, thread.device if device is None else device)
 
-    def default_stream(self, device: int) -> Stream:
-        """Return a device's default stream, marked so that findings name it in torch's terms."""
-        stream = get_device(device).default_stream
-        actor = worker_of(stream).actor
-        actor.slots[FixWording] = TORCH
-        actor.variable = f"torch.npu.default_stream({device or ''})"
-        return stream
+    def stream_among(self, streams: CurrentStreams, device: int) -> Stream:
+        return streams.get(device) or get_device(device).default_stream
+
+    def set_stream(self, stream: Stream) -> None:
+        """Make a stream current on its device. The current device stays as it is."""
+        device = stream.device
+        if self.stream(device.index) is not stream:
+            others = {index: s for index, s in self.thread.streams.items() if index != device.index}
+            is_default = stream is device.default_stream
+            self.set_streams(others if is_default else others | {device.index: stream})
+
+    def set_streams(self, streams: CurrentStreams) -> None:
+        thread = self.thread
+        thread.streams = streams
+        thread.switches.add(streams)
+        if self.switch_logs[-1:] != [thread.switches]:
+            others = [log for log in self.switch_logs if log is not thread.switches]
+            self.switch_logs = [*others, thread.switches]
+
+    def capture_of(self, stream: Stream) -> tuple[PoolId, Draws] | None:
+        recording = worker_of(stream).slots.get(Recording) if self.captures else None
+        return self.captures.get(recording) if recording else None
 
     def host_call(self, name: str, ns: int) -> HostCall:
         """Spend the host's time on a call that queues no work, such as an allocation."""
-        self.thread.last_call = call = self.runtime.call(name, ns)
+        runtime = self.runtime
+        self.thread.last_call = call = runtime.call(name, ns, site=runtime.sites.with_library(2))
         return call
 
     def call(self, name: str, ns: int) -> None:
@@ -90,6 +159,14 @@ class State:
     ) -> None:
         """Launch `task` as the last step of the thread's latest call."""
         launch(self.runtime, self.thread.last_call, worker_of(stream), task, blocking, pageable)
+
+
+def wait_for_stream(waiter: Stream, waited: Stream) -> None:
+    """Make one stream wait for the work that another has so far, which may be on any device."""
+    if waited.device is waiter.device:
+        waiter.wait(waited)
+    else:
+        waiter.wait(waited.record(waiter.device.notify()))
 
 
 def running_task() -> object:

@@ -1,6 +1,5 @@
 """Placeholders for the parts of torch_npu that are not modelled."""
 
-from collections.abc import Callable
 from typing import Any, NoReturn
 
 from ....device.errors import Code, NpuError
@@ -13,22 +12,28 @@ class Unmodelled:
         self.__name__ = name
 
     def __call__(self, *args: Any, **named: Any) -> NoReturn:
-        raise NpuError(f"{self.__name__} is not modelled by npuloop", Code.NOT_SUPPORTED)
+        raise not_modelled(self.__name__)
 
     def __getattr__(self, name: str) -> "Unmodelled":
-        return fallback_getattr(self.__name__)(name)
+        if name.startswith("__"):
+            raise AttributeError(f"{self.__name__} has no attribute {name!r}")
+        return Unmodelled(f"{self.__name__}.{name}")
+
+    def __mro_entries__(self, bases: object) -> NoReturn:
+        raise not_modelled(self.__name__)
+
+    def __instancecheck__(self, instance: object) -> bool:
+        return False
+
+    def __or__(self, other: object) -> object:
+        """Let an annotation name it."""
+        return Any
+
+    __ror__ = __or__
 
     def __repr__(self) -> str:
         return f"<{self.__name__}, which is not modelled>"
 
 
-def fallback_getattr(owner: str) -> Callable[[str], Unmodelled]:
-    """Return a `__getattr__` for the module or object `owner`, which gives placeholders."""
-
-    def missing(name: str) -> Unmodelled:
-        # torch probes a device's module for private names, and calls those that it finds.
-        if name.startswith("__" if owner.startswith("torch_npu") else "_"):
-            raise AttributeError(f"{owner} has no attribute {name!r}")
-        return Unmodelled(f"{owner}.{name}")
-
-    return missing
+def not_modelled(what: str) -> NpuError:
+    return NpuError(f"{what} is not modelled by npuloop", Code.NOT_SUPPORTED)

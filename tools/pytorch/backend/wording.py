@@ -7,15 +7,22 @@ from ....scheduler.host.strand import HostCall
 
 
 class TorchWording(FixWording):
-    pageable_memory = "pageable memory"
-    avoid_pageable_copy = "non_blocking=True needs a tensor from pin_memory()"
+    pageable_memory = "pageable or strided memory"
+    avoid_pageable_copy = "non_blocking=True needs a contiguous tensor from pin_memory()"
     declare_writes = ""
+    new_stream = "torch.npu.Stream()"
+    external_event = "torch.npu.ExternalEvent()"
 
     def host_wait(self, stream: str) -> str:
         return f"{stream}.synchronize()"
 
     def stream_wait(self, waiter: str, waited: str) -> str:
         return f"{waiter}.wait_stream({waited})"
+
+    def allow_copy_in_capture(self, is_own_thread: bool) -> str:
+        if is_own_thread:
+            return "copy with non_blocking=True and pinned memory"
+        return 'capture with capture_error_mode="thread_local"'
 
     def avoid_blocking(self, call: str) -> str:
         if call.startswith("aten::"):
@@ -37,3 +44,9 @@ def advise_on_shared_scope(runtime: Runtime, call: HostCall, scope_site: int) ->
         [("scope", "torch.npu.stream", scope), ("launch", call.name, launch)],
         f"leave the scope at {scope.brief} before each await",
     )
+
+
+def chip_refuses(runtime: Runtime, call: str, what: str, fix: str) -> None:
+    """The program goes on here, but torch_npu would refuse or change this call."""
+    site = runtime.sites.table[runtime.sites.caller(1)]
+    advise(runtime, "chip-refuses", what, [("call", call, site)], fix)

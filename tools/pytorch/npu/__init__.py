@@ -1,1 +1,1 @@
-"""The `torch.npu` interface: devices, streams, events and graphs."""
+"""What programs see as `torch.npu` and `torch_npu`. `package` picks out the vendor's names."""

@@ -1,195 +1,217 @@
-"""The streams and events of `torch.npu`."""
+"""The streams of `torch.npu`."""
 
 import contextlib
-from collections.abc import Generator, Iterator
+import ctypes
+from collections.abc import Callable, Generator
 from typing import Any, Self
 
 import torch
 
-from ....device.errors import ArgumentError, Code, expect
-from ....scheduler.api import event as events
-from ....scheduler.api import stream as streams
-from ....scheduler.api.functions import get_device
+from ....device.errors import expect
+from ....scheduler.api import stream as native_streams
 from ....scheduler.api.handles import worker_of
-from ....scheduler.check.wording import FixWording
-from ..backend.memory import as_npuloop
+from ....scheduler.graph.capture import Recording
+from ..backend import private
+from ..backend import streams as pools
+from ..backend.settings import report_sync
 from ..backend.state import current_state, running_task
-from ..backend.wording import TORCH
-from .devices import Device, device_index
+from ..backend.streams import Kind
+from . import devices
+from .devices import DeviceLike
 
 
-class Stream:
+class Stream(private.Stream):
     """`torch.npu.Stream`, which wraps an npuloop stream. Unlike torch's, it can be awaited."""
 
-    def __init__(self, device: Device = None, priority: int = 0) -> None:
-        # In torch, 0 is the usual priority, and lower numbers come first.
-        self._native = get_device(device_index(device)).stream(priority=priority)
-        self._scopes: list[Any] = []
-        worker = worker_of(self._native)
-        worker.actor.slots[FixWording] = TORCH
-        worker.rename(worker.actor.variable)
-        self._native.name = worker.name
+    _native: native_streams.Stream
+    _scopes: list["StreamContext"]
+
+    def __new__(
+        cls,
+        device: DeviceLike = None,
+        priority: int = 0,
+        *,
+        is_sync_launch: bool = False,
+        stream_id: int | None = None,
+        device_index: int = 0,
+        device_type: int = private.DEVICE_TYPE,
+    ) -> Self:
+        state = current_state()
+        if device_type != private.DEVICE_TYPE:
+            raise RuntimeError(f"expected device type {private.DEVICE_TYPE}, found {device_type}")
+        if stream_id is not None:
+            return cls.wrap(pools.stream_with_id(state, device_index, stream_id))
+        kind = Kind.HIGH_PRIORITY if priority < 0 else Kind.NORMAL
+        index = devices.device_index(device)
+        return cls.wrap(
+            pools.next_stream(state, index, Kind.SYNC_LAUNCH if is_sync_launch else kind)
+        )
 
     @classmethod
-    def _wrap(cls, native: streams.Stream) -> Self:
-        """Wrap a stream that exists already."""
-        stream = cls.__new__(cls)
-        stream._native = native
-        stream._scopes = []
-        return stream
-
-    @property
-    def device(self) -> torch.device:
-        return torch.device("npu", self._native.device.index)
+    def wrap(cls, native: native_streams.Stream) -> Self:
+        ids = current_state().stream_ids[native], native.device.index, private.DEVICE_TYPE
+        self = super().__new__(cls, *ids)
+        self._native = native
+        self._scopes = []
+        return self
 
     @property
     def npu_stream(self) -> int:
-        return worker_of(self._native).number
+        return pools.handle_of(current_state(), self._native)
+
+    native_handle = npu_stream
+
+    @property
+    def priority(self) -> int:
+        return -1 if pools.kind_of(self.stream_id) is Kind.HIGH_PRIORITY else 0
 
     def wait_stream(self, stream: "Stream") -> None:
         expect(stream, Stream, "wait_stream")
-        if stream._native.device is self._native.device:
-            self._native.wait(stream._native)
-        else:
-            self._native.wait(stream._native.record(self._native.device.notify()))
+        self.wait_event(stream.record_event())
 
-    def wait_event(self, event: "Event") -> None:
-        expect(event, Event, "wait_event")
+    def wait_event(self, event: Any) -> None:
+        expect(event, private.Event, "wait_event")
         event.wait(self)
 
-    def record_event(self, event: "Event | None" = None) -> "Event":
-        event = event or Event()
+    def record_event(self, event: Any = None) -> Any:
+        event = torch.npu.Event() if event is None else event
         event.record(self)
         return event
 
     def query(self) -> bool:
+        self._refuse_if_external("Cannot query")
         return self._native.query()
 
     def synchronize(self) -> None:
+        self._refuse_if_external("NPUStream::synchronize cannot wait for")
+        report_sync()
         self._native.synchronize()
+
+    def is_capturing(self) -> bool:
+        return Recording in worker_of(self._native).slots
+
+    def _refuse_if_external(self, refusal: str) -> None:
+        if pools.kind_of(self.stream_id) is Kind.EXTERNAL:
+            raise RuntimeError(f"{refusal} a stream that torch_npu did not create")
 
     def __await__(self) -> Generator[Any, None, None]:
         return self._native.__await__()
 
     def __enter__(self) -> Self:
-        scope = stream(self)
-        self._scopes.append(scope)
+        self._scopes.append(scope := StreamContext(self))
         scope.__enter__()
         return self
 
-    def __exit__(self, *raised: Any) -> None:
+    def __exit__(self, *raised: object) -> None:
         self._scopes.pop().__exit__(*raised)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Stream) and other._native is self._native
-
-    def __hash__(self) -> int:
-        return self.npu_stream
 
     def __repr__(self) -> str:
         return f"<torch_npu.npu.Stream {self._native.name!r} device={self.device}>"
 
 
-def current_stream(device: Device = None) -> Stream:
+class SyncLaunchStream(Stream):
+    """A stream that bypasses the host's task queue, as every stream does here."""
+
+    def __new__(cls, device: DeviceLike = None, priority: int = 0, **ids: Any) -> Self:
+        return super().__new__(cls, device, priority, is_sync_launch=True, **ids)
+
+
+class ExternalStream(Stream):
+    def __new__(cls, stream_ptr: int, device: DeviceLike = None) -> Self:
+        index = devices.device_index(device)
+        return cls.wrap(pools.stream_with_handle(current_state(), index, stream_ptr))
+
+
+def native_of(stream: Any, call: str) -> native_streams.Stream:
+    """Return the npuloop stream behind a call's argument, which may be a plain `torch.Stream`."""
+    expect(stream, private.Stream, call)
+    if isinstance(stream, Stream):
+        return stream._native
+    return pools.stream_with_id(current_state(), stream.device_index, stream.stream_id)
+
+
+def current_stream(device: DeviceLike = None) -> Stream:
     """Return the stream on which the calling thread queues a device's work."""
-    return Stream._wrap(current_state().stream(device_index(device)))
+    return Stream.wrap(current_state().stream(devices.device_index(device)))
 
 
-def default_stream(device: Device = None) -> Stream:
+def default_stream(device: DeviceLike = None) -> Stream:
     """Return the stream that is current on a device until another is set."""
-    return Stream._wrap(current_state().default_stream(device_index(device)))
+    return Stream.wrap(current_state().default_streams[devices.device_index(device)])
 
 
 def set_stream(stream: Stream | None) -> None:
     """Make a stream and its device current in the calling thread. None changes nothing."""
     if stream is not None:
-        expect(stream, Stream, "set_stream")
-        thread = current_state().thread
-        thread.device = stream._native.device.index
-        thread.streams[thread.device] = stream._native
+        state = current_state()
+        state.set_stream(native := native_of(stream, "set_stream"))
+        state.thread.device = native.device.index
 
 
-@contextlib.contextmanager
-def stream(stream: Stream | None) -> Iterator[None]:
-    """Make a stream current within a scope.
+class StreamContext(contextlib.ContextDecorator):
+    """Makes a stream current within a scope. None changes nothing.
 
     The current stream belongs to the thread, so other asyncio tasks see it while this one awaits.
     """
-    if stream is None:
-        yield
-        return
-    expect(stream, Stream, "torch.npu.stream")
+
+    def __init__(self, stream: Stream | None) -> None:
+        self.stream = stream
+        self._entries: list[tuple[list[Stream], tuple[object, int]]] = []
+
+    def __enter__(self) -> None:
+        if self.stream is not None:
+            state = current_state()
+            device = native_of(self.stream, "torch.npu.stream").device.index
+            scope = running_task(), state.runtime.sites.caller(1)
+            self._entries.append(([current_stream(device), current_stream()], scope))
+            state.thread.scopes.append(scope)
+            set_stream(self.stream)
+
+    def __exit__(self, *raised: object) -> None:
+        if self.stream is not None:
+            before, scope = self._entries.pop()
+            current_state().thread.scopes.remove(scope)
+            for each in before:
+                set_stream(each)
+
+
+def stream(stream: Stream | None) -> StreamContext:
+    return StreamContext(stream)
+
+
+def _sleep(cycles: int) -> None:
+    """Keep the current stream busy for some cycles of a core."""
+    if cycles < 0:
+        raise RuntimeError(f"_sleep: expected 0 or more cycles, found {cycles}")
     state = current_state()
-    before = current_stream(stream.device), current_stream()
-    scope = running_task(), state.runtime.sites.caller(1)
-    state.thread.scopes.append(scope)
-    set_stream(stream)
-    try:
-        yield
-    finally:
-        state.thread.scopes.remove(scope)
-        for each in before:
-            set_stream(each)
+    state.stream().task("sleep", cycles / state.runtime.chip.clock_mhz)
 
 
-def record_stream(tensor: torch.Tensor, stream: Stream) -> None:
-    """`Tensor.record_stream`."""
-    expect(stream, Stream, "record_stream")
-    as_npuloop(tensor).record_stream(stream._native)
+def _launch_host_func(op_stream: Stream, fn: Callable[[Any], object], user_data: Any) -> None:
+    def host_func() -> None:
+        fn(user_data)
+
+    native_of(op_stream, "_launch_host_func").callback(host_func)
 
 
-class Event:
-    """`torch.npu.Event`, which wraps an npuloop event. Unlike torch's, it can be awaited.
-
-    The event is created on the device of the stream that first uses it.
-    """
-
-    _external = False
-
-    def __init__(
-        self, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False
-    ) -> None:
-        if interprocess:
-            raise ArgumentError("events between processes are not modelled", Code.NOT_SUPPORTED)
-        self._timed = enable_timing
-        self._native: events.Event | None = None
-
-    def _resolve(self, stream: Stream | None) -> tuple[streams.Stream, events.Event]:
-        """Return npuloop's stream and event, and create the event if this is its first use."""
-        stream = stream or current_stream()
-        expect(stream, Stream, "an event's stream")
-        self._native = self._native or stream._native.device.event(self._external)
-        return stream._native, self._native
-
-    def record(self, stream: Stream | None = None) -> None:
-        native, event = self._resolve(stream)
-        native.record(event)
-
-    def wait(self, stream: Stream | None = None) -> None:
-        native, event = self._resolve(stream)
-        native.wait(event)
-
-    def query(self) -> bool:
-        return self._native is None or self._native.query()
-
-    def synchronize(self) -> None:
-        self._resolve(None)[1].synchronize()
-
-    def elapsed_time(self, end_event: "Event") -> float:
-        """Return the simulated time from this event to `end_event`, in milliseconds."""
-        if not (self._timed and end_event._timed):
-            raise RuntimeError("both events must be created with enable_timing=True")
-        return self._resolve(None)[1].elapsed_ns(end_event._resolve(None)[1]) / 1e6
-
-    def __await__(self) -> Generator[Any, None, None]:
-        return self._resolve(None)[1].__await__()
+def _subscribe_report(op_stream: Stream) -> None:
+    """On the chip, this starts the thread that runs a stream's host functions. We need none."""
+    native_of(op_stream, "_subscribe_report")
 
 
-class ExternalEvent(Event):
-    """An event that stays set until it is reset, and that a captured graph can wait for."""
+_unsubscribe_report = _subscribe_report
 
-    _external = True
 
-    def reset(self, stream: Stream | None = None) -> None:
-        native, event = self._resolve(stream)
-        native.reset(event)
+class npurt:
+    """The runtime's own calls for streams. Each returns the `aclError` for success."""
+
+    def npuStreamCreate(self, address: int) -> int:
+        state = current_state()
+        made = pools.next_stream(state, state.thread.device, Kind.EXTERNAL)
+        ctypes.c_void_p.from_address(address).value = pools.handle_of(state, made)
+        return 0
+
+    def npuStreamDestroy(self, handle: int) -> int:
+        state = current_state()
+        pools.stream_with_handle(state, state.thread.device, handle).destroy()
+        return 0

@@ -1,4 +1,4 @@
-"""The ATen operators that allocate: `empty`, `empty_strided` and `resize_`."""
+"""The ATen operators that allocate, and the resizing of storages."""
 
 import math
 from collections.abc import Sequence
@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from ....scheduler.check.findings import allow
+from ....scheduler.api.functions import get_device
 from ..backend import private
 from ..backend.memory import new_storage, new_tensor
-from ..backend.state import index_or_current
+from ..backend.state import current_state, index_or_current
 from .transfers import transfer
 
 
@@ -18,37 +18,65 @@ def empty(size: Sequence[int], *, memory_format: Any = None, **options: Any) -> 
 
 
 def empty_strided(
-    size: Sequence[int], stride: Sequence[int], *, dtype: Any = None, device: Any = None, **_: Any
-) -> torch.Tensor:
-    return new_tensor(index_or_current(device), size, stride, dtype or torch.get_default_dtype())
+    size: Sequence[int], stride: Sequence[int], *, dtype: Any = None, device: Any = None,
+    pin_memory: bool | None = None, **_: Any,
+) -> torch.Tensor:  # fmt: skip
+    if pin_memory:
+        raise RuntimeError("Only dense CPU tensors can be pinned")
+    if len(size) != len(stride) or min((*size, *stride), default=0) < 0:
+        torch.empty_strided(size, stride, device="meta")  # This raises torch's own error.
+    stream = current_state().stream(get_device(index_or_current(device)).index)
+    return new_tensor(stream, size, stride, dtype or torch.get_default_dtype())
 
 
 def resize(tensor: torch.Tensor, size: Sequence[int], *, memory_format: Any = None) -> torch.Tensor:
-    """Resize a tensor in place.
-
-    A tensor that outgrows its storage moves to a new one. Its other views stay on the old one.
-    """
+    """Resize a tensor in place. If it outgrows its storage, that moves, with all its views."""
     if tuple(size) == tensor.shape and memory_format is None:
         return tensor
     strides = _dense_strides(size, memory_format)
-    storage = tensor.untyped_storage()
-    offset = int(tensor.storage_offset())
-    if (offset + math.prod(size)) * tensor.itemsize <= storage.nbytes():
-        return private.set_storage(tensor, storage, offset, size, strides)
-    kept = storage.nbytes() // tensor.itemsize - offset
-    old_elements = _first_elements(tensor, kept)
-    larger = new_storage(tensor.device.index, size, tensor.dtype)
-    private.set_storage(tensor, larger, 0, size, strides)
-    if kept:
-        with allow("uninitialized"):
-            transfer(old_elements, _first_elements(tensor, kept), non_blocking=True)
-    return tensor
+    return set_(tensor, tensor.untyped_storage(), tensor.storage_offset(), size, strides)
+
+
+def set_(
+    tensor: torch.Tensor, source: Any, offset: int, size: Sequence[int], stride: Sequence[int] = ()
+) -> torch.Tensor:
+    """Make a tensor a view of a storage, which grows if it is too small."""
+    stride = stride or _dense_strides(size, None)
+    last = offset + sum((length - 1) * step for length, step in zip(size, stride, strict=True))
+    nbytes = (last + 1) * tensor.itemsize
+    if math.prod(size) and nbytes > source.nbytes() and source.device.type == "npu":
+        is_whole = nbytes == math.prod(size) * tensor.itemsize
+        _move_storage(source, size if is_whole else (last + 1,), tensor.dtype)
+    return private.set_storage(tensor, source, offset, size, stride)
+
+
+def set_to_nothing(tensor: torch.Tensor) -> torch.Tensor:
+    """`Tensor.set_()`."""
+    return private.set_storage(tensor, tensor.new_empty(0).untyped_storage(), 0, (0,), (1,))
+
+
+def resize_storage(storage: Any, nbytes: int) -> Any:
+    """`UntypedStorage.resize_`."""
+    _move_storage(storage, (nbytes,), torch.uint8)
+    return storage
+
+
+def bytes_of(storage: Any) -> torch.Tensor:
+    """Return a tensor of the bytes of an NPU storage."""
+    return private.tensor_on_storage(storage, torch.uint8, (storage.nbytes(),), (1,))
+
+
+def _move_storage(storage: Any, shape: Sequence[int], dtype: torch.dtype) -> None:
+    """Give a storage new memory, which gets as much of the old contents as fits."""
+    new = new_storage(current_state().stream(storage.device.index), shape, dtype)
+    if kept := min(storage.nbytes(), new.nbytes()):
+        old_bytes, new_bytes = (
+            private.tensor_on_storage(each, torch.uint8, (kept,), (1,)) for each in (storage, new)
+        )
+        transfer(old_bytes, new_bytes, non_blocking=True)
+    private.repoint_storage(storage, new.data_ptr(), new.nbytes())
+    storage.npuloop_memory = new.npuloop_memory
 
 
 def _dense_strides(size: Sequence[int], memory_format: Any) -> tuple[int, ...]:
     return torch.empty(size, device="meta", memory_format=memory_format).stride()
-
-
-def _first_elements(tensor: torch.Tensor, count: int) -> torch.Tensor:
-    """Return a flat view of `count` elements of the storage, from where the tensor starts."""
-    return private.redispatch_to_cpu(torch.ops.aten.as_strided.default, tensor, [count], [1])

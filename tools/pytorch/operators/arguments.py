@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from ..backend.private import Op, no_dispatch, schema_of
+from .records import Record
 
 
 def bind(op: Op, args: Sequence[Any], named: dict[str, Any]) -> dict[str, Any]:
@@ -14,7 +15,7 @@ def bind(op: Op, args: Sequence[Any], named: dict[str, Any]) -> dict[str, Any]:
     return {each.name: value for each, value in zip(parameters, args, strict=False)} | named
 
 
-def map_nested(value: Any, convert: Callable[[Any], Any], kind: type = torch.Tensor) -> Any:
+def map_nested(value: Any, convert: Callable[[Any], Any], kind: Any = torch.Tensor) -> Any:
     """Apply `convert` to each instance of `kind` in a value, or in its lists and tuples."""
     if isinstance(value, kind):
         return convert(value)
@@ -30,14 +31,14 @@ def map_arguments(
     return {name: map_nested(value, convert, kind) for name, value in arguments.items()}
 
 
-def collect(value: Any, kind: type = torch.Tensor) -> list[Any]:
+def collect(value: Any, kind: Any = torch.Tensor) -> list[Any]:
     """Return each instance of `kind` in a value, or in its lists and tuples."""
     found: list[Any] = []
     map_nested(value, found.append, kind)
     return found
 
 
-def call_kernel(op: Op, arguments: dict[str, Any], device: str) -> Any:
+def call_kernel(op: Op, record: Record, arguments: dict[str, Any], device: str) -> Any:
     """Run torch's own kernel for "cpu" or "meta". The tensors must be on that device already."""
     if arguments.get("device"):
         arguments = arguments | {"device": torch.device(device), "pin_memory": None}
@@ -45,6 +46,8 @@ def call_kernel(op: Op, arguments: dict[str, Any], device: str) -> Any:
     tensors = (arguments.get(each.name) for each in schema_of(op).arguments if each.is_tensor)
     has_number = any(isinstance(each, int | float | complex) for each in tensors)
     function = op.overloadpacket if has_number else op
+    if record.kernel and device == "cpu":
+        function = record.kernel
     with no_dispatch():
         return function(**arguments)
 
@@ -55,10 +58,13 @@ def results_with_aliases(op: Op, results: Any) -> list[tuple[int | None, Any]]:
     return list(zip(aliases, [results] if len(aliases) == 1 else results or (), strict=True))
 
 
-def new_results(op: Op, results: Any, kind: type = torch.Tensor) -> list[Any]:
-    """Return the instances of `kind` in the results that alias no argument."""
+def new_results(op: Op, results: Any, kind: Any = torch.Tensor) -> list[Any]:
+    """Return the tensors, or their descriptions, among the results that alias no argument.
+
+    A tensor that the operator has left out is None.
+    """
     pairs = results_with_aliases(op, results)
-    return collect([result for alias, result in pairs if alias is None], kind)
+    return collect([result for alias, result in pairs if alias is None], kind | None)
 
 
 def return_value(

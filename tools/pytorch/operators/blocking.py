@@ -1,29 +1,36 @@
 """Hidden syncs: operators such as `item` and `nonzero`, whose results the host must wait for."""
 
+import contextlib
 from typing import Any
 
 import torch
 
-from ....device.cost import copy_cost
-from ....device.memory import View
+from ....device.cost import Cost, copy_cost
+from ....device.errors import CaptureError, Code
 from ....kernels.definitions.spec import Spec
 from ....scheduler.api.handles import worker_of
 from ....scheduler.api.launch import expect_running
 from ....scheduler.api.stream import Stream
+from ....scheduler.check.findings import allow
 from ....scheduler.core.task import COPY, KERNEL, Function, Task
+from ....scheduler.graph.capture import refuse_blocking_copy
 from ..backend.memory import TORCH_TYPES, cpu_alias, new_tensor, view_of
 from ..backend.private import ITEM, Op, no_dispatch, schema_of
+from ..backend.settings import report_sync
 from ..backend.state import State
+from ..backend.wording import chip_refuses
 from .accesses import accesses_of
 from .allocation import resize
 from .arguments import call_kernel, map_arguments, results_with_aliases, return_value
 from .costs import price
+from .records import Arguments, Record
+from .values import Operand
 
 _DATA_DEPENDENT = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 _SCALAR_BYTES = 8
 
 
-def must_block(op: Op, arguments: dict[str, Any]) -> bool:
+def must_block(op: Op, arguments: Arguments) -> bool:
     """Whether the host needs values from the device, as the result or to know its shape."""
     if not _DATA_DEPENDENT.intersection(op.tags) or arguments.get("output_size") is not None:
         return False
@@ -32,10 +39,22 @@ def must_block(op: Op, arguments: dict[str, Any]) -> bool:
     return True
 
 
-def run_blocking(state: State, stream: Stream, op: Op, arguments: dict[str, Any]) -> Any:
+def read_on_host(state: State, stream: Stream, name: str, tensor: torch.Tensor) -> None:
+    """Block as torch_npu does when it needs a tensor's values in order to launch an operator."""
+    try:
+        _begin(state, stream, name)
+    except CaptureError as refusal:
+        _advise_on_capture(state, name, refusal)
+    else:
+        task = Task(name, COPY, _scalar_cost(state), (view_of(tensor),))
+        with allow("uninitialized"):  # The operator's own task is judged for that.
+            state.launch(stream, task, blocking=True)
+
+
+def run_blocking(state: State, stream: Stream, op: Op, record: Record, arguments: Arguments) -> Any:
     """Run an operator while the host waits, and then allocate and write its results."""
     schema = schema_of(op)
-    results = _compute(state, stream, op, arguments)
+    results = _compute(state, stream, op, record, arguments)
     for alias, result in results_with_aliases(op, results):
         if alias is not None:
             target = arguments[schema.arguments[alias].name]
@@ -43,50 +62,73 @@ def run_blocking(state: State, stream: Stream, op: Op, arguments: dict[str, Any]
             _write_result(state, stream, schema.name, target, result)
 
     def to_device(result: torch.Tensor) -> torch.Tensor:
-        device = stream.device.index
-        tensor = new_tensor(device, result.shape, result.stride(), result.dtype, schema.name)
+        tensor = new_tensor(stream, result.shape, result.stride(), result.dtype, schema.name)
         _write_result(state, stream, schema.name, tensor, result)
         return tensor
 
     return return_value(op, arguments, results, to_device, torch.Tensor)
 
 
-def _compute(state: State, stream: Stream, op: Op, arguments: dict[str, Any]) -> Any:
+def _begin(state: State, stream: Stream, name: str) -> None:
+    """Make the host call of a hidden sync."""
+    runtime, call = state.runtime, f"aten::{name} (a hidden sync)"
+    expect_running(worker_of(stream), call)
+    try:
+        refuse_blocking_copy(
+            runtime.running_process(), stream.device.index, call, Code.CAPTURE_MODE
+        )
+    except CaptureError as refusal:
+        _advise_on_capture(state, name, refusal)
+    report_sync()
+    state.call(call, runtime.chip.operator_call_ns)
+
+
+def _advise_on_capture(state: State, name: str, refusal: CaptureError) -> None:
+    chip_refuses(
+        state.runtime,
+        f"aten::{name}",
+        f"torch_npu blocks the host here, which the capture at {refusal.sites[0]} forbids",
+        "move the call out of the capture, or use one that does not block, such as torch.where",
+    )
+
+
+def _scalar_cost(state: State) -> Cost:
+    return copy_cost(state.runtime.chip, "d2h", _SCALAR_BYTES, _SCALAR_BYTES)
+
+
+def _compute(state: State, stream: Stream, op: Op, record: Record, arguments: Arguments) -> Any:
     """Queue the operator's task, wait for it, and return its results with tensors on the CPU."""
     runtime = state.runtime
     name = schema_of(op).name
-    accesses = accesses_of(op, arguments)
-    call = f"aten::{name} (a hidden sync)"
-    expect_running(worker_of(stream), call)
-    state.call(call, runtime.chip.operator_call_ns)
-    held = map_arguments(arguments, lambda t: t if t.is_cpu else view_of(t))
+    _begin(state, stream, name)
+    operands = map_arguments(arguments, Operand.of)
     out_names = {each.name for each in schema_of(op).arguments if each.is_out}
     outcome: list[Any] = []
 
-    def values_of(view: View) -> torch.Tensor:
+    def values_of(operand: Operand) -> torch.Tensor:
         if runtime.values:
-            return cpu_alias(view)
-        return torch.zeros(view.layout.shape, dtype=TORCH_TYPES[view.dtype])
+            return operand.on_cpu()
+        return torch.zeros(operand.view.layout.shape, dtype=TORCH_TYPES[operand.view.dtype])
 
     def run() -> None:
         with no_dispatch():
-            values = map_arguments(held, values_of, View)
+            values = map_arguments(operands, values_of, Operand)
             try:
-                resizable = {out: values[out].clone() for out in out_names}
-                outcome.append(call_kernel(op, values | resizable, "cpu"))
+                resizable = {out: values[out].new_empty(0) for out in out_names}
+                outcome.append(call_kernel(op, record, values | resizable, "cpu"))
             except Exception as error:  # the host's call fails, and the stream goes on
                 outcome.append(error)
 
-    reads = tuple(accesses.device_views(accesses.reads))
+    accesses = accesses_of(op, record, arguments).reads
+    reads = tuple([access.view(arguments) for access in accesses if not access.tensor.is_cpu])
     if op is ITEM:
-        cost = copy_cost(runtime.chip, "d2h", _SCALAR_BYTES, _SCALAR_BYTES)
-        task = Task(name, COPY, cost, reads, (), Function(run))
+        task = Task(name, COPY, _scalar_cost(state), reads, (), Function(run))
     else:
         specs = [Spec(view.layout.shape, view.dtype) for view in reads]
-        task = Task(
-            name, KERNEL, price(runtime, name, {}, specs, []).cost, reads, (), Function(run)
-        )
-    state.launch(stream, task, blocking=True)
+        cost = price(runtime, name, Record(), {}, specs, []).cost
+        task = Task(name, KERNEL, cost, reads, (), Function(run))
+    with allow("uninitialized") if record.moves else contextlib.nullcontext():
+        state.launch(stream, task, blocking=True)
     if isinstance(results := outcome.pop(), Exception):
         raise results
     return results

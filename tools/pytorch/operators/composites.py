@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ....scheduler.check.findings import allow
 from ..backend import private
 
 
@@ -45,12 +44,6 @@ def attention(
             ~attn_mask, -torch.inf
         )
     return private.fused_attention(*tensors, 0.0, is_causal, attn_mask=attn_mask, scale=scale)
-
-
-def pad_circular(*args: Any) -> Any:
-    """Pad with no false alarm: torch copies the corners before it writes them, and again after."""
-    with allow("uninitialized"):
-        return private.PAD_CIRCULAR.decompose(*args)
 
 
 def can_share_data(*tensors: Tensor) -> bool:

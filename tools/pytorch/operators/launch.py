@@ -1,31 +1,27 @@
 """Queues an ATen operator as a task. A meta kernel gives its shapes, a CPU kernel its values."""
 
-import itertools
 from typing import Any
 
 import torch
 
-from ....device.errors import NpuError
 from ....device.memory import View
 from ....scheduler.api.stream import Stream
-from ....scheduler.core.task import KERNEL, Function, Task
-from ..backend.generator import next_task_seed, seeded_cpu_generator
-from ..backend.memory import cpu_alias, new_tensor, view_of
-from ..backend.private import Op, no_dispatch, schema_of
+from ....scheduler.core.task import KERNEL, Move, Task
+from ..backend.generator import Generator, Seeds, default_generator, draw
+from ..backend.memory import new_tensor, view_of
+from ..backend.private import Op, aten, schema_of
 from ..backend.state import State, current_state, index_or_current
+from ..backend.unmodelled import not_modelled
+from ..backend.wording import chip_refuses
 from .accesses import Accesses, accesses_of
 from .allocation import resize
-from .arguments import (
-    bind,
-    call_kernel,
-    collect,
-    map_arguments,
-    map_nested,
-    new_results,
-    return_value,
-)
-from .blocking import must_block, run_blocking
+from .arguments import bind, collect, map_arguments, map_nested, new_results, return_value
+from .blocking import must_block, read_on_host, run_blocking
 from .plans import Plan, TensorMeta, plan_for
+from .records import Arguments, Record, record_of
+from .values import Compute, Operand, OperatorMove, PlainMove
+
+_SUMS = aten.add.Tensor, aten.add_.Tensor
 
 
 def launch(op: Op, /, *args: Any, **named: Any) -> Any:
@@ -34,25 +30,32 @@ def launch(op: Op, /, *args: Any, **named: Any) -> Any:
     name = schema_of(op).name
     arguments = bind(op, args, named)
     device = _common_device(name, arguments)
-    if not isinstance(arguments.get("generator"), torch.Generator | None) or op.is_view:
-        raise NpuError(f"{op} is not modelled on the NPU")
+    if op.is_view:
+        raise not_modelled(str(op))
     if isinstance(arguments.get("indices"), list):  # torch allows these to be on the host
         moved = map_nested(arguments["indices"], lambda t: t.to(torch.device("npu", device)))
         arguments["indices"] = moved
+    record = record_of(name, arguments)
     with state.runtime.lock:
         stream = state.stream(device)
+        if op in _SUMS and (for_sum := state.thread.stream_for_sum):
+            addends = collect([arguments["other"], arguments["self"]])
+            stream = next(filter(None, map(for_sum, addends)), stream)
         if must_block(op, arguments):
-            return run_blocking(state, stream, op, arguments)
-        accesses = accesses_of(op, arguments)
-        plan = plan_for(state, op, arguments, accesses)
+            return run_blocking(state, stream, op, record, arguments)
+        accesses = accesses_of(op, record, arguments)
+        plan = plan_for(state, op, record, arguments, accesses)
+        needed = record.host_reads(arguments) if record.host_reads else None
+        if isinstance(needed, torch.Tensor) and not needed.is_cpu:
+            read_on_host(state, stream, name, needed)
         state.call(f"aten::{name}", state.runtime.chip.operator_call_ns)
-        for tensor, wanted in zip(accesses.writes, plan.written, strict=True):
-            if tuple(tensor.shape) != wanted.shape:
-                resize(tensor, wanted.shape)
-        return _queue(state, stream, op, arguments, accesses, plan)
+        for access, wanted in zip(accesses.writes, plan.written, strict=True):
+            if tuple(access.tensor.shape) != wanted.shape:
+                resize(access.tensor, wanted.shape)
+        return _queue(state, stream, op, record, arguments, accesses, plan)
 
 
-def _common_device(name: str, arguments: dict[str, Any]) -> int:
+def _common_device(name: str, arguments: Arguments) -> int:
     """Return the device of a call's tensors. Scalars and lists of indices may be on the host."""
     tensors = collect(
         [value for key, value in arguments.items() if key != "indices" or type(value) is not list]
@@ -63,41 +66,71 @@ def _common_device(name: str, arguments: dict[str, Any]) -> int:
         if len(devices) == 1:
             found += " and an NPU"
         raise RuntimeError(
-            f"{name}: expected all tensors to be on the same device, but found {found}"
+            f"{name}: Expected all tensors to be on the same device, but found {found}"
         )
     return devices.pop().index if devices else index_or_current(arguments.get("device"))
 
 
 def _queue(
-    state: State, stream: Stream, op: Op, arguments: dict[str, Any], accesses: Accesses, plan: Plan
-) -> Any:
+    state: State, stream: Stream, op: Op, record: Record, arguments: Arguments, accesses: Accesses,
+    plan: Plan,
+) -> Any:  # fmt: skip
     """Allocate the outputs, submit the task that will fill them, and return them."""
     name = schema_of(op).name
-    device = stream.device.index
 
     def allocate(meta: TensorMeta) -> torch.Tensor:
-        return new_tensor(device, meta.shape, meta.strides, meta.dtype, name)
+        return new_tensor(stream, meta.shape, meta.strides, meta.dtype, name)
 
     results = return_value(op, arguments, plan.results, allocate, TensorMeta)
-    outputs = [view_of(tensor) for tensor in new_results(op, results)]
-    # As on the chip, the task holds addresses and keeps no tensor alive. A pool or a graph thus
-    # sees a tensor being freed.
-    held = map_arguments(arguments, lambda t: t.clone() if t.is_cpu else view_of(t))
-    seeds = itertools.count(next_task_seed(state, op, held))  # a new one for each replay
+    outputs = [None if each is None else view_of(each) for each in new_results(op, results)]
+    operands = map_arguments(arguments, Operand.of)
+    seeds = _seeds(state, stream, op, operands)
 
-    def run() -> None:
-        with no_dispatch(), seeded_cpu_generator(op, next(seeds)):
-            values = call_kernel(op, map_arguments(held, cpu_alias, View), "cpu")
-            for view, value in zip(outputs, new_results(op, values), strict=False):
-                if value.shape == view.layout.shape:  # a kernel may leave out a secondary output
-                    cpu_alias(view, overwrite=True).copy_(value)
-
+    on_device = [access for access in accesses.reads if not access.tensor.is_cpu]
+    reads = tuple([access.view(arguments) for access in on_device])
+    written = (access.view(arguments) for access in accesses.writes)
+    writes = (*(view for view in outputs if view is not None), *written)
     solution = plan.solution
-    reads = tuple(accesses.device_views(accesses.reads))
-    writes = (*outputs, *accesses.device_views(accesses.writes))
     task = Task(name, KERNEL, solution.cost, reads, writes)
-    task.body = Function(run) if state.runtime.values else None
     task.stages = solution.stages
     task.detail = solution.problem.detail
+    if state.runtime.values:
+        task.body = Compute(op, record, operands, outputs, seeds)
+    if record.moves:
+        pairs = zip(on_device, reads, strict=True)
+        sources = [view for access, view in pairs if access.argument in record.moves]
+        task.move = _move(state, op, record, operands, sources, writes[0]) if sources else None
     state.launch(stream, task)
     return results
+
+
+def _move(
+    state: State, op: Op, record: Record, operands: Arguments, sources: list[View], target: View
+) -> Move:
+    if op is aten.copy_.default:
+        return PlainMove(sources, target)
+    return OperatorMove(sources, target, op, record, operands, state.runtime.values)
+
+
+def _seeds(state: State, stream: Stream, op: Op, operands: Arguments) -> Seeds | None:
+    """Return a random operator's seeds, and take its generator out of `operands`."""
+    if torch.Tag.nondeterministic_seeded not in op.tags or schema_of(op).name == "attention":
+        return None
+    generator = default_generator(stream.device.index)
+    if (given := operands.get("generator")) is not None:
+        operands["generator"] = None
+        generator = Generator.behind(given) or _in_place_of_cpu_generator(state, op, given)
+    if capture := state.capture_of(stream):
+        return capture[1].add(generator)
+    return draw(generator)
+
+
+def _in_place_of_cpu_generator(state: State, op: Op, given: Any) -> Generator:
+    chip_refuses(
+        state.runtime,
+        f"aten::{schema_of(op).name}",
+        "torch_npu refuses a generator of the CPU for an operator on the NPU",
+        'make the generator with torch.Generator("npu")',
+    )
+    seed = int(torch.randint(2**62, (), generator=given, device="cpu"))
+    return Generator(torch.device("npu")).manual_seed(seed)

@@ -1,21 +1,23 @@
 """Pinned CPU tensors, which tell the checker what the host reads and writes."""
 
+import contextlib
 import re
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
-from torch.overrides import TorchFunctionMode
 
-from ....device.memory import Indexed, View
+from ....device.footprint import Footprint
 from ....scheduler.api.context import current_runtime
 from ....scheduler.api.handles import runtime_of
 from ....scheduler.check.checker import Checker
+from ....scheduler.check.findings import allow
 from ..backend import private
 from ..backend.memory import as_npuloop, memory_of, new_pinned, view_of
-from .accesses import accesses_of
+from .accesses import SELECTING_ARGUMENTS, Access, accesses_of
 from .arguments import bind, collect, map_nested
+from .records import Arguments, record_of
+from .selections import Selected
 
 _METADATA_ONLY = re.compile(r"\w+_like|new_\w+|is_pinned")
 """The operators that look at a tensor's description, and not at its elements."""
@@ -30,12 +32,16 @@ class Pinned(torch.Tensor):
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), named: Any = None) -> Any:
         named = named or {}
         arguments = bind(op, args, named)
-        accesses = accesses_of(op, arguments)
         name = private.schema_of(op).name
         if _runs_on_host(op, arguments) and not (op.is_view or _METADATA_ONLY.fullmatch(name)):
-            for tensors, is_write in ((accesses.reads, False), (accesses.writes, True)):
-                for tensor in tensors:
-                    _report_access(tensor, name, is_write, accesses.indexed.get(id(tensor)))
+            record = record_of(name, arguments)
+            reads, writes = accesses_of(op, record, arguments)
+            for read in reads:
+                is_moved = read.argument in record.moves
+                with allow("uninitialized") if is_moved else contextlib.nullcontext():
+                    report_access(read.tensor, name, False, _selected(read, arguments))
+            for write in writes:
+                report_access(write.tensor, name, True, _selected(write, arguments))
         with private.no_subclass_dispatch():
             result = op(*args, **named)
         return map_nested(result, _wrap_if_pinned)
@@ -44,15 +50,15 @@ class Pinned(torch.Tensor):
         return as_npuloop(self).numpy() if memory_of(self) else _unwrap(self).numpy(force=force)
 
     def tolist(self) -> Any:
-        _report_access(self, "tolist", is_write=False)
+        report_access(self, "tolist", is_write=False)
         return _unwrap(self).tolist()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
-        _report_access(self, "array", is_write=False)
+        report_access(self, "array", is_write=False)
         return np.array(self.numpy().view(np.ndarray), dtype, copy=copy)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:
-        _report_access(self, "repr", is_write=False)
+        report_access(self, "repr", is_write=False)
         return repr(_unwrap(self))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -82,20 +88,29 @@ def _wrap_if_pinned(tensor: torch.Tensor) -> torch.Tensor:
     return private.as_subclass(Pinned, tensor) if is_new_view else tensor
 
 
-def _report_access(
-    tensor: torch.Tensor, name: str, is_write: bool, slices: tuple[int, torch.Tensor] | None = None
+def _selected(access: Access, arguments: Arguments) -> list[Footprint] | None:
+    """Return the bytes that an index or a mask selects in pinned memory, if the access has one."""
+    if not (access.select and memory_of(access.tensor)):
+        return None
+    arrays = {
+        name: map_nested(arguments[name], lambda tensor: _unwrap(tensor).numpy())
+        for name in SELECTING_ARGUMENTS
+        if name in arguments
+    }
+    view = view_of(access.tensor)
+    return Selected(view.buffer, view.dtype, view.layout, access.select, arrays).footprints(True)
+
+
+def report_access(
+    tensor: torch.Tensor, name: str, is_write: bool, footprints: list[Footprint] | None = None
 ) -> None:
-    """Tell the checker that the host accesses a tensor, or only `slices`: an axis and indices."""
-    if (whole := memory_of(tensor)) is not None and (
-        checker := runtime_of(whole).slots.get(Checker)
-    ):
-        views: list[View] = [view_of(tensor)]
-        if slices:
-            axis, indices = slices
-            views = Indexed.parts(views[0], axis, _unwrap(indices).numpy())
-        with runtime_of(whole).lock:
-            for view in views:
-                checker.check_host_access(view.buffer, view.footprint(), is_write, name)
+    """Tell the checker that the host accesses a tensor, or only some `footprints` of it."""
+    memory = memory_of(tensor)
+    if memory and (checker := runtime_of(memory.tensor).slots.get(Checker)):
+        view = view_of(tensor)
+        with runtime_of(memory.tensor).lock:
+            for footprint in [view.footprint()] if footprints is None else footprints:
+                checker.check_host_access(view.buffer, footprint, is_write, name)
 
 
 def is_pinned(tensor: torch.Tensor, device: Any = None) -> bool:
@@ -126,18 +141,10 @@ def pin_memory(tensor: torch.Tensor, device: Any = None) -> torch.Tensor:
         return tensor if is_pinned(tensor) else empty_like(tensor).copy_(tensor)
 
 
-class PinMemoryMode(TorchFunctionMode):
-    """Serves `pin_memory=True` in factories. A Python backend has no allocator for torch to ask."""
-
-    def __torch_function__(
-        self, function: Callable[..., Any], types: Any, args: Any = (), named: Any = None
-    ) -> Any:
-        if not (named and named.get("pin_memory")) or isinstance(function, private.Op):
-            return function(*args, **named or {})
-        pageable = function(*args, **named | {"pin_memory": False})
-        with torch.no_grad():
-            if "empty" in function.__name__ and pageable.is_cpu:
-                pinned = empty_like(pageable)
-            else:
-                pinned = pin_memory(pageable)
-        return pinned.requires_grad_(pageable.requires_grad)
+def from_factory(function: Any, args: Any, named: dict[str, Any]) -> torch.Tensor:
+    """Serve `pin_memory=True` in a factory. A Python backend has no allocator for torch to ask."""
+    pageable = function(*args, **named | {"pin_memory": False})
+    with torch.no_grad():
+        is_empty = "empty" in function.__name__ and pageable.is_cpu
+        pinned = empty_like(pageable) if is_empty else pin_memory(pageable)
+    return pinned.requires_grad_(pageable.requires_grad)

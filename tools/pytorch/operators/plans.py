@@ -7,6 +7,7 @@ import torch
 
 from ....kernels.definitions.spec import Spec
 from ....kernels.engines.manager import Solution
+from ..backend import private
 from ..backend.generator import seeded_cpu_generator
 from ..backend.memory import data_type
 from ..backend.private import Op, no_dispatch, schema_of
@@ -14,6 +15,7 @@ from ..backend.state import State
 from .accesses import Accesses
 from .arguments import call_kernel, map_arguments, map_nested, new_results
 from .costs import price
+from .records import Arguments, Record
 
 _MAX_PLANS = 8192
 
@@ -45,13 +47,15 @@ class Plan(NamedTuple):
     """The cost and the stages of the task."""
 
 
-def plan_for(state: State, op: Op, arguments: dict[str, Any], accesses: Accesses) -> Plan:
+def plan_for(
+    state: State, op: Op, record: Record, arguments: Arguments, accesses: Accesses
+) -> Plan:
     """Return the plan of a call. A meta kernel is slower than all the rest, so plans are cached."""
-    key = op, _signature(list(arguments.items()))
+    key = op, torch.get_default_dtype(), _signature(list(arguments.items()))
     if key not in state.plans:
         if len(state.plans) >= _MAX_PLANS:
             state.plans.clear()
-        state.plans[key] = _new_plan(state, op, arguments, accesses)
+        state.plans[key] = _new_plan(state, op, record, arguments, accesses)
     plan: Plan = state.plans[key]
     return plan
 
@@ -65,45 +69,48 @@ def _signature(value: Any) -> Any:
         return value.shape, value.stride(), value.dtype, value.is_cpu
     if type(value) is list or type(value) is tuple:
         return tuple([_signature(each) for each in value])
-    return None if isinstance(value, torch.Generator) else (type(value), value)
+    return None if isinstance(value, private.Generator) else (type(value), value)
 
 
-def _new_plan(state: State, op: Op, arguments: dict[str, Any], accesses: Accesses) -> Plan:
-    results, written = _infer_outputs(op, arguments, accesses)
+def _new_plan(
+    state: State, op: Op, record: Record, arguments: Arguments, accesses: Accesses
+) -> Plan:
+    results, written = _infer_outputs(op, record, arguments, accesses)
     specs = map_arguments(arguments, lambda t: t.item() if t.is_cpu else TensorMeta.of(t).spec)
     specs = {name: tuple(value) if type(value) is list else value for name, value in specs.items()}
-    outputs = [each.spec for each in (*new_results(op, results, TensorMeta), *written)]
+    outputs = [each.spec for each in (*new_results(op, results, TensorMeta), *written) if each]
     inputs = [
-        TensorMeta.of(tensor).spec
-        for tensor in accesses.reads
-        if not tensor.is_cpu and id(tensor) not in accesses.indexed
+        TensorMeta.of(access.tensor).spec
+        for access in accesses.reads
+        if not (access.tensor.is_cpu or access.select)
     ]
-    return Plan(results, written, price(state.runtime, schema_of(op).name, specs, inputs, outputs))
+    solution = price(state.runtime, schema_of(op).name, record, specs, inputs, outputs)
+    return Plan(results, written, solution)
 
 
 def _infer_outputs(
-    op: Op, arguments: dict[str, Any], accesses: Accesses
+    op: Op, record: Record, arguments: Arguments, accesses: Accesses
 ) -> tuple[Any, list[TensorMeta]]:
     """Describe the results and the written arguments, by running the operator's meta kernel.
 
-    If the operator has no meta kernel, its CPU kernel is run on zeros.
+    If the operator has no true meta kernel, its CPU kernel is run on zeros.
     """
-    for device in ("meta", "cpu"):
+    for device in ("meta", "cpu") if record.has_true_meta and private.has_meta(op) else ("cpu",):
         placeholders: dict[int, torch.Tensor] = {}
         try:
-            with no_dispatch(), seeded_cpu_generator(op, 0):
+            with no_dispatch(), seeded_cpu_generator(0 if device == "cpu" else None):
                 trial = map_arguments(
                     arguments, functools.partial(_placeholder, device, placeholders)
                 )
                 if "generator" in trial:
                     trial["generator"] = None
-                results = call_kernel(op, trial, device)
+                results = call_kernel(op, record, trial, device)
         except NotImplementedError:
             if device == "cpu":
                 raise
         else:
             break
-    written = [TensorMeta.of(placeholders[id(tensor)]) for tensor in accesses.writes]
+    written = [TensorMeta.of(placeholders[id(access.tensor)]) for access in accesses.writes]
     return map_nested(results, TensorMeta.of), written
 
 

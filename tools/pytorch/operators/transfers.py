@@ -7,9 +7,13 @@ from ....device.memory import View
 from ....scheduler.api.copies import End, copy_task
 from ....scheduler.api.handles import worker_of
 from ....scheduler.api.launch import expect_running
+from ....scheduler.core.task import Task
 from ....scheduler.graph.capture import refuse_blocking_copy
+from ..backend.chips import ASCEND_950, soc_version
 from ..backend.memory import as_numpy, memory_of, view_of
-from ..backend.state import current_state
+from ..backend.settings import report_sync
+from ..backend.state import current_state, wait_for_stream
+from .values import PlainMove
 
 
 def transfer(src: torch.Tensor, dst: torch.Tensor, non_blocking: bool) -> None:
@@ -22,7 +26,7 @@ def transfer(src: torch.Tensor, dst: torch.Tensor, non_blocking: bool) -> None:
     ends = _copy_end(dst), _copy_end(src)
     stream = state.stream((dst if src.is_cpu else src).device.index)
     with runtime.lock:
-        task = copy_task(stream.device, *ends)
+        task = _moving(copy_task(stream.device, *ends))
         if non_blocking and all(isinstance(end, View) for end in ends):
             state.call("aten::copy_", runtime.chip.copy_call_ns)
             state.launch(stream, task)
@@ -32,21 +36,34 @@ def transfer(src: torch.Tensor, dst: torch.Tensor, non_blocking: bool) -> None:
         refuse_blocking_copy(
             runtime.running_process(), stream.device.index, call, Code.CAPTURE_PAGEABLE
         )
+        report_sync()
         state.call(call, runtime.chip.blocking_copy_call_ns)
         state.launch(stream, task, blocking=True, pageable=non_blocking)
 
 
 def transfer_between_devices(src: torch.Tensor, dst: torch.Tensor) -> None:
-    """As in torch, the copy waits for both devices' current streams, and both then wait for it."""
+    """As in torch, the copy waits for both devices' current streams, and both then wait for it.
+
+    On the 950, the host waits too.
+    """
     state = current_state()
     sender = state.stream(src.device.index)
     receiver = state.stream(dst.device.index)
-    sender.wait(receiver.record(sender.device.notify()))
-    task = copy_task(sender.device, view_of(dst), view_of(src))
+    wait_for_stream(sender, receiver)
+    task = _moving(copy_task(sender.device, view_of(dst), view_of(src)))
     with state.runtime.lock:
         state.host_call("aten::copy_", state.runtime.chip.copy_call_ns)
-        state.launch(sender, task)
-    receiver.wait(sender.record(receiver.device.notify()))
+        state.launch(sender, task, blocking=soc_version(state.runtime.chip) >= ASCEND_950)
+    wait_for_stream(receiver, sender)
+
+
+def _moving(copy: Task) -> Task:
+    """Let a copy carry unwritten bytes. In pageable memory they cannot be followed any further."""
+    if copy.reads and copy.writes:
+        copy.move = PlainMove(copy.reads, copy.writes[0])
+    else:
+        copy.allowed = frozenset(["uninitialized"])
+    return copy
 
 
 def _copy_end(tensor: torch.Tensor) -> End:

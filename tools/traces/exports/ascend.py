@@ -3,18 +3,19 @@
 Each task carries an "npuloop basis", which says where its time comes from.
 """
 
-import csv
-import io
+import bisect
 import itertools
 import re
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 from ....device.errors import TraceError
-from ....scheduler.io.csvs import guarded
+from ....scheduler.io.csvs import encode_csv
 from ....scheduler.io.files import replacing
-from ....scheduler.trace.intervals import Intervals, intersection, union
+from ....scheduler.trace.intervals import Intervals, intersection, total_ns, union
 from ....scheduler.trace.model import Span
 from ....scheduler.trace.trace import Trace, extent_of
 from ..analysis.spans import THREAD_WAITS
@@ -28,30 +29,40 @@ _VENDOR_TASK_NAMES = {
 }
 _CORES = {"cube": "AI_CORE", "vector": "AI_VECTOR_CORE", "aicpu": "AI_CPU"}
 _DIRECTIONS = {"h2d": "host to device", "d2h": "device to host", "d2d": "device to device"}
-_PROCESSES = ("CANN", "Ascend Hardware", "Communication", "Overlap Analysis")
-_CANN_PID, _HARDWARE_PID, _COMMUNICATION_PID, _OVERLAP_PID = 1, 2, 3, 4
-_COLUMNS = (
+OUTPUT_FOLDER = "ASCEND_PROFILER_OUTPUT"
+BASIS = "npuloop basis"
+_STEP = "ProfilerStep#"
+_CANN_PID = 1
+_DEVICE_PROCESSES = "Ascend Hardware", "Communication", "Overlap Analysis"
+_KERNEL_COLUMNS = (
     "Step Id", "Model ID", "Task ID", "Stream ID", "Name", "Type", "OP State", "Accelerator Core",
     "Start Time(us)", "Duration(us)", "Wait Time(us)", "Block Dim", "Input Shapes",
     "Input Data Types", "Input Formats", "Output Shapes", "Output Data Types", "Output Formats",
-    "npuloop basis",
+    BASIS, "Device_id",
+)  # fmt: skip
+_TASK_COLUMNS = (
+    "Device_id", "kernel_name", "kernel_type", "stream_id", "task_id", "task_time(us)",
+    "task_start(us)", "task_stop(us)", BASIS,
+)  # fmt: skip
+_STEP_COLUMNS = (
+    "Device_id", "Step", "Computing", "Communication(Not Overlapped)", "Overlapped",
+    "Communication", "Free", "Stage", BASIS,
 )  # fmt: skip
 _DTYPES = {"float32": "FLOAT", "bfloat16": "DT_BF16", "float64": "DOUBLE"}
 
 
 def write(trace: Trace, path: Path) -> None:
     """Write the export. As with the vendor's profiler, each device has a folder of its own."""
-    tasks = [span for span in trace.spans if span.cost]
-    if not (devices := sorted({trace.lanes[span.lane].device or 0 for span in tasks})):
+    if not (devices := _by_device(trace, [span for span in trace.spans if span.cost])):
         raise TraceError("an Ascend folder needs tasks on streams, but this trace has none")
     folders = {d: path / f"rank{d}_ascend_pt" if len(devices) > 1 else path for d in devices}
-    earlier = [*path.glob("ASCEND_PROFILER_OUTPUT"), *path.glob("rank*_ascend_pt/ASCEND_PROF*")]
+    earlier = [*path.glob(OUTPUT_FOLDER), *path.glob("rank*_ascend_pt/ASCEND_PROF*")]
     if stale := {each.parent for each in earlier} - set(folders.values()):
         raise TraceError(f"cannot write {path}: it would mix with the profile in {min(stale)}")
     for device, folder in folders.items():
-        own = [span for span in tasks if (trace.lanes[span.lane].device or 0) == device]
+        own = devices[device]
         info = folder / f"profiler_info_{device}.json"
-        output = folder / "ASCEND_PROFILER_OUTPUT"
+        output = folder / OUTPUT_FOLDER
         try:
             if output.exists() and not (info.exists() and b"npuloop" in info.read_bytes()):
                 raise TraceError(f"cannot write {folder}: it holds a profile that is not an export")
@@ -60,8 +71,8 @@ def write(trace: Trace, path: Path) -> None:
             raise TraceError(f"cannot write {folder}: {error.strerror}") from None
         files = {
             info: encode_json({"npuloop": trace.title}),
-            output / "trace_view.json": encode_json(list(_events(trace, device, own))),
-            output / "kernel_details.csv": _kernel_details(trace, own),
+            output / "trace_view.json": encode_json(list(timeline_events(trace, own))),
+            **{output / name: data for name, data in tables(trace, own).items()},
         }
         for target, data in files.items():
             with replacing(target, TraceError) as file:
@@ -74,45 +85,65 @@ def _basis(trace: Trace, span: Span) -> str:
     return "given" if basis == "measured" and trace.times != "measured" else basis
 
 
-def _events(trace: Trace, device: int, tasks: list[Span]) -> Iterator[Event]:
+def slice_event(name: str, pid: int, tid: int, start: int, end: int, args: Any) -> Event:
+    times = {"ts": str(microseconds(start)), "dur": microseconds(end - start)}
+    return {"ph": "X", "name": name, "pid": pid, "tid": tid, **times, "args": args}
+
+
+def timeline_events(trace: Trace, tasks: list[Span]) -> Iterator[Event]:
     """Yield the events of trace_view.json."""
     origin = extent_of(trace)[0]
+    yield from _name_process(_CANN_PID, "CANN", "CPU")
+    calls = [s for s in trace.spans if s.kind in ("host", "blocked") and s.name not in THREAD_WAITS]
+    for call in calls:
+        times = call.start_ns - origin, call.end_ns - origin
+        yield slice_event(call.name, _CANN_PID, call.lane, *times, {"connection_id": call.id})
+    for lane in dict.fromkeys(call.lane for call in calls):
+        yield metadata_event("thread_name", f"Thread {lane}", _CANN_PID, lane)
+    for number, (device, own) in enumerate(_by_device(trace, tasks).items()):
+        yield from _device_events(trace, device, own, 100 * number + _CANN_PID + 1)
 
-    def slice(name: str, pid: int, tid: int, start: int, end: int, **args: Any) -> Event:
-        times = {"ts": str(microseconds(start - origin)), "dur": microseconds(end - start)}
-        return {"ph": "X", "name": name, "pid": pid, "tid": tid, **times, "args": args}
 
-    for pid, name in enumerate(_PROCESSES, 1):
-        yield metadata_event("process_name", name, pid)
-        label = "CPU" if pid == _CANN_PID else f"NPU {device}"
-        yield metadata_event("process_labels", label, pid, field="labels")
+def _by_device(trace: Trace, tasks: list[Span]) -> dict[int, list[Span]]:
+    found = defaultdict[int, list[Span]](list)
+    for span in tasks:
+        found[trace.lanes[span.lane].device or 0].append(span)
+    return dict(sorted(found.items()))
+
+
+def _name_process(pid: int, name: str, label: str) -> Iterator[Event]:
+    yield metadata_event("process_name", name, pid)
+    yield metadata_event("process_labels", label, pid, field="labels")
+
+
+def _device_events(trace: Trace, device: int, tasks: list[Span], first_pid: int) -> Iterator[Event]:
+    origin = extent_of(trace)[0]
+    hardware_pid, communication_pid, overlap_pid = range(first_pid, first_pid + 3)
+    for pid, name in enumerate(_DEVICE_PROCESSES, first_pid):
+        yield from _name_process(pid, name, f"NPU {device}")
     threads = {}
-    for span in trace.spans:
-        if span.kind in ("host", "blocked") and span.name not in THREAD_WAITS:
-            threads[_CANN_PID, span.lane] = f"Thread {span.lane}"
-            yield slice(
-                span.name, _CANN_PID, span.lane, span.start_ns, span.end_ns, connection_id=span.id
-            )
     for span in tasks:
         assert span.cost
         stream = trace.lanes[span.lane].name
         if span.kind == "collective":
-            pid = _COMMUNICATION_PID
+            pid = communication_pid
             threads[pid, span.lane] = f"Group {stream} Communication"
         else:
-            pid = _HARDWARE_PID
+            pid = hardware_pid
             threads[pid, span.lane] = f"Stream {stream}"
         args = {"Task Type": _core_type(span), "Physic Stream Id": span.lane, "Task Id": span.id}
-        args |= {"connection_id": span.parent or -1, "npuloop basis": _basis(trace, span)}
+        args |= {"connection_id": span.parent or -1, BASIS: _basis(trace, span)}
         if span.kind == "copy":
             args["operation"] = _DIRECTIONS.get(span.cost.resource or "", "other")
             args["size(B)"] = span.cost.copied_bytes
         elif span.kind not in _VENDOR_TASK_NAMES:
             args["npuloop kind"] = "kernel" if span.kind == "kernel" else "other"
-        yield slice(_vendor_name(span), pid, span.lane, span.start_ns, span.end_ns, **args)
+        times = span.start_ns - origin, span.end_ns - origin
+        yield slice_event(_vendor_name(span), pid, span.lane, *times, args)
     for tid, (name, intervals) in enumerate(_overlap_analysis(tasks).items()):
-        threads[_OVERLAP_PID, tid] = name
-        yield from (slice(name, _OVERLAP_PID, tid, *interval) for interval in intervals)
+        threads[overlap_pid, tid] = name
+        for start, end in intervals:
+            yield slice_event(name, overlap_pid, tid, start - origin, end - origin, {})
     yield from (metadata_event("thread_name", name, *place) for place, name in threads.items())
 
 
@@ -149,31 +180,76 @@ def _gaps_between(intervals: Intervals) -> Intervals:
     return [(before[1], after[0]) for before, after in itertools.pairwise(intervals)]
 
 
-def _kernel_details(trace: Trace, tasks: list[Span]) -> bytes:
-    """Return the content of kernel_details.csv."""
-    text = io.StringIO()
-    writer = csv.writer(text)
-    writer.writerow(_COLUMNS)
-    origin = extent_of(trace)[0]
+def tables(trace: Trace, tasks: list[Span]) -> dict[str, bytes]:
+    """Return the CSV files that describe a device's tasks, by their names."""
+    return {
+        "kernel_details.csv": encode_csv([_KERNEL_COLUMNS, *_kernel_rows(trace, tasks)]),
+        "task_time.csv": encode_csv([_TASK_COLUMNS, *_task_rows(trace, tasks)]),
+        "step_trace_time.csv": encode_csv([_STEP_COLUMNS, *_step_rows(trace, tasks)]),
+    }
+
+
+def _step_finder(trace: Trace) -> Callable[[Span], str]:
+    """Return a function that gives the number of the profiler's step in which a task was queued."""
+    steps = [span for span in trace.select(kind="range") if span.name.startswith(_STEP)]
+
+    def step_of(task: Span) -> str:
+        at = bisect.bisect_left(steps, task.queued_ns or 0, key=attrgetter("start_ns"))
+        return steps[at - 1].name.removeprefix(_STEP) if at else ""
+
+    return step_of
+
+
+def _kernel_rows(trace: Trace, tasks: list[Span]) -> Iterator[list[Any]]:
+    origin, step_of = extent_of(trace)[0], _step_finder(trace)
     last_end = None
     for span in (span for span in tasks if span.kind in ("kernel", "collective")):
-        name = guarded(_vendor_name(span))
+        name = _vendor_name(span)
         gap = max(span.start_ns - (last_end or span.start_ns), 0)
         times = map(microseconds, (span.start_ns - origin, span.duration_ns, gap))
         inputs, _, outputs = span.detail.partition(" -> ")
-        writer.writerow([
-            "", 2**32 - 1, span.id, span.lane, name, name, "static", _core_type(span), *times,
-            span.cost.units if span.cost else 0, *_tensor_columns(inputs),
-            *_tensor_columns(outputs), _basis(trace, span),
-        ])  # fmt: skip
+        yield [
+            step_of(span), 2**32 - 1, span.id, span.lane, name, name, "static", _core_type(span),
+            *times, span.cost.units if span.cost else 0, *_tensor_columns(inputs),
+            *_tensor_columns(outputs), _basis(trace, span), trace.lanes[span.lane].device or 0,
+        ]  # fmt: skip
         last_end = span.end_ns
-    return text.getvalue().encode(errors="backslashreplace")
+
+
+def _task_rows(trace: Trace, tasks: list[Span]) -> Iterator[list[Any]]:
+    origin = extent_of(trace)[0]
+    for span in tasks:
+        times = map(microseconds, (span.duration_ns, span.start_ns - origin, span.end_ns - origin))
+        device = trace.lanes[span.lane].device or 0
+        names = _vendor_name(span), _core_type(span)
+        yield [device, *names, span.lane, span.id, *times, _basis(trace, span)]
+
+
+def _step_rows(trace: Trace, tasks: list[Span]) -> Iterator[list[Any]]:
+    step_of = _step_finder(trace)
+    for device, own in _by_device(trace, tasks).items():
+        steps = defaultdict[str, list[Span]](list)
+        for span in own:
+            steps[step_of(span)].append(span)
+        for step, spans in steps.items():
+            computing, communicating, exposed, free = map(
+                total_ns, _overlap_analysis(spans).values()
+            )
+            times = computing, exposed, communicating - exposed, communicating, free
+            stage = computing + exposed + free
+            yield [device, step, *map(microseconds, (*times, stage)), trace.times]
+
+
+def tensors_in(detail: str) -> list[tuple[str, str]]:
+    """Return the dtype and the sizes of each tensor in part of a span's `detail`."""
+    found = re.findall(r"(\w+)\[([\d, ]*)\]", detail)
+    return [(dtype, sizes.replace(" ", "")) for dtype, sizes in found]
 
 
 def _tensor_columns(detail: str) -> tuple[str, str, str]:
     """Return the shapes, data types and formats of the tensors in a span's `detail`."""
-    if not (found := re.findall(r"(\w+)\[([\d, ]*)\]", detail)):
+    if not (found := tensors_in(detail)):
         return "N/A", "N/A", "N/A"
-    shapes = ";".join(shape.replace(" ", "") for _, shape in found)
+    shapes = ";".join(sizes for _, sizes in found)
     dtypes = ";".join(_DTYPES.get(dtype, dtype.upper()) for dtype, _ in found)
     return f'"{shapes}"', dtypes, ";".join(["ND"] * len(found))

@@ -1,0 +1,76 @@
+"""The counters behind `torch.npu.memory_stats`."""
+
+from collections import defaultdict
+from dataclasses import asdict, dataclass
+
+from ....scheduler.memory.pool import Quantity
+
+_KEYS: dict[Quantity, tuple[str | None, str]] = {
+    "allocation": ("allocation", "allocated_bytes"),
+    "segment": ("segment", "reserved_bytes"),
+    "active": ("active", "active_bytes"),
+    "inactive_split": ("inactive_split", "inactive_split_bytes"),
+    "requested": (None, "requested_bytes"),
+}
+"""For each quantity, torch's keys for its count and for its bytes."""
+_POOLS = "all", "small_pool", "large_pool"
+
+
+@dataclass(slots=True)
+class Stat:
+    current: int = 0
+    peak: int = 0
+    allocated: int = 0
+    freed: int = 0
+
+    def add(self, change: int) -> None:
+        self.current += change
+        if change < 0:
+            self.freed -= change
+            return
+        self.allocated += change
+        if self.current > self.peak:
+            self.peak = self.current
+
+
+class Stats(defaultdict[object, Stat]):
+    def __init__(self) -> None:
+        super().__init__(Stat)
+
+    def reset_peaks(self) -> None:
+        for stat in self.values():
+            stat.peak = stat.current
+
+    def reset_totals(self) -> None:
+        for stat in self.values():
+            stat.allocated = stat.freed = 0
+
+
+class DeviceStats(Stats):
+    """The keys are pairs, such as ("allocated_bytes", "small_pool")."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.retries = 0
+        self.failures = 0
+
+    def counters_of(self, pool: str) -> dict[Quantity, tuple[list[Stat], list[Stat]]]:
+        """Return what a pool must update: for each quantity, its counts and its sums of bytes."""
+
+        def stats(key: str | None) -> list[Stat]:
+            return [self[key, "all"], self[key, pool]] if key else []
+
+        return {quantity: (stats(count), stats(size)) for quantity, (count, size) in _KEYS.items()}
+
+    def reset_totals(self) -> None:
+        super().reset_totals()
+        self.retries = self.failures = 0
+
+    def nested(self) -> dict[str, object]:
+        keys = [key for pair in _KEYS.values() for key in pair if key]
+        return {
+            "num_alloc_retries": self.retries,
+            "num_ooms": self.failures,
+            **{key: {pool: asdict(self[key, pool]) for pool in _POOLS} for key in keys},
+            **{key: asdict(self[key]) for key in ("oversize_allocations", "oversize_segments")},
+        }

@@ -1,0 +1,255 @@
+"""One record for each ATen operator: its accesses, shapes, cost and values.
+
+A record holds only what the operator's schema, meta kernel and CPU kernel do not tell. An operator
+that has no record, such as `cumsum`, is served by those three alone, and its time is an estimate.
+An in-place operator shares the record of its plain form.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from .... import ops
+from ....kernels.definitions.spec import Spec
+from . import selections
+from .selections import Selector
+
+Arguments = dict[str, Any]
+NativeCall = tuple[Any, ...]
+"""An npuloop operator, followed by its arguments."""
+
+
+def _none(*_: Any) -> tuple[str, ...]:
+    return ()
+
+
+@dataclass(frozen=True)
+class Record:
+    """The functions get the call's arguments by name. Defaults are not filled in."""
+
+    # Accesses
+    unread: Callable[[Arguments], tuple[str, ...]] = _none
+    """The inputs that the call does not read."""
+    overwrites: bool = False
+    """Whether the in-place form does not read what it writes."""
+    also_writes: Callable[[Arguments], tuple[str, ...]] = _none
+    """The arguments that the call writes, although the schema does not say so."""
+    gathers: tuple[str, Selector] | None = None
+    """An input of which only selected elements are read."""
+    scatters: Selector | None = None
+    """Selects the only elements of `self` that the in-place form touches."""
+    moves: tuple[str, ...] = ()
+    """The inputs whose elements are only put somewhere else, so that they may be unwritten."""
+    host_reads: Callable[[Arguments], torch.Tensor | None] | None = None
+    """Gives a tensor that torch_npu reads on the host before it launches, which blocks."""
+
+    # Shapes
+    has_true_meta: bool = True
+    """If not, the meta kernel describes another device's outputs, and the CPU's is run on zeros."""
+
+    # Cost. These functions get a `Spec` for each tensor, and then that of the first output.
+    native: Callable[[Arguments, Spec], NativeCall | None] | None = None
+    """Gives the call of an npuloop operator that takes the same time, if there is one."""
+    multiplications: Callable[[Arguments, Spec], int] | None = None
+    """Counts the work of the cube, for an estimate."""
+
+    # Values
+    kernel: Callable[..., Any] | None = None
+    """Computes on CPU tensors, in place of the operator's own CPU kernel."""
+
+
+_PLAIN = Record()
+
+
+def record_of(name: str, arguments: Arguments) -> Record:
+    record = _RECORDS.get(name.removesuffix("_"), _PLAIN)
+    if record.moves and (arguments.get("accumulate") or arguments.get("reduce")):
+        return replace(record, overwrites=False, moves=())
+    if arguments.get("include_self") is False:
+        return replace(record, overwrites=True)
+    return record
+
+
+def _elementwise(operator: Any, **fields: Any) -> Record:
+    def native(a: Arguments, out: Spec) -> NativeCall:
+        return operator, *(a[name] for name in ("condition", "self", "other") if name in a)
+
+    return Record(native=native, **fields)
+
+
+def _reduction(operator: Any) -> Record:
+    return Record(native=lambda a, out: (operator, a["self"], a.get("dim") or None))
+
+
+def _unless_beta(a: Arguments) -> tuple[str, ...]:
+    """A beta of 0 leaves out the addend."""
+    return ("self",) if isinstance(a.get("beta"), int | float) and not a["beta"] else ()
+
+
+def _running_statistics(a: Arguments) -> tuple[str, ...]:
+    return ("running_mean", "running_var") if a.get("training", True) else ()
+
+
+def _mask_of_put(a: Arguments) -> torch.Tensor | None:
+    """A mask is turned into indices. With one value, it is that value which is read instead."""
+    masks = [i for i in a["indices"] if i is not None and i.dtype in (torch.bool, torch.uint8)]
+    is_fill = a["values"].numel() == 1 and len(masks) == 1 and not a.get("accumulate")
+    return a["values"] if is_fill else next(iter(masks), None)
+
+
+def _copy(a: Arguments, out: Spec) -> NativeCall | None:
+    if not isinstance(source := a["src"], Spec):
+        return ops.fill, out
+    return (ops.copy, source) if source.dtype is out.dtype else (ops.cast, source, out.dtype)
+
+
+def _convolution(a: Arguments, out: Spec) -> int:
+    """Each element of one tensor takes a multiplication with each weight of a filter."""
+    is_backward = "grad_output" in a
+    tensor = a["input"] if a["transposed"] else a["grad_output"] if is_backward else out
+    return int(tensor.size * math.prod(a["weight"].shape[1:]) * (2 if is_backward else 1))
+
+
+def _attention(matmuls: int) -> Callable[[Arguments, Spec], int]:
+    return lambda a, out: int(a["query"].size * a["key"].shape[-2] * matmuls)
+
+
+_SAME_NAMES = (
+    "abs", "add", "cos", "div", "exp", "log", "maximum", "minimum", "mish", "mul", "relu", "rsqrt",
+    "sigmoid", "silu", "sin", "sqrt", "sub", "tanh",
+)  # fmt: skip
+_DISTRIBUTIONS = (
+    "bernoulli", "cauchy", "exponential", "geometric", "log_normal", "random", "uniform",
+)  # fmt: skip
+_REARRANGEMENTS = (
+    "flip", "roll", "tril", "triu", "pixel_shuffle", "pixel_unshuffle", "channel_shuffle",
+    *(f"{kind}_pad{axes}d" for kind in ("reflection", "replication") for axes in (1, 2, 3)),
+)  # fmt: skip
+_INDEX_PUT = Record(
+    overwrites=True, scatters=selections.advanced, moves=("self", "values"), host_reads=_mask_of_put
+)
+_EMBEDDING_BAG = Record(gathers=("weight", selections.along("indices", 0)), has_true_meta=False)
+
+_RECORDS: dict[str, Record] = {
+    # Element by element
+    **{name: _elementwise(getattr(ops, name)) for name in _SAME_NAMES},
+    "eq": _elementwise(ops.equal),
+    "ne": _elementwise(ops.not_equal),
+    "lt": _elementwise(ops.less),
+    "le": _elementwise(ops.less_equal),
+    "gt": _elementwise(ops.greater),
+    "ge": _elementwise(ops.greater_equal),
+    "where": _elementwise(ops.where, moves=("self", "other")),
+    "gelu": Record(native=lambda a, out: (ops.gelu, a["self"], a.get("approximate", "none"))),
+    "rrelu_with_noise": Record(unread=lambda a: ("noise",)),
+    # Filling
+    "fill": Record(overwrites=True, native=lambda a, out: (ops.fill, out)),
+    "zero": Record(overwrites=True, native=lambda a, out: (ops.fill, out)),
+    **{name: Record(overwrites=True) for name in _DISTRIBUTIONS},
+    "normal": Record(overwrites=True, host_reads=lambda a: a.get("std")),
+    # Moving
+    "copy": Record(overwrites=True, moves=("src",), native=_copy),
+    "cat": Record(
+        moves=("tensors",),
+        native=lambda a, out: (
+            (ops.concat, tuple(each for each in a["tensors"] if each.size), a.get("dim", 0))
+            if out.size
+            else None
+        ),
+    ),
+    **{name: Record(moves=("self", "input")) for name in _REARRANGEMENTS},
+    # Gathering
+    "index": Record(gathers=("self", selections.advanced), moves=("self",)),
+    "index_select": Record(
+        gathers=("self", selections.along("index")),
+        moves=("self",),
+        native=lambda a, out: (ops.gather, a["self"], a["index"], a["dim"]),
+    ),
+    "gather": Record(
+        gathers=("self", selections.each_element),
+        moves=("self",),
+        native=lambda a, out: (ops.gather_elements, a["self"], a["index"], a["dim"]),
+    ),
+    "take": Record(gathers=("self", selections.flat), moves=("self",)),
+    "masked_select": Record(gathers=("self", selections.masked), moves=("self",)),
+    "embedding": Record(gathers=("weight", selections.along("indices", 0)), moves=("weight",)),
+    "_embedding_bag": _EMBEDDING_BAG,
+    "_embedding_bag_forward_only": _EMBEDDING_BAG,
+    # Scattering
+    "index_put": _INDEX_PUT,
+    "_index_put_impl": _INDEX_PUT,
+    "index_copy": Record(
+        overwrites=True, scatters=selections.along("index"), moves=("self", "source")
+    ),
+    "index_fill": Record(
+        overwrites=True,
+        scatters=selections.along("index"),
+        moves=("self", "value"),
+        host_reads=lambda a: a["value"],
+    ),
+    "index_add": Record(scatters=selections.along("index")),
+    "index_reduce": Record(scatters=selections.along("index")),
+    "scatter": Record(
+        overwrites=True, scatters=selections.each_element, moves=("self", "src", "value")
+    ),
+    "scatter_add": Record(scatters=selections.each_element),
+    "scatter_reduce": Record(scatters=selections.each_element),
+    "put": Record(overwrites=True, scatters=selections.flat, moves=("self", "source")),
+    "masked_fill": Record(overwrites=True, scatters=selections.masked, moves=("self", "value")),
+    "masked_scatter": Record(overwrites=True, scatters=selections.masked, moves=("self", "source")),
+    "embedding_renorm": Record(scatters=selections.along("indices", 0)),
+    # Reducing
+    "sum": _reduction(ops.reduce_sum),
+    "mean": _reduction(ops.reduce_mean),
+    "amax": _reduction(ops.reduce_max),
+    "argmax": Record(native=lambda a, out: (ops.argmax, a["self"], a.get("dim"))),
+    "histc": Record(host_reads=lambda a: a["self"] if a.get("min", 0) == a.get("max", 0) else None),
+    "_cummax_helper": Record(overwrites=True),
+    "_cummin_helper": Record(overwrites=True),
+    # Multiplying
+    "mm": Record(native=lambda a, out: (ops.matmul, a["self"], a["mat2"])),
+    "bmm": Record(native=lambda a, out: (ops.batch_matmul, a["self"], a["mat2"])),
+    "addmm": Record(
+        unread=_unless_beta, native=lambda a, out: (ops.matmul, a["mat1"], a["mat2"], a["self"])
+    ),
+    "baddbmm": Record(
+        unread=_unless_beta,
+        native=lambda a, out: (ops.batch_matmul, a["batch1"], a["batch2"], a["self"]),
+    ),
+    **{name: Record(unread=_unless_beta) for name in ("addbmm", "addmv", "addr")},
+    "convolution": Record(multiplications=_convolution),
+    "convolution_backward": Record(multiplications=_convolution),
+    "attention": Record(
+        native=lambda a, out: (
+            (
+                ops.attention,
+                a["query"],
+                a["key"],
+                a["value"],
+                a.get("is_causal", False),
+                None,
+                "BNSD",
+            )
+        ),
+        multiplications=_attention(matmuls=2),
+    ),
+    "attention_backward": Record(multiplications=_attention(matmuls=5)),
+    # Normalizing
+    "_softmax": Record(native=lambda a, out: (ops.softmax, a["self"], a["dim"])),
+    "native_layer_norm": Record(
+        has_true_meta=False,
+        native=lambda a, out: (ops.layer_norm, a["input"], a["weight"], a["bias"]),
+    ),
+    "native_group_norm": Record(has_true_meta=False),
+    "native_batch_norm": Record(also_writes=_running_statistics, has_true_meta=False),
+    "_native_batch_norm_legit": Record(has_true_meta=False),
+    "batch_norm_update_stats": Record(also_writes=_running_statistics),
+    # Optimizing
+    "_fused_sgd": Record(
+        unread=lambda a: ("momentum_buffer_list",) if a["is_first_step"] else (),
+        host_reads=lambda a: a.get("found_inf"),
+    ),
+}

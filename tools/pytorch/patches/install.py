@@ -1,0 +1,35 @@
+"""Installs the patches."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from ....scheduler.stdlib.patching import Patch, Patches, wrapping
+from ..operators import autocast, pinned
+from . import function_mode, generic
+
+
+def _clear_autocast_cache(original: Any) -> None:
+    autocast.forget_casts()
+    original()
+
+
+def _patches() -> list[Patch]:
+    return [
+        (torch.Tensor, "pin_memory", lambda _: pinned.pin_memory),
+        (torch.Tensor, "is_pinned", lambda _: pinned.is_pinned),
+        (torch, "clear_autocast_cache", wrapping(_clear_autocast_cache)),
+        *generic.patches(),
+        *function_mode.patches(),
+    ]
+
+
+_PATCHES = Patches(_patches)
+
+
+@contextlib.contextmanager
+def patched_torch() -> Iterator[None]:
+    with _PATCHES.installed(), function_mode.active():
+        yield
