@@ -34,24 +34,31 @@ def _untouched(size: int, small: Callable[..., NDArray[np.uint8]] = np.empty) ->
 class Storage:
     """The bytes of one allocation, and which of their pages are fresh: not yet poisoned."""
 
-    __slots__ = ("_fresh", "_poison", "_size", "bytes")
+    __slots__ = ("_bytes", "_fresh", "_poison", "_size")
 
     def __init__(self, size: int, poison: int) -> None:
         self._size = size
         self._poison = poison
         self._fresh: NDArray[np.bool_] | None = None
+        self._bytes: NDArray[np.uint8] | None = None
         if size < _SMALL:
-            self.bytes = np.full(size, poison, np.uint8)
+            self._bytes = np.full(size, poison, np.uint8)
         else:
             self._fresh = np.ones(ceil_div(size, _PAGE), np.bool_)
-            self.bytes = _untouched(len(self._fresh) * _PAGE)
+
+    @property
+    def bytes(self) -> NDArray[np.uint8]:
+        """A large allocation that is never used takes no address space either."""
+        if self._bytes is None:
+            self._bytes = _untouched(ceil_div(self._size, _PAGE) * _PAGE)
+        return self._bytes
 
     @staticmethod
     def of(array: NDArray[Any]) -> "Storage":
         """Use the memory of a contiguous array, with no copy."""
         storage = Storage.__new__(Storage)
         storage._fresh = None
-        storage.bytes = array.reshape(-1).view(np.uint8)
+        storage._bytes = array.reshape(-1).view(np.uint8)
         return storage
 
     @staticmethod
@@ -106,7 +113,11 @@ class _Part(Storage):
     def __init__(self, whole: Storage, start: int, size: int) -> None:
         self._whole = whole
         self._start = start
-        self.bytes = whole.bytes[start : start + size]
+        self._size = size
+
+    @property
+    def bytes(self) -> NDArray[np.uint8]:
+        return self._whole.bytes[self._start : self._start + self._size]
 
     @property
     def has_fresh_pages(self) -> bool:

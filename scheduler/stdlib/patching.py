@@ -10,6 +10,7 @@ from typing import Any
 Replacer = Callable[[Any], Any]
 """Makes a stand-in, given the original."""
 Patch = tuple[Any, str, Replacer]
+_MISSING = object()
 
 
 class Patches:
@@ -38,7 +39,7 @@ class Patches:
 
     def _install(self) -> None:
         for owner, name, replacer in self._find_patches():
-            found = getattr(owner, name)
+            found = getattr(owner, name, _MISSING)
             known = self._stand_ins.get((owner, name))
             if not known or not (found is known[0] or found is known[1]):
                 known = self._stand_ins[owner, name] = found, replacer(found)
@@ -46,8 +47,17 @@ class Patches:
 
     def _uninstall(self) -> None:
         for (owner, name), (original, stand_in) in self._stand_ins.items():
-            if getattr(owner, name) is stand_in:  # Otherwise someone else has patched it since.
+            if getattr(owner, name) is not stand_in:  # Someone else has patched it since.
+                continue
+            if original is _MISSING:
+                delattr(owner, name)
+            else:
                 setattr(owner, name, original)
+
+
+def replacing(stand_in: Any) -> Replacer:
+    """Make a replacer that ignores the original, which may also be missing."""
+    return lambda original: stand_in
 
 
 def wrapping(wrapper: Callable[..., Any]) -> Replacer:

@@ -52,6 +52,7 @@ _SOURCES = {
     "torch_npu.profiler": (profile, config),
     "torch_npu._C": (extension,),
     "torch_npu.utils._error_code": (error_codes,),
+    "torch_npu.utils": (options,),
     "torch_npu": (formats, memory),
 }  # fmt: skip
 """For a part of the package, those of our modules that define its names."""
@@ -74,14 +75,12 @@ def module_named(name: str) -> ModuleType:
     module.__spec__ = ModuleSpec(name, None, is_package=True)
     namespace = vars(module)
     namespace["__path__"] = []
-    sources = next(each for package, each in _SOURCES.items() if _is_within(name, package))
     for child in (*_NAMES, *_UNLISTED):
         parent, _, last = child.rpartition(".")
         if parent == name and child != _TRANSFER_TO_NPU:  # That one acts when it is imported.
             namespace[last] = module_named(child)
     for attribute in _NAMES.get(name, ()):
-        defined = (vars(source)[attribute] for source in sources if attribute in vars(source))
-        namespace[attribute] = next(defined, Unmodelled(f"{name}.{attribute}"))
+        namespace[attribute] = _value_of(name, attribute)
     if name == "torch_npu":
         namespace.update(_ABOUT)
     if name not in _NAMES:
@@ -89,10 +88,16 @@ def module_named(name: str) -> ModuleType:
     return module
 
 
+def _value_of(module: str, name: str) -> Any:
+    sources = next(each for package, each in _SOURCES.items() if _is_within(module, package))
+    defined = (vars(source)[name] for source in sources if name in vars(source))
+    return next(defined, Unmodelled(f"{module}.{name}"))
+
+
 def _any_name(module: str, name: str) -> Any:
     if name.startswith("__"):
         raise AttributeError(f"module {module!r} has no attribute {name!r}")
-    return Unmodelled(f"{module}.{name}")
+    return _value_of(module, name)
 
 
 def _modules_within(package: str) -> dict[str, ModuleType]:

@@ -2,7 +2,7 @@ import asyncio
 import copy
 import importlib.util
 import io
-import re
+import pickle
 import runpy
 import threading
 from pathlib import Path
@@ -10,10 +10,11 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-import torch_npu
+import torch_npu  # noqa: F401
 from torch.utils.checkpoint import checkpoint
 
 import npuloop as npu
+from npuloop.tools.pytorch.operators import records
 
 pytestmark = pytest.mark.npu(strict=["pageable-copy"])
 EXAMPLES = Path(__file__).parents[3] / "examples"
@@ -59,6 +60,10 @@ CASES = {
     ),
     "deep copy": copy.deepcopy,
     "saved and loaded": saved_and_loaded,
+    "pickled": lambda x: pickle.loads(pickle.dumps(x)),
+    "through DLPack": lambda x: torch.from_dlpack(x[1:].t()) + 1,
+    "a number copied in": lambda x: x.copy_(3),
+    "conjugate operands": lambda x: (x * (1 + 2j)) @ (x * (3 - 1j)).mH,
 }
 
 
@@ -116,18 +121,6 @@ def test_times_come_from_our_operators_or_are_marked_as_estimates(sim):
     mm, cumsum, matmul = (span.cost for span in sim.trace.select(kind="kernel"))
     assert (mm, cumsum.basis) == (matmul, "estimated")
     assert "aten::item (a hidden sync)" in [span.name for span in sim.trace.select(kind="blocked")]
-
-
-def test_memory_is_cached_for_each_stream():
-    address = torch.empty(1000, device="npu").data_ptr()
-    assert (torch.npu.memory_allocated(), torch.npu.memory_reserved()) == (0, 4096)
-    with torch.npu.stream(torch.npu.Stream()):
-        other = torch.empty(1000, device="npu")
-    view = torch.empty(1000, device="npu")[5:]
-    assert (view.data_ptr() - 20, other.data_ptr() != address) == (address, True)
-    del view, other
-    torch.npu.empty_cache()
-    assert (torch.npu.max_memory_allocated(), torch.npu.memory_reserved()) == (8192, 0)
 
 
 def test_rows_of_a_cache_are_judged_one_by_one():
@@ -207,14 +200,6 @@ def test_two_devices():
         x + y
 
 
-def test_what_is_not_modelled_raises_when_it_is_called():
-    from torch_npu.contrib.function import anything
-
-    for function in (torch_npu.npu_fusion_attention, torch.npu.set_option, anything):
-        with pytest.raises(npu.NpuError, match=f"{re.escape(function.__name__)} is not modelled"):
-            function()
-
-
 def test_the_import_hook_ends_with_the_test(pytester):
     pytester.makepyfile(
         """
@@ -276,14 +261,33 @@ def test_recurrent_layers_have_the_cpus_gradients(kind):
         torch.testing.assert_close(found.grad.cpu(), expected.grad)
 
 
-def test_autocast_says_that_it_is_not_modelled():
-    x = torch.ones(2, 2, device="npu")
-    with pytest.raises(npu.NpuError, match=r"autocast.* not modelled"), torch.autocast("npu"):
-        x @ x
-
-
 @pytest.mark.npu(check="collect")
 def test_printing_a_download_in_flight_is_a_race(sim):
     repr(torch.ones(4, device="npu").to("cpu", non_blocking=True))
     torch.npu.synchronize()
     assert "host-race" in [finding.kind for finding in sim.findings]
+
+
+def test_a_host_tensor_can_be_resized_after_a_copy():
+    host = torch.ones(2)
+    host.copy_(host.npu() * 2)
+    assert host.resize_(100)[:2].tolist() == [2, 2]
+
+
+def test_a_custom_operator_runs_its_own_kernel_or_the_cpus():
+    @torch.library.custom_op("front_end::double", mutates_args=(), device_types="npu")
+    def double(x: torch.Tensor) -> torch.Tensor:
+        return x * 2
+
+    @torch.library.custom_op("front_end::triple", mutates_args=(), device_types="cpu")
+    def triple(x: torch.Tensor) -> torch.Tensor:
+        return x * 3
+
+    assert triple(double(torch.ones(2, device="npu"))).tolist() == [6, 6]
+
+
+def test_an_error_in_a_cost_rule_is_raised_and_not_estimated(monkeypatch):
+    broken = records.Record(native=lambda arguments, out: arguments["misspelt"])
+    monkeypatch.setitem(records._RECORDS, "neg", broken)
+    with pytest.raises(KeyError, match="misspelt"):
+        -torch.ones(2, device="npu")

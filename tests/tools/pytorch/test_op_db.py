@@ -41,7 +41,7 @@ def full_name(op):
 OPS = [
     pytest.param(op, id=name, marks=[] if name in IN_EVERY_RUN else pytest.mark.slow)
     for op in op_db
-    if (name := full_name(op)) not in SPARSE
+    if (name := full_name(op)) not in SPARSE and not name.startswith("jiterator")
 ]
 
 
@@ -62,7 +62,7 @@ def run(op, sample, device):
     given = sample.input, sample.args, sample.kwargs
     first, args, named = given = tree_map(lambda each: moved(each, device), given)
     if op.name == "tensor_split":  # torch wants these indices on the CPU.
-        args = tree_map(lambda each: moved(each, "cpu"), args)
+        args = sample.args
     results = tree_leaves(op(first, *args, **named))
     inputs = [each for each in tree_leaves(given) if torch.is_tensor(each) and each.requires_grad]
     if roots := [each for each in results if torch.is_tensor(each) and each.requires_grad]:

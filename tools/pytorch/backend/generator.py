@@ -10,7 +10,6 @@ from typing import Any, ClassVar, Self
 
 import torch
 
-from ....device.errors import NpuError
 from . import private
 
 _OFFSET_STEP = 4
@@ -19,12 +18,16 @@ Seeds = Callable[[], int]
 """Gives an operator its seed, each time that it runs."""
 
 
-@dataclass
+@dataclass(eq=False)
 class _Position:
     """A place in a sequence of random numbers."""
 
     seed: int = 0
     offset: int = 0
+    alive: ClassVar["weakref.WeakSet[_Position]"] = weakref.WeakSet()
+
+    def __post_init__(self) -> None:
+        self.alive.add(self)
 
 
 class Generator(private.Generator):
@@ -131,42 +134,57 @@ def restart_default_generators() -> None:
 
 
 class Draws:
-    """The random operators of a graph. Each replay gives them the seeds that eager calls would."""
+    """The random operators of a graph. Each replay gives them the seeds that eager calls would.
+
+    A capture moves the generators on as eager calls do, so that it can save and restore their
+    states. At its end they go back, and each replay then moves them by the same amounts.
+    """
 
     def __init__(self) -> None:
-        self._operators: list[tuple[_Position, deque[int]]] = []
-
-    def add(self, generator: Generator) -> Seeds:
-        self._operators.append((generator._position, seeds := deque[int]()))
-        return seeds.popleft
+        self._starts: dict[_Position, int] = {}
+        """The offset of each generator when the capture began."""
+        self._lengths: dict[_Position, int] = {}
+        """How far the capture moved each generator that it used."""
+        self._operators: list[tuple[_Position, int, deque[int]]] = []
+        """For each operator: its generator, its distance from the start, and its next seeds."""
 
     @contextlib.contextmanager
-    def replaying(self, computes_values: bool) -> Iterator[None]:
-        """Enclose the call that queues a replay. If it fails, no number has been drawn."""
-        offsets = [(position, position.offset) for position, _ in self._operators]
-        queues = [seeds for _, seeds in self._operators] if computes_values else []
-        drawn = [_advance(position) for position, _ in self._operators]
-        for seeds, seed in zip(queues, drawn, strict=False):
-            seeds.append(seed)
+    def capturing(self) -> Iterator[None]:
+        self._starts = {position: position.offset for position in _Position.alive}
         try:
             yield
-        except NpuError:
-            for position, offset in offsets:
-                position.offset = offset
-            for seeds in queues:
-                seeds.pop()
-            raise
+        finally:
+            for position in dict.fromkeys(position for position, _, _ in self._operators):
+                start = self._starts.get(position, 0)
+                self._lengths[position] = max(position.offset - start, 0)
+                position.offset = start
+            self._starts = {}
+
+    def add(self, generator: Generator) -> Seeds:
+        position = generator._position
+        position.offset += _OFFSET_STEP
+        distance = position.offset - self._starts.get(position, 0)
+        self._operators.append((position, distance, seeds := deque[int]()))
+        return seeds.popleft
+
+    def replayed(self, computes_values: bool) -> None:
+        """A replay has been queued, and none of its tasks has ended yet."""
+        for position, distance, seeds in self._operators if computes_values else ():
+            seeds.append(_seed_at(position.seed, position.offset + distance))
+        for position, length in self._lengths.items():
+            position.offset += length
 
 
 def draw(generator: Generator) -> Seeds:
     """Fix the seed of a random operator that is being queued."""
-    seed = _advance(generator._position)
+    position = generator._position
+    position.offset += _OFFSET_STEP
+    seed = _seed_at(position.seed, position.offset)
     return lambda: seed
 
 
-def _advance(position: _Position) -> int:
-    position.offset += _OFFSET_STEP
-    return hash((position.seed % 2**63, position.offset // _OFFSET_STEP)) % 2**62
+def _seed_at(seed: int, offset: int) -> int:
+    return hash((seed % 2**63, offset // _OFFSET_STEP)) % 2**62
 
 
 @contextlib.contextmanager

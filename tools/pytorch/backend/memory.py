@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -215,11 +216,12 @@ def as_torch(array: Array, dtype: torch.dtype) -> torch.Tensor:
 
 
 def as_numpy(tensor: torch.Tensor) -> Array:
-    """Share a CPU tensor with numpy, even if its type is one that plain numpy lacks."""
-    shared_type = getattr(torch, np.dtype(_SHARED_TYPES[tensor.itemsize]).name)
-    with private.no_dispatch():
-        array: Array = tensor.detach().resolve_conj().view(shared_type).numpy()
-    return array.view(data_type(tensor.dtype).stored)
+    """Share a contiguous CPU tensor with numpy. `Tensor.numpy` would forbid a later resize."""
+    interface = {"data": (tensor.data_ptr(), False), "shape": (tensor.nbytes,), "typestr": "u1"}
+    array = np.asarray(
+        SimpleNamespace(__array_interface__=interface, owner=tensor.untyped_storage())
+    )
+    return array.view(data_type(tensor.dtype).stored).reshape(tensor.shape)
 
 
 def cpu_alias(view: View, overwrite: bool = False) -> torch.Tensor:

@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
-from torch.utils import _pytree, backend_registration
+from torch.utils import _device, _pytree, backend_registration
 
 from ....device.errors import NpuError
 from .versions import SUPPORTED, is_supported
@@ -344,6 +344,14 @@ def function_mode(mode: Any) -> Iterator[None]:
         for other in reversed(popped):
             if other is not mode:
                 _C._push_on_torch_function_stack(other)
+
+
+def default_device(function: Any) -> torch.device | None:
+    """Return the device that `torch.set_default_device` gives a call, if it is a factory's."""
+    if not (_C._len_torch_function_stack() and function in _device._device_constructors()):
+        return None
+    modes = reversed(torch.overrides._get_current_function_mode_stack())
+    return next((mode.device for mode in modes if isinstance(mode, _device.DeviceContext)), None)
 
 
 def fused_attention(*args: Any, **named: Any) -> Any:

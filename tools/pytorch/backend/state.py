@@ -2,6 +2,7 @@
 
 import asyncio
 import bisect
+import multiprocessing.util
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -27,7 +28,7 @@ from . import private
 from .allocator import Allocator, PoolId
 from .generator import Draws, restart_default_generators
 from .host_allocator import HostAllocator
-from .wording import TORCH, advise_on_shared_scope
+from .wording import TORCH, advise_on_shared_scope, chip_refuses
 
 DEFAULT_STREAM_ID = 0
 CurrentStreams = dict[int, Stream]
@@ -96,10 +97,15 @@ class State:
         for index, stream in enumerate(self.default_streams):
             self.add_stream(stream, DEFAULT_STREAM_ID)
             worker_of(stream).actor.variable = f"torch.npu.default_stream({index or ''})"
+        self._is_in_fork = False
+        multiprocessing.util.register_after_fork(self, State._note_fork)
         restart_default_generators()
         if (findings := runtime.slots.get(Findings)) and LostOverlap not in runtime.slots:
             runtime.slots[LostOverlap] = LostOverlap(runtime, findings)
             runtime.observers.add(runtime.slots[LostOverlap])
+
+    def _note_fork(self) -> None:
+        self._is_in_fork = True
 
     def add_stream(self, stream: Stream, stream_id: int) -> None:
         """Give a stream its id, and have findings speak of it in torch's terms."""
@@ -140,6 +146,10 @@ class State:
     def host_call(self, name: str, ns: int) -> HostCall:
         """Spend the host's time on a call that queues no work, such as an allocation."""
         runtime = self.runtime
+        if self._is_in_fork:
+            self._is_in_fork = False
+            what = "torch_npu refuses a forked process whose parent has used the device"
+            chip_refuses(runtime, name, what, 'start the process with the method "spawn"')
         self.thread.last_call = call = runtime.call(name, ns, site=runtime.sites.with_library(2))
         return call
 

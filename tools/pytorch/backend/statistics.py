@@ -71,6 +71,9 @@ class DeviceStats(Stats):
         return {
             "num_alloc_retries": self.retries,
             "num_ooms": self.failures,
+            "num_sync_all_streams": self.retries,
+            "num_device_alloc": self["segment", "all"].allocated,
+            "num_device_free": self["segment", "all"].freed,
             **{key: {pool: asdict(self[key, pool]) for pool in _POOLS} for key in keys},
             **{key: asdict(self[key]) for key in ("oversize_allocations", "oversize_segments")},
         }

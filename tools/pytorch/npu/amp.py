@@ -46,12 +46,11 @@ class GradScaler(torch.amp.GradScaler):
         super().__init__("npu", init_scale, growth_factor, backoff_factor, growth_interval, is_on)
         self._dynamic = dynamic
 
-    def _unscale_grads_(self, *args: Any, **named: Any) -> dict[torch.device, torch.Tensor]:
-        overflows = super()._unscale_grads_(*args, **named)
-        if not self._dynamic:
-            for flag in overflows.values():
-                flag.zero_()
-        return overflows
+    def _maybe_opt_step(self, optimizer: Any, own_state: Any, *args: Any, **named: Any) -> Any:
+        """Unlike torch, torch_npu skips the step if any optimizer has had an overflow so far."""
+        states = self._per_optimizer_states.values() if self._dynamic else ()
+        flags = [flag for state in states for flag in state["found_inf_per_device"].values()]
+        return None if any(flag.item() for flag in flags) else optimizer.step(*args, **named)
 
     def update(self, new_scale: Any = None) -> None:
         if new_scale is None and self.is_enabled() and not self._dynamic:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -144,7 +145,7 @@ def get_device_properties(
         vector_core_num=chip.vector_cores,
         L2_cache_size=chip.l2_bytes,
         multi_processor_count=chip.vector_cores,
-        uuid=f"npuloop-{index}",
+        uuid=str(uuid.UUID(int=index + 1)),
     )
 
 
@@ -168,6 +169,12 @@ def is_bf16_supported(including_emulation: bool = False) -> bool:
 
 def is_support_inf_nan() -> bool:
     return True
+
+
+def get_device_limit(device: DeviceLike) -> dict[str, int]:
+    """No limit can be set, so these are all the device's cores."""
+    found = get_device_properties(device)
+    return {"cube_core_num": found.cube_core_num, "vector_core_num": found.vector_core_num}
 
 
 def current_blas_handle() -> None:

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 from ....scheduler.api.graph import TaskGroup
 from ..backend import private
 from ..backend.memory import weak_alias
@@ -19,6 +21,10 @@ _NPUStreamBase = private.Stream
 _NPUEventBase = private.Event
 _NPUTaskGroupHandle = TaskGroup
 _mstx = ranges
+
+
+def _empty_strided_npu(sizes: Any, strides: Any, dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty_strided(sizes, strides, dtype=dtype, device="npu")
 
 
 def _npu_getCurrentRawStream(device: Any) -> int:

@@ -52,6 +52,11 @@ def get_npu_format(tensor: torch.Tensor) -> Format:
     return _default_format(tensor) if label is None else Format(label)
 
 
+def get_storage_size(tensor: torch.Tensor) -> int:
+    """Return the elements of a tensor's storage. No format pads it here."""
+    return tensor.untyped_storage().nbytes() // tensor.itemsize
+
+
 def npu_format_cast(tensor: torch.Tensor, acl_format: Any, **_: Any) -> torch.Tensor:
     """Return a copy in another format, or the tensor itself if it has that format already."""
     wanted = _allowed_format(tensor, acl_format)

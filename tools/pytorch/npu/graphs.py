@@ -48,6 +48,7 @@ class NPUGraph:
             recording = captured_graph_of(self._graph).capture
             state.captures[recording] = self._pool_id, self._draws
             capture.callback(state.captures.pop, recording)
+            capture.enter_context(self._draws.capturing())
             self._capture = capture.pop_all()
 
     def capture_end(self) -> None:
@@ -62,8 +63,9 @@ class NPUGraph:
 
     def replay(self) -> None:
         state, captured = current_state(), self._captured("replay")
-        with state.runtime.lock, self._draws.replaying(state.runtime.values):
+        with state.runtime.lock:
             state.stream(captured.device.index).replay(captured)
+            self._draws.replayed(state.runtime.values)
 
     def reset(self) -> None:
         self._graph = None

@@ -1,14 +1,27 @@
 """The options of `torch.npu`. Those that choose among the chip's kernels are only remembered."""
 
+import contextlib
+import re
+from collections.abc import Iterator
 from enum import IntEnum
 from typing import Any
 
 import torch
 
+from ....device.errors import known_words
 from ..backend.settings import SyncDebugMode, settings
 from ..backend.unmodelled import not_modelled
 
 _NEED_THE_CHIP = {"mdldumpswitch", "mdldumpconfigpath", "autotune", "autotunegraphdumppath"}
+_CHOICES = {
+    "ACL_PRECISION_MODE": ["allow_fp32_to_fp16", "must_keep_origin_dtype"],
+    "ACL_OP_SELECT_IMPL_MODE": ["high_performance", "high_precision"],
+    "ACL_OP_COMPILER_CACHE_MODE": ["disable", "enable", "force"],
+    "ACL_OP_DEBUG_LEVEL": [str(level) for level in range(5)],
+    "ACL_AICORE_NUM": [str(cores) for cores in range(1, 33)],
+}
+CANN_VERSION = "8.5.0"
+"""The release whose runtime is modelled. Libraries choose their code by it."""
 
 
 def set_option(option: dict[str, Any]) -> None:
@@ -16,6 +29,8 @@ def set_option(option: dict[str, Any]) -> None:
         raise TypeError(f"set_option: expected a dict, found {type(option).__name__}")
     if unmodelled := _NEED_THE_CHIP.intersection(option):
         raise not_modelled(f"the option {min(unmodelled)}")
+    for name in _CHOICES.keys() & option.keys():
+        known_words(str(option[name]), _CHOICES[name], name)
     settings.options |= {name: str(value) for name, value in option.items()}
 
 
@@ -60,7 +75,21 @@ class _Conv:
     allow_hf32 = _Switch("ALLOW_CONV_HF32", default=True)
 
 
-config, matmul, conv = _Config(), _Matmul(), _Conv()
+class _Aclnn(_Conv):
+    def version(self) -> None:
+        """torch_npu does not tell this either."""
+
+    @contextlib.contextmanager
+    def flags(self, allow_hf32: bool = True) -> Iterator[None]:
+        before = self.allow_hf32
+        self.allow_hf32 = allow_hf32
+        try:
+            yield
+        finally:
+            self.allow_hf32 = before
+
+
+config, matmul, conv, aclnn = _Config(), _Matmul(), _Conv(), _Aclnn()
 _jit_compile = _Switch("jitCompile", default=False)
 _nd_matmul = _Switch("MM_BMM_ND_ENABLE", default=True)
 _compatible_impl = _Switch("TORCH_NPU_USE_COMPATIBLE_IMPL", default=False)
@@ -96,6 +125,40 @@ def get_sync_debug_mode() -> int:
     return int(settings.sync_debug_mode)
 
 
+def get_cann_version(module: str = "CANN") -> str:
+    return CANN_VERSION if module == "CANN" else ""
+
+
+def _is_gte_cann_version(version: str, module: str = "CANN") -> bool:
+    ours, asked = (
+        [int(n) for n in re.findall(r"\d+", each)[:2]] for each in (CANN_VERSION, version)
+    )
+    return ours >= asked
+
+
+class _SwitchDeterminism(torch.autograd.Function):
+    """The backward pass meets this point from the other side, and so switches back."""
+
+    @staticmethod
+    def forward(context: Any, tensor: torch.Tensor, is_on: bool) -> torch.Tensor:
+        context.is_on = is_on
+        torch.use_deterministic_algorithms(is_on)
+        return tensor
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> Any:
+        torch.use_deterministic_algorithms(not context.is_on)
+        return gradient, None
+
+
+def enable_deterministic_with_backward(tensor: torch.Tensor) -> torch.Tensor:
+    return _SwitchDeterminism.apply(tensor, True)
+
+
+def disable_deterministic_with_backward(tensor: torch.Tensor) -> torch.Tensor:
+    return _SwitchDeterminism.apply(tensor, False)
+
+
 # As in torch_npu, these are torch's own flags.
 flash_sdp_enabled = torch.backends.cuda.flash_sdp_enabled
 enable_flash_sdp = torch.backends.cuda.enable_flash_sdp
@@ -103,4 +166,5 @@ mem_efficient_sdp_enabled = torch.backends.cuda.mem_efficient_sdp_enabled
 enable_mem_efficient_sdp = torch.backends.cuda.enable_mem_efficient_sdp
 math_sdp_enabled = torch.backends.cuda.math_sdp_enabled
 enable_math_sdp = torch.backends.cuda.enable_math_sdp
+preferred_linalg_library = torch.backends.cuda.preferred_linalg_library
 sdp_kernel = torch.backends.cuda.sdp_kernel

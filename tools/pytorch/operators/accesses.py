@@ -26,7 +26,9 @@ class Access(NamedTuple):
         if not self.select:
             return view
         needed: dict[str, Any] = {
-            name: map_nested(arguments[name], lambda t: t.numpy() if t.is_cpu else view_of(t))
+            name: map_nested(
+                arguments[name], lambda t: t.clone().numpy() if t.is_cpu else view_of(t)
+            )
             for name in SELECTING_ARGUMENTS
             if name in arguments
         }

@@ -40,13 +40,17 @@ def to_copy(
     return copy(tensor, result, non_blocking)
 
 
+def advise_on_memory_format(call: str, memory_format: Any) -> None:
+    if memory_format in (torch.channels_last, torch.channels_last_3d):
+        what = f"torch_npu refuses memory_format={memory_format}"
+        chip_refuses(current_state().runtime, call, what, "leave the memory format out")
+
+
 def _advise_on_conversion(
     tensor: torch.Tensor, like: torch.Tensor, device: torch.device, memory_format: Any
 ) -> None:
     runtime = current_state().runtime
-    if memory_format not in (torch.preserve_format, torch.contiguous_format):
-        what = f"torch_npu refuses memory_format={memory_format}"
-        chip_refuses(runtime, "aten::to", what, "leave the memory format out")
+    advise_on_memory_format("aten::to", memory_format)
     becomes_double = like.dtype is torch.float64 and tensor.dtype is not torch.float64
     # Libraries, such as torch's own GradScaler, ask for float64 and do well enough without it.
     sites = runtime.sites
@@ -57,6 +61,8 @@ def _advise_on_conversion(
 
 def copy(src: torch.Tensor, dst: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
     """Copy `src` into `dst`, and return `dst`. At least one of them is on a device."""
+    if not torch.is_tensor(src):  # A number that C++ passed as a tensor arrives as a number.
+        return dst.fill_(src)
     if dst.numel():
         source, target = private.resolve_conj_and_neg(src, dst)
         step = _upload if src.is_cpu else _download if dst.is_cpu else _on_devices

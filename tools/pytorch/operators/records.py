@@ -246,6 +246,9 @@ _RECORDS: dict[str, Record] = {
     "native_group_norm": Record(has_true_meta=False),
     "native_batch_norm": Record(also_writes=_running_statistics, has_true_meta=False),
     "_native_batch_norm_legit": Record(has_true_meta=False),
+    "_native_batch_norm_legit_no_training": Record(has_true_meta=False),
+    "_batch_norm_with_update": Record(has_true_meta=False),
+    "_batch_norm_no_update": Record(has_true_meta=False),
     "batch_norm_update_stats": Record(also_writes=_running_statistics),
     # Optimizing
     "_fused_sgd": Record(

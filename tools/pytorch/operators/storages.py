@@ -6,6 +6,7 @@ import torch
 
 from ..backend.memory import memory_of, new_storage
 from ..backend.state import current_state, index_or_current
+from ..backend.unmodelled import Unmodelled
 from .allocation import bytes_of, resize_storage
 
 
@@ -23,11 +24,13 @@ def _clone(storage: Any) -> Any:
     return cloned.untyped_storage()
 
 
-METHODS = {
+METHODS: dict[str, Any] = {
     "resize_": resize_storage,
     "resizable": lambda storage: True,
     "new": lambda storage: allocate(storage.device, 0),
     "clone": _clone,
     "is_shared": lambda storage: True,
+    "_share_fd_cpu_": Unmodelled("sending an NPU tensor to another process"),
+    "_share_filename_cpu_": Unmodelled("sending an NPU tensor to another process"),
 }
 """What an NPU storage does in place of these methods."""

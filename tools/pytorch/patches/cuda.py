@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.utils._device
 
-from ....scheduler.stdlib.patching import Patch, wrapping
+from ....scheduler.stdlib.patching import Patch, replacing, wrapping
 from ..backend.settings import settings
 
 _SUBMODULES = "amp", "memory", "random", "streams", "graphs"
@@ -55,7 +55,7 @@ def patches(npu: ModuleType, profiler: ModuleType) -> list[Patch]:
         (torch.utils._device.DeviceContext, "__init__"),
     ]
     return [
-        *[(owner, name, lambda _, new=new: new) for owner, name, new in replaced],
+        *[(owner, name, replacing(new)) for owner, name, new in replaced],
         *[(owner, name, wrapping(call_on_npu)) for owner, name in take_devices],
     ]
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ....scheduler.stdlib.patching import Patch, stand_in_class
+from ....scheduler.stdlib.patching import Patch, replacing, stand_in_class
 from ..backend import private
 from ..backend.generator import Generator
 from ..backend.unmodelled import Unmodelled
@@ -26,7 +26,7 @@ def patches() -> list[Patch]:
     replaced = [(torch._C, f"_accelerator_{name}", each) for name, each in _ACCELERATOR.items()]
     replaced.append((torch.accelerator, "Graph", Graph))
     return found + [
-        (owner, name, lambda _, new=new: new)  # type: ignore[misc]
+        (owner, name, replacing(new))
         for owner, name, new in replaced
         if hasattr(owner, name)  # The versions of torch differ.
     ]

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from ....scheduler.stdlib.patching import Patch, Patches, wrapping
+from ....scheduler.stdlib.patching import Patch, Patches, replacing, wrapping
 from ..operators import autocast, pinned
-from . import function_mode, generic
+from . import data_parallel, function_mode, generic
 
 
 def _clear_autocast_cache(original: Any) -> None:
@@ -18,10 +18,11 @@ def _clear_autocast_cache(original: Any) -> None:
 
 def _patches() -> list[Patch]:
     return [
-        (torch.Tensor, "pin_memory", lambda _: pinned.pin_memory),
-        (torch.Tensor, "is_pinned", lambda _: pinned.is_pinned),
+        (torch.Tensor, "pin_memory", replacing(pinned.pin_memory)),
+        (torch.Tensor, "is_pinned", replacing(pinned.is_pinned)),
         (torch, "clear_autocast_cache", wrapping(_clear_autocast_cache)),
         *generic.patches(),
+        *data_parallel.patches(),
         *function_mode.patches(),
     ]
 

@@ -67,7 +67,11 @@ class Recording(Observer):
                     if allocator.pools:
                         allocator.device.synchronize()
             whole = self._simulation.trace
-        spans = [s for s in whole.spans if s.id > self._first_id and s.start_ns >= self._start_ns]
+        spans = [
+            s
+            for s in whole.spans
+            if (s.parent or s.id) > self._first_id and s.start_ns >= self._start_ns
+        ]
         self.trace = with_spans(whole, spans)
 
     def block_assigned(self, memory: Buffer, tenant: Buffer, waited_for: Sequence[Task]) -> None:
