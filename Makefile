@@ -21,7 +21,7 @@ OLDEST := .venv-$(VERSION)-oldest
 INSTALL := pip install -q --disable-pip-version-check
 PYTEST := pytest -q -n auto --maxprocesses 4
 
-.PHONY: demo test test-all test-oldest lint bench calibrate
+.PHONY: demo test test-all test-torch test-oldest lint bench calibrate
 
 demo: $(VENV)/has-product
 	$(BIN)/npuloop demo
@@ -31,6 +31,12 @@ test: $(VENV)/has-test
 
 test-all: $(VENV)/has-test
 	$(BIN)/$(PYTEST) -m ""
+	$(MAKE) test-torch TORCH=2.10
+	$(MAKE) test-torch TORCH=2.14
+
+# The tests of the torch front end on another version of torch, in an environment of its own.
+test-torch: .venv-torch-$(TORCH)/has-torch
+	.venv-torch-$(TORCH)/bin/$(PYTEST) tests/tools/pytorch
 
 test-oldest: $(OLDEST)/has-floors
 	$(OLDEST)/bin/$(PYTEST) -m ""
@@ -57,6 +63,11 @@ $(VENV)/has-product: pyproject.toml | $(BIN)/python
 
 $(VENV)/has-%: pyproject.toml | $(BIN)/python
 	$(BIN)/$(INSTALL) -e ".[$*]"
+	@touch $@
+
+.venv-torch-%/has-torch: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/$(INSTALL) "torch==$*.*" transformers accelerate -e ".[test]"
 	@touch $@
 
 # Each "name>=version" in pyproject.toml becomes the constraint name==version.

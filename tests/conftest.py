@@ -1,3 +1,4 @@
+import gc
 import inspect
 import itertools
 import json
@@ -15,6 +16,11 @@ ROUND = Path(__file__).with_name("round.toml")
 # `python -m pytest` puts the working directory on the import path. From the root, our top-level
 # folders would then hide installed packages of the same names, such as transformers' `kernels`.
 sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != ROOT]
+
+
+def pytest_collection_finish():
+    """torch and its table of operators would make every full collection take a second."""
+    gc.freeze()
 
 
 @pytest.fixture

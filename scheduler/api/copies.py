@@ -95,7 +95,7 @@ def numpy_dtype(view: View, call: str) -> np.dtype[Any]:
     """Return numpy's type for the elements of `view`, or raise if numpy has none."""
     dtype = view.dtype
     if dtype.numpy is None:
-        extra = "; install npuloop[hifloat8]" if dtype is DataType.HIFLOAT8 else ""
+        extra = "; pip install en-dtypes" if dtype is DataType.HIFLOAT8 else ""
         raise ArgumentError(
             f"{call}: numpy has no type for {dtype}{extra}", Code.UNSUPPORTED_DATA_TYPE
         )

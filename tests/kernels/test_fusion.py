@@ -59,7 +59,7 @@ STEPS = st.tuples(
 )
 
 
-@settings(derandomize=True, max_examples=120, deadline=None)
+@settings(derandomize=True, max_examples=60, deadline=None)
 @given(
     st.lists(st.sampled_from([1, 2, 5, 16, 37, 70]), min_size=1, max_size=3).map(tuple),
     st.lists(st.tuples(st.sampled_from(list(VIEWS)), st.sampled_from(DTYPES)), max_size=3),

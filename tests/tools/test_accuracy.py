@@ -33,6 +33,7 @@ def overall(err):
     return float(median), float(p90)
 
 
+@pytest.mark.slow
 def test_the_shipped_profiles_are_reproduced_and_hold_under_cross_validation(cli, tmp_path):
     status, _, err = cli("calibrate", MEASURED, "--fresh", "-o", tmp_path, "--folds", 5)
     median, p90 = overall(err)

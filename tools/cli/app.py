@@ -50,7 +50,7 @@ def demo(
 
 @app.command()
 def run(
-    name: Annotated[str, Argument(metavar="PROGRAM", help="A Python script, or with -m a module.")],
+    program: Annotated[str, Argument(help="A Python script, or with -m a module.")],
     arguments: Annotated[list[str] | None, Argument(help="For the program, after --.")] = None,
     is_module: Annotated[bool, Option("-m", help="Run a module, as python -m does.")] = False,
     output: Output = None,
@@ -74,7 +74,7 @@ def run(
     jobs: Annotated[int, Option(min=1, help="Processes to explore with.")] = 1,
 ) -> None:
     """Run a script. The options are the defaults of any Simulation that it opens."""
-    program = find_program(name, arguments or [], is_module)
+    found = find_program(program, arguments or [], is_module)
     defaults = _given_options(chip=chip, devices=devices, seed=seed, values=values, pipes=pipes)
     defaults |= _given_options(check=check, strict=strict, cancel_at=cancel_at, dump=dump)
     defaults |= _given_options(patch_time=patch_time)
@@ -88,13 +88,13 @@ def run(
             raise ArgumentError(
                 "-o, --dump, --seed and --cancel-at are for one run, not for exploring"
             )
-        failed = runs.explore(program, defaults, explore or 1, cancel, jobs)
+        failed = runs.explore(found, defaults, explore or 1, cancel, jobs)
     else:
-        if output and (output.is_dir() or output.resolve() == Path(name).resolve()):
+        if output and (output.is_dir() or output.resolve() == Path(program).resolve()):
             raise ArgumentError(f"cannot write {output}: it is a folder, or the program itself")
         if output and not output.parent.is_dir():
             raise ArgumentError(f"cannot write {output}: there is no folder {output.parent}")
-        failed = runs.once(program, defaults, output)
+        failed = runs.once(found, defaults, output)
     raise typer.Exit(int(failed))
 
 

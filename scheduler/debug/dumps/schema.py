@@ -33,7 +33,7 @@ def header_type() -> Any:
     try:
         from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
     except ImportError:
-        raise DumpError("dump files need protobuf: pip install 'npuloop[dump]'") from None
+        raise DumpError("dump files need protobuf: pip install protobuf") from None
     file = descriptor_pb2.FileDescriptorProto(name="npuloop_dump", package="dump", syntax="proto3")
     for name, fields in _MESSAGES.items():
         message = file.message_type.add(name=name)

@@ -425,7 +425,7 @@ def test_an_innocent_operator_synchronises_during_capture(dev, fixed):
 def test_a_forked_stream_never_rejoins_the_capture(dev, fixed):
     """vllm-project/vllm-ascend#13792"""
     a, b = dev.stream("a"), dev.stream("b")
-    report = r'(?s)\'b\' entered the capture at .* add a.wait\(b\).*107025.*b.task\("experts"'
+    report = r'(?s)\'b\' entered the capture at .* add a.wait\(b.record.*107025.*b.task\("experts"'
     with (
         contextlib.nullcontext() if fixed else pytest.raises(npu.CaptureError, match=report),
         a.capture(),

@@ -77,7 +77,7 @@ def test_running_out_waits_and_frees_the_cache_before_it_raises():
     empty(40 << 30).zero_()
     kept = empty(41 << 30)
     assert torch.npu.memory_stats()["num_alloc_retries"] == 1
-    with pytest.raises(torch.OutOfMemoryError, match="NPU out of memory. Tried to allocate 41"):
+    with pytest.raises(torch.OutOfMemoryError, match=r"out of memory.* allocate 41"):
         empty(41 << 30)
     assert (torch.npu.memory_stats()["num_ooms"], len(kept)) == (1, 41 << 30)
 

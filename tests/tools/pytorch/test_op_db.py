@@ -29,8 +29,9 @@ RANDOM = {
 }  # fmt: skip
 """Only the shapes and dtypes of these are compared."""
 IN_EVERY_RUN = {
-    "matmul", "nn.functional.embedding_bag", "nn.functional.layer_norm", "index_put", "native_batch_norm",
+    "matmul", "nn.functional.embedding_bag", "nn.functional.layer_norm", "index_put",
     "nn.functional.group_norm", "slice_scatter", "scatter_reduce.amax", "masked_scatter",
+    "native_batch_norm",
 }  # fmt: skip
 
 

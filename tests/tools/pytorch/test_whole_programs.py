@@ -44,7 +44,7 @@ def test_a_cuda_script_runs_after_transfer_to_npu(run):
         with torch.device("cuda"), torch.autocast("cuda"), torch.cuda.stream(torch.cuda.Stream()):
             torch.cuda.current_stream().wait_stream(torch.cuda.default_stream())
             y = layer(torch.ones(2)) + torch.ones(2).cuda()
-        assert (str(y.device), y.is_cuda, torch.cuda.memory_allocated() > 0) == ("npu:1", True, True)
+        assert (str(y.device), y.is_cuda) == ("npu:1", True) and torch.cuda.memory_allocated()
         torch.cuda.synchronize()
         print("it ran")
     """
@@ -58,7 +58,7 @@ def test_the_findings_of_child_processes_fail_the_run_and_appear_once(run):
         from faulty import race
 
         if __name__ == "__main__":
-            code = "import torch_npu, torch, faulty; assert torch.npu.device_count() == 2; faulty.race()"
+            code = "import torch, faulty; assert torch.npu.device_count() == 2; faulty.race()"
             other = subprocess.Popen([sys.executable, "-c", code])
             spawned = multiprocessing.get_context("spawn").Process(target=race)
             spawned.start()

@@ -18,6 +18,7 @@ Op: TypeAlias = torch._ops.OpOverload
 Generator: TypeAlias = torch._C.Generator
 Stream: TypeAlias = torch._C.Stream
 Event: TypeAlias = torch._C.Event
+DeviceContext = _device.DeviceContext
 _C: Any = torch._C
 DEVICE_TYPE = int(_C._autograd.DeviceType.PrivateUse1)
 _CPU = _C.DispatchKeySet(_C.DispatchKey.CPU)
@@ -351,7 +352,7 @@ def default_device(function: Any) -> torch.device | None:
     if not (_C._len_torch_function_stack() and function in _device._device_constructors()):
         return None
     modes = reversed(torch.overrides._get_current_function_mode_stack())
-    return next((mode.device for mode in modes if isinstance(mode, _device.DeviceContext)), None)
+    return next((mode.device for mode in modes if isinstance(mode, DeviceContext)), None)
 
 
 def fused_attention(*args: Any, **named: Any) -> Any:

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 from ..backend.private import Op, no_dispatch, schema_of
-from .records import Record
 
 
 def bind(op: Op, args: Sequence[Any], named: dict[str, Any]) -> dict[str, Any]:
@@ -38,7 +37,7 @@ def collect(value: Any, kind: Any = torch.Tensor) -> list[Any]:
     return found
 
 
-def call_kernel(op: Op, record: Record, arguments: dict[str, Any], device: str) -> Any:
+def call_kernel(op: Op, arguments: dict[str, Any], device: str) -> Any:
     """Run torch's own kernel for "cpu" or "meta". The tensors must be on that device already."""
     if arguments.get("device"):
         arguments = arguments | {"device": torch.device(device), "pin_memory": None}
@@ -46,8 +45,6 @@ def call_kernel(op: Op, record: Record, arguments: dict[str, Any], device: str) 
     tensors = (arguments.get(each.name) for each in schema_of(op).arguments if each.is_tensor)
     has_number = any(isinstance(each, int | float | complex) for each in tensors)
     function = op.overloadpacket if has_number else op
-    if record.kernel and device == "cpu":
-        function = record.kernel
     with no_dispatch():
         return function(**arguments)
 

@@ -115,7 +115,7 @@ def _compute(state: State, stream: Stream, op: Op, record: Record, arguments: Ar
             values = map_arguments(operands, values_of, Operand)
             try:
                 resizable = {out: values[out].new_empty(0) for out in out_names}
-                outcome.append(call_kernel(op, record, values | resizable, "cpu"))
+                outcome.append(call_kernel(op, values | resizable, "cpu"))
             except Exception as error:  # the host's call fails, and the stream goes on
                 outcome.append(error)
 

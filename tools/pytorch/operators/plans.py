@@ -104,7 +104,7 @@ def _infer_outputs(
                 )
                 if "generator" in trial:
                     trial["generator"] = None
-                results = call_kernel(op, record, trial, device)
+                results = call_kernel(op, trial, device)
         except NotImplementedError:
             if device == "cpu":
                 raise

@@ -56,10 +56,6 @@ class Record:
     multiplications: Callable[[Arguments, Spec], int] | None = None
     """Counts the work of the cube, for an estimate."""
 
-    # Values
-    kernel: Callable[..., Any] | None = None
-    """Computes on CPU tensors, in place of the operator's own CPU kernel."""
-
 
 _PLAIN = Record()
 

@@ -45,11 +45,9 @@ class Compute(Body):
     """The body of an operator's task."""
 
     def __init__(
-        self, op: Op, record: Record, operands: Arguments, outputs: list[View | None],
-        seeds: Seeds | None,
-    ) -> None:  # fmt: skip
+        self, op: Op, operands: Arguments, outputs: list[View | None], seeds: Seeds | None
+    ) -> None:
         self._op = op
-        self._record = record
         self._operands = operands
         self._outputs = outputs
         self._seeds = seeds
@@ -58,7 +56,7 @@ class Compute(Body):
         seed = None if self._seeds is None else self._seeds()
         with no_dispatch(), seeded_cpu_generator(seed):
             values = map_arguments(self._operands, Operand.on_cpu, Operand)
-            results = new_results(self._op, call_kernel(self._op, self._record, values, "cpu"))
+            results = new_results(self._op, call_kernel(self._op, values, "cpu"))
             for view, value in zip(self._outputs, results, strict=True):
                 if view is not None:
                     self._store(view, value)
@@ -130,7 +128,7 @@ class OperatorMove(NamedTuple):
                 else:
                     kinds = Operand, torch.Tensor
                     values[name] = map_nested(value, lambda each: shadow(name, each), kinds)  # noqa: B023
-            return [(self.target, call_kernel(self.op, self.record, values, "cpu").numpy() != 0)]
+            return [(self.target, call_kernel(self.op, values, "cpu").numpy() != 0)]
         return []
 
 

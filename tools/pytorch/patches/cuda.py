@@ -6,9 +6,9 @@ from types import ModuleType
 from typing import Any
 
 import torch
-import torch.utils._device
 
 from ....scheduler.stdlib.patching import Patch, replacing, wrapping
+from ..backend import private
 from ..backend.settings import settings
 
 _SUBMODULES = "amp", "memory", "random", "streams", "graphs"
@@ -52,7 +52,7 @@ def patches(npu: ModuleType, profiler: ModuleType) -> list[Patch]:
         (torch, "get_device_module"),
         (torch.amp.autocast, "__init__"),
         (torch.amp.GradScaler, "__init__"),
-        (torch.utils._device.DeviceContext, "__init__"),
+        (private.DeviceContext, "__init__"),
     ]
     return [
         *[(owner, name, replacing(new)) for owner, name, new in replaced],

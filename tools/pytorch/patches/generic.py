@@ -4,6 +4,7 @@ Their C++ code asks a device guard, and a guard that is written in Python knows 
 """
 
 from collections.abc import Callable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,10 +20,7 @@ from .cuda import to_npu
 
 def patches() -> list[Patch]:
     classes = {"Stream": _new_stream, "Event": _new_event, "Generator": _new_generator}
-    found: list[Patch] = [
-        (torch, name, lambda original, new=new: stand_in_class(original, new))
-        for name, new in classes.items()
-    ]
+    found = [_with_constructor(name, new) for name, new in classes.items()]
     replaced = [(torch._C, f"_accelerator_{name}", each) for name, each in _ACCELERATOR.items()]
     replaced.append((torch.accelerator, "Graph", Graph))
     return found + [
@@ -30,6 +28,10 @@ def patches() -> list[Patch]:
         for owner, name, new in replaced
         if hasattr(owner, name)  # The versions of torch differ.
     ]
+
+
+def _with_constructor(name: str, new: Callable[..., Any]) -> Patch:
+    return torch, name, lambda original: stand_in_class(original, new)
 
 
 def _is_npu(device: Any) -> bool:
