@@ -4,7 +4,6 @@ Their C++ code asks a device guard, and a guard that is written in Python knows 
 """
 
 from collections.abc import Callable
-from collections.abc import Callable
 from typing import Any
 
 import torch
