@@ -97,6 +97,16 @@ class Chip(Struct, frozen=True, kw_only=True):
     link_start_ns: Extra
     peer_notify_ns: Extra
 
+    server_cards: Cores
+    collective_start_ns: Extra
+    collective_step_ns: Extra
+    gather_share: Share
+    reduce_share: Share
+    roce_gb_s: Rate
+    roce_step_ns: Extra
+    pipelined_gather_bytes: Extra
+    pipelined_reduce_bytes: Extra
+
     dma_block_bytes: Annotated[int, Meta(ge=16, le=2**62)]  # it holds the widest element
     dma_max_rows: Annotated[int, Meta(ge=32, le=2**62)]
     dma_max_row_bytes: Annotated[int, Meta(ge=32, le=2**62)]
@@ -187,6 +197,8 @@ class Chip(Struct, frozen=True, kw_only=True):
 
 
 _CONSTANTS = Chip.__struct_fields__[Chip.__struct_fields__.index("cube_cores") :]
+_NETWORK = _CONSTANTS[_CONSTANTS.index("server_cards") : _CONSTANTS.index("dma_block_bytes")]
+"""A whole profile of version 1 lacks these constants, and takes them from the 910B."""
 
 
 def built_in_chips() -> list[str]:
@@ -238,6 +250,10 @@ def _load(path: Path, extended_by: tuple[Path, ...]) -> Chip:
         for constant, (value, basis) in _constants_with_basis(table).items():
             fields[constant] = value
             fields["basis"][constant] = basis
+        if lacking := [constant for constant in _NETWORK if constant not in fields]:
+            typical = load_chip("base/910B2")
+            fields |= {constant: getattr(typical, constant) for constant in lacking}
+            fields["basis"] |= dict.fromkeys(lacking, "assumed")
         if missing := [constant for constant in _CONSTANTS if constant not in fields]:
             raise ValueError(
                 f"expected every constant, but {len(missing)} are missing, {missing[0]} first; "

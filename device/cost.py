@@ -1,4 +1,4 @@
-"""The time and the resources that a task needs, and those of copies, fills and collectives."""
+"""The time and the resources that a task needs, and those of copies and fills."""
 
 from typing import Literal
 
@@ -37,6 +37,9 @@ class Cost(Struct, frozen=True, array_like=True, gc=False):
     """The device at the other end of a link. Each pair of devices has its own link."""
     vector_units: int = 0
     """The vector cores that a mixed kernel holds beside its cube cores."""
+    links: int = 0
+    """The links of its card that a collective holds, one for each bit. Bits 0 and 1 are the two
+    directions of the RoCE port, and bit 2 + n is the HCCS link to card n of the server."""
 
 
 def resources(chip: Chip) -> dict[Resource, int]:
@@ -66,12 +69,6 @@ def copy_cost(
     traffic = 2 * moved if direction == "d2d" else moved
     ns = start_ns + round(max(moved / rate, traffic / chip.memory_gb_s))
     return Cost(ns, "modelled", direction, 1, traffic, nbytes, peer)
-
-
-def ring_cost(chip: Chip, steps: int, step_bytes: float) -> Cost:
-    """The cost of a ring collective. In each step, every rank sends to the next over one link."""
-    ns = round(steps * (chip.link_start_ns + step_bytes / chip.link_gb_s))
-    return Cost(ns, "modelled", copied_bytes=round(steps * step_bytes))
 
 
 def fill_cost(chip: Chip, nbytes: int, row_bytes: int, pinned: bool) -> Cost:

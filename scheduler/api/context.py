@@ -9,10 +9,15 @@ from typing import TYPE_CHECKING, Any
 from ...device.errors import NpuError
 from ..host.runtime import Runtime
 from ..host.thread import inherited_variable
+from ..job.rank import Rank
+from ..trace.trace import Trace
 from .handles import runtime_of
 
 if TYPE_CHECKING:
     from .simulation import Simulation
+
+SPAWNED_VARIABLE = "NPULOOP_SPAWNED"
+"""In the environment of a child process: how many children were started together with it."""
 
 
 @dataclass
@@ -27,8 +32,18 @@ class Launcher:
     """Returns the path to which the next trace is to be written."""
     is_paced: bool = False
     """Whether simulated time follows the wall clock."""
-    collect_children: Callable[[], None] = lambda: None
-    """Takes over the findings of the child processes that have ended. Raises if one has failed."""
+    collect_children: Callable[[BaseException | None], None] = lambda error: None
+    """Takes over the findings of the child processes that have ended. Raises if one has failed.
+    It gets the error of the program that started them."""
+    folder: Path | None = None
+    """Where the processes of the run leave their reports."""
+    running_ranks: tuple[int, ...] = ()
+    """The ranks that stand for all those of a job, if only some run."""
+    job_name: str = ""
+    """The name of the first job that this process was a rank of."""
+    rank_joined: Callable[[Rank], None] = lambda rank: None
+    job_traces: list[Trace] = field(default_factory=list)
+    """The trace of each job that child processes have run."""
     opened: list["Simulation"] = field(default_factory=list)
     overruled: set[str] = field(default_factory=set)
     """The defaults for which the program gave a value of its own."""

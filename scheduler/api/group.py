@@ -1,16 +1,12 @@
-"""Groups of devices, and their collectives, which have real values and take the time of a ring."""
+"""Groups of devices, and their collectives."""
 
-import functools
-from collections.abc import Callable, Iterable, Sequence
-from typing import Literal
+from collections.abc import Iterable, Sequence
+from typing import Literal, get_args
 
-import numpy as np
-
-from ...device.cost import ring_cost
-from ...device.dtypes import Array
 from ...device.errors import ArgumentError, Code, expect, whole_number
-from ..comm.collectives import Combine, Communicator, Pair, Participant
-from ..core.task import COLLECTIVE, Task
+from ...device.network import Kind
+from ..comm.local import LocalCommunicator
+from ..comm.values import Call, signature
 from .copies import numpy_dtype
 from .device import Device
 from .functions import get_device
@@ -19,10 +15,7 @@ from .launch import expect_alive, launch
 from .stream import Stream
 from .tensor import Tensor, view_of, view_on
 
-Reduction = Literal["sum", "prod", "max", "min"]
-_REDUCTIONS: dict[str, np.ufunc] = {
-    "sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum,
-}  # fmt: skip
+Reduction = Literal["sum", "prod", "max", "min", "avg"]
 
 
 class Group(Handle):
@@ -41,7 +34,8 @@ class Group(Handle):
         self.devices = tuple(devices)
         self.name = name
         self._runtime = runtime_of(devices[0])
-        self._communicator = Communicator(self._runtime, [each.index for each in devices], name)
+        self._ranks: dict[Device | None, int] = {d: rank for rank, d in enumerate(devices)}
+        self._communicator = LocalCommunicator(self._runtime, [d.index for d in devices], name)
 
     def all_reduce(
         self, tensor: Tensor, op: Reduction = "sum", *, stream: Stream | None = None
@@ -50,17 +44,31 @@ class Group(Handle):
 
         Args:
             tensor: This rank's input, which gets the result.
-            op: "sum", "prod", "max" or "min".
+            op: "sum", "prod", "max" or "min", or for floats "avg".
             stream: The stream of this rank.
 
         Raises:
             ArgumentError: An earlier rank made another call, or had another shape or dtype.
         """
-        reduce, ranks = _reduction(op), len(self.devices)
-        self._launch(
-            "all_reduce", op, tensor, tensor, stream,
-            lambda inputs: [reduce(inputs)] * ranks, steps=2 * (ranks - 1), pieces=ranks,
-        )  # fmt: skip
+        self._launch("all_reduce", tensor, tensor, stream, op=_checked_op(op, tensor))
+
+    def reduce(
+        self, tensor: Tensor, root: int = 0, op: Reduction = "sum", *, stream: Stream | None = None
+    ) -> None:
+        """Queue a reduction whose result only one rank gets, and return at once.
+
+        Args:
+            tensor: This rank's input. On the root, it gets the result.
+            root: The rank that gets the result.
+            op: "sum", "prod", "max" or "min", or for floats "avg".
+            stream: The stream of this rank.
+
+        Raises:
+            ArgumentError: The group has no such rank, or the ranks disagree.
+        """
+        is_root = self._rank_of(tensor, stream, "reduce") == self._checked_rank(root)
+        target = tensor if is_root else None
+        self._launch("reduce", tensor, target, stream, op=_checked_op(op, tensor), root=root)
 
     def all_gather(self, out: Tensor, tensor: Tensor, *, stream: Stream | None = None) -> None:
         """Queue an all-gather, and return at once.
@@ -73,11 +81,8 @@ class Group(Handle):
         Raises:
             ArgumentError: `out` does not hold one share for each rank, or the ranks disagree.
         """
-        ranks = self._expect_one_share_each(out, tensor, "all_gather")
-        self._launch(
-            "all_gather", "", tensor, out, stream,
-            lambda inputs: [np.stack(inputs)] * ranks, steps=ranks - 1,
-        )  # fmt: skip
+        self._expect_one_share_each(out, tensor, "all_gather")
+        self._launch("all_gather", tensor, out, stream)
 
     def reduce_scatter(
         self, out: Tensor, tensor: Tensor, op: Reduction = "sum", *, stream: Stream | None = None
@@ -87,20 +92,52 @@ class Group(Handle):
         Args:
             out: Gets this rank's share of the reduced tensors.
             tensor: This rank's input, which has one share for each rank, in order.
-            op: "sum", "prod", "max" or "min".
+            op: "sum", "prod", "max" or "min", or for floats "avg".
             stream: The stream of this rank.
 
         Raises:
             ArgumentError: `tensor` does not hold one share for each rank, or the ranks
                 disagree.
         """
-        reduce = _reduction(op)
-        ranks = self._expect_one_share_each(tensor, out, "reduce_scatter")
-        self._launch(
-            "reduce_scatter", op, tensor, out, stream,
-            lambda inputs: np.split(reduce(inputs).reshape(-1), ranks),
-            steps=ranks - 1, pieces=ranks,
-        )  # fmt: skip
+        self._expect_one_share_each(tensor, out, "reduce_scatter")
+        self._launch("reduce_scatter", tensor, out, stream, op=_checked_op(op, tensor))
+
+    def all_to_all(self, out: Tensor, tensor: Tensor, *, stream: Stream | None = None) -> None:
+        """Queue an all-to-all, and return at once.
+
+        Args:
+            out: Gets one share from each rank, in order.
+            tensor: This rank's input, which has one share for each rank, in order.
+            stream: The stream of this rank.
+
+        Raises:
+            ArgumentError: The tensors differ in size or dtype, or cannot be cut into equal shares,
+                or the ranks disagree.
+        """
+        for each in (out, tensor):
+            expect(each, Tensor, "group.all_to_all")
+        if (out.size, out.dtype) != (tensor.size, tensor.dtype) or out.size % len(self.devices):
+            raise ArgumentError(
+                f"group.all_to_all: expected two tensors of one dtype, each with "
+                f"{len(self.devices)} equal shares, found {out!r} and {tensor!r}",
+                Code.INVALID_PARAM,
+            )
+        self._launch("all_to_all", tensor, out, stream)
+
+    def barrier(self, stream: Stream | None = None) -> None:
+        """Queue a barrier, and return at once. It holds its stream until every rank has reached it.
+
+        Args:
+            stream: The stream of this rank. Under `run_ranks` it may be left out, for the default
+                stream of the rank's device.
+
+        Raises:
+            ArgumentError: No stream is given outside `run_ranks`, or the ranks disagree.
+        """
+        if stream is None and (rank := self._runtime.running_process().rank) is not None:
+            stream = get_device(rank).default_stream
+        expect(stream, Stream, "group.barrier stream")
+        self._launch("barrier", None, None, stream)
 
     def broadcast(self, tensor: Tensor, root: int = 0, *, stream: Stream | None = None) -> None:
         """Queue a broadcast, and return at once.
@@ -113,15 +150,9 @@ class Group(Handle):
         Raises:
             ArgumentError: The group has no such rank, or the ranks disagree.
         """
-        ranks = len(self.devices)
         is_root = self._rank_of(tensor, stream, "broadcast") == self._checked_rank(root)
         source, target = (tensor, None) if is_root else (None, tensor)
-        # The tensor travels in pieces, each of which follows the last one round the ring.
-        steps = 2 * (ranks - 1)
-        self._launch(
-            "broadcast", f"from {root}", source, target, stream,
-            lambda inputs: inputs * ranks, steps=steps, pieces=max(steps, 1),
-        )  # fmt: skip
+        self._launch("broadcast", source, target, stream, root=root)
 
     def send(self, tensor: Tensor, dst: int, *, stream: Stream | None = None) -> None:
         """Queue a send, and return at once. It holds its stream until `dst` has received.
@@ -134,8 +165,7 @@ class Group(Handle):
         Raises:
             ArgumentError: `dst` is no other rank, or its `recv` has another shape or dtype.
         """
-        pair = self._rank_of(tensor, stream, "send"), self._checked_rank(dst)
-        self._launch("send", "", tensor, None, stream, list, steps=1, pair=pair)
+        self._launch("send", tensor, None, stream, peer=self._checked_rank(dst))
 
     def recv(self, tensor: Tensor, src: int, *, stream: Stream | None = None) -> None:
         """Queue a receive, and return at once. It holds its stream until `src` has sent.
@@ -148,57 +178,50 @@ class Group(Handle):
         Raises:
             ArgumentError: `src` is no other rank, or its `send` has another shape or dtype.
         """
-        pair = self._checked_rank(src), self._rank_of(tensor, stream, "recv")
-        self._launch("recv", "", None, tensor, stream, list, steps=1, pair=pair)
+        self._launch("recv", None, tensor, stream, peer=self._checked_rank(src))
 
     @exclusive
     def _launch(
-        self, name: str, detail: str, source: Tensor | None, target: Tensor | None,
-        stream: Stream | None, combine: Combine, steps: int, pieces: int = 1,
-        pair: Pair | None = None,
+        self, kind: Kind, source: Tensor | None, target: Tensor | None, stream: Stream | None,
+        op: str = "", root: int | None = None, peer: int | None = None,
     ) -> None:  # fmt: skip
-        """Queue this rank's task. It takes `steps` steps of the ring, each with one of `pieces`."""
-        runtime, call_name = self._runtime, f"group.{name}"
+        runtime, name = self._runtime, f"group.{kind}"
         tensor = source if source is not None else target
-        assert tensor is not None
-        rank = self._rank_of(tensor, stream, name)
+        rank = self._rank_of(tensor, stream, kind)
         stream = stream or self.devices[rank].default_stream
-        if pair and pair[0] == pair[1]:
-            raise ArgumentError(f"{call_name}: rank {rank} names itself", Code.INVALID_PARAM)
-        read, written = (
-            None if each is None else view_on(stream.device, each, call_name, pinned=False)
+        if peer == rank:
+            raise ArgumentError(f"{name}: rank {rank} names itself", Code.INVALID_PARAM)
+        sources, targets = (
+            [] if each is None else [view_on(stream.device, each, name, pinned=False)]
             for each in (source, target)
         )
-        numpy_dtype(view_of(tensor), call_name)
-        what = f"{'a transfer' if pair else name} {detail}".rstrip()
-        signature = f"{what} of {tensor.dtype}{list(tensor.shape)}"
-        task = Task(name, COLLECTIVE, ring_cost(runtime.chip, steps, tensor.nbytes / pieces))
-        task.reads = (read,) if read else ()
-        task.writes = (written,) if written else ()
-        task.dependency = Participant(
-            self._communicator, rank, pair, signature, read, written, combine
-        )
-        expect_alive(worker_of(stream), call_name)
-        call = runtime.call(call_name, runtime.chip.operator_call_ns)
-        launch(runtime, call, worker_of(stream), task)
+        operand = ""
+        if tensor is not None:
+            numpy_dtype(view_of(tensor), name)
+            operand = f"{tensor.dtype}{list(tensor.shape)}"
+        call = Call(kind, signature(kind, operand, op, root), op, root or 0)
+        task = self._communicator.task(rank, call, sources, targets, peer or 0)
+        expect_alive(worker_of(stream), name)
+        launch(runtime, runtime.call(name, runtime.chip.operator_call_ns), worker_of(stream), task)
 
-    def _rank_of(self, tensor: Tensor, stream: Stream | None, name: str) -> int:
-        expect(tensor, Tensor, f"group.{name}")
+    def _rank_of(self, tensor: Tensor | None, stream: Stream | None, name: str) -> int:
+        if name != "barrier":
+            expect(tensor, Tensor, f"group.{name}")
         if stream is not None:
             expect(stream, Stream, f"group.{name} stream")
-        if (device := stream.device if stream else tensor.device) not in self.devices:
+        owner = stream or tensor
+        if owner is None or (rank := self._ranks.get(owner.device)) is None:
             raise ArgumentError(
                 f"group.{name}: expected one of devices {[d.index for d in self.devices]}, "
-                f"found {stream or tensor!r}",
+                f"found {owner!r}",
                 Code.WRONG_CONTEXT,
             )
-        return self.devices.index(device)
+        return rank
 
     def _checked_rank(self, rank: int) -> int:
         return whole_number(rank, "rank", 0, len(self.devices) - 1)
 
-    def _expect_one_share_each(self, whole: Tensor, share: Tensor, name: str) -> int:
-        """Return the number of ranks, or raise if `whole` is not that many times `share`."""
+    def _expect_one_share_each(self, whole: Tensor, share: Tensor, name: str) -> None:
         for tensor in (whole, share):
             expect(tensor, Tensor, f"group.{name}")
         n = len(self.devices)
@@ -207,16 +230,17 @@ class Group(Handle):
                 f"group.{name}: expected {n} times the elements of {share!r}, found {whole!r}",
                 Code.INVALID_PARAM,
             )
-        return n
 
     def __repr__(self) -> str:
         return f"<Group {self.name!r} of devices {[device.index for device in self.devices]}>"
 
 
-def _reduction(op: str) -> Callable[[list[Array]], Array]:
-    if op not in _REDUCTIONS:
-        raise ArgumentError(f"op: expected one of {', '.join(_REDUCTIONS)}, found {op!r}")
-    return lambda arrays: np.asarray(functools.reduce(_REDUCTIONS[op], arrays))
+def _checked_op(op: str, tensor: Tensor) -> str:
+    if op not in get_args(Reduction):
+        raise ArgumentError(f"op: expected one of {', '.join(get_args(Reduction))}, found {op!r}")
+    if op == "avg" and isinstance(tensor, Tensor) and "float" not in str(tensor.dtype):
+        raise ArgumentError(f'op: "avg" expected floats, found {tensor!r}', Code.INVALID_PARAM)
+    return op
 
 
 def group(devices: Iterable[Device | int], name: str | None = None) -> Group:

@@ -1,5 +1,6 @@
 """Keeps a simulation's trace during its run and after: in memory, or on disk."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
@@ -24,12 +25,17 @@ class TraceStore:
         self._final: Trace | None = None
 
     def open(self, launcher: Launcher | None) -> None:
-        recorder, sites = self._recorder, self._runtime.sites.table
+        recorder = self._recorder
         if path := self._path:
-            recorder.write_to_disk(lambda: path, self._header(), sites)
+            self.write_to_disk(lambda: path)
             recorder.flush()  # A bad path then stops the run before it starts.
         elif launcher and launcher.next_path and recorder.on:
-            recorder.write_to_disk(launcher.next_path, self._header(), sites)
+            self.write_to_disk(launcher.next_path)
+
+    def write_to_disk(self, path: Callable[[], Path]) -> None:
+        """Keep the trace in a file from now on. Its notes are added when it is complete."""
+        header = msgspec.structs.replace(self._header(), notes=[])
+        self._recorder.write_to_disk(path, header, self._runtime.sites.table)
 
     def close(self, interrupted: bool) -> None:
         """Complete the trace. The file of an `interrupted` run stays marked as cut short."""
@@ -53,7 +59,8 @@ class TraceStore:
     def _header(self) -> Header:
         runtime = self._runtime
         chip = msgspec.to_builtins(runtime.chip)
-        header = Header(chip, self._devices, self._seed, has_hand_overs=True)
+        notes = list(self._recorder.notes)
+        header = Header(chip, self._devices, self._seed, notes=notes, has_hand_overs=True)
         for worker in runtime.workers:
             if worker.pending and runtime.finished:
                 what, site = worker.describe_wait()
@@ -64,5 +71,5 @@ class TraceStore:
         return header
 
     def _reports(self) -> list[Report]:
-        findings = self._runtime.slots.get(Findings) or ()
-        return [Report(f.kind, f.severity, f.sites, f.fix, str(f)) for f in findings]
+        findings = self._runtime.slots.get(Findings)
+        return findings.reports() if findings else []

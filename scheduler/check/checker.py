@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from ...device.footprint import Footprint
 from ...device.memory import Atomic, Buffer, Partial, View
 from ..core.observers import Observer
-from ..core.task import CALLBACK, COPY, Task, awaited_record
+from ..core.task import CALLBACK, COLLECTIVE, COPY, Task, awaited_record
 from ..core.vector_clock import HOST, VectorClock, join
 from ..core.worker import Worker
 from ..host.process import Process
@@ -83,7 +83,9 @@ class Checker(Observer):
             )
         elif broad_waits.open:
             broad_waits.task_ended(task, ready_ns)
-        if predecessors:
+        if predecessors and task.kind is COLLECTIVE:  # All its ranks share one vector clock.
+            actor.vector_clock = predecessors[0].vector_clock
+        elif predecessors:
             for earlier in predecessors:
                 actor.synchronize_with(earlier.vector_clock, earlier.actor.index, earlier.id)
         actor.latest_id = task.id
@@ -140,6 +142,17 @@ class Checker(Observer):
             waits.append((host.vector_clock, site, strand.name))
         if self._snapshots.open:
             self._snapshots.host_synchronized(host.vector_clock)
+
+    def host_heard(self, vector_clock: VectorClock) -> None:
+        """The hosts of other ranks have told the running strand what they knew."""
+        strand = self._baton.current().strand
+        host = strand.process.actor
+        if any(id > host.vector_clock.get(index, 0) for index, id in vector_clock.items()):
+            knew_all = strand.vector_clock is host.vector_clock
+            host.vector_clock = join(host.vector_clock, vector_clock)
+            strand.synchronize_with(host.vector_clock if knew_all else vector_clock)
+            if self._snapshots.open:
+                self._snapshots.host_synchronized(host.vector_clock)
 
     def host_wait_cancelled(self, tasks: Sequence[Task], site: int) -> None:
         for task in tasks:

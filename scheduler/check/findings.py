@@ -9,7 +9,7 @@ from typing import Literal
 from msgspec import Struct
 
 from ...device.errors import NpuError, known_words
-from ..trace.model import Site
+from ..trace.model import Report, Site
 
 ERRORS = (
     "race", "host-race", "use-after-free", "uninitialized",
@@ -143,12 +143,16 @@ class Findings:
             self.repeat(found, step)
         return found
 
-    def restore(self, stored: StoredFinding) -> None:
-        """Add a finding of another process. One that several processes share appears once."""
-        found = self.add(stored.kind, stored.headline, stored.parties, stored.fixes[0])
-        found.count += stored.count - 1
-        for fix in stored.fixes:
-            self.add_fix(found, fix)
+    def restore(self, findings: Iterable[StoredFinding]) -> None:
+        """Add the findings of other processes. One that several processes share appears once."""
+        for stored in findings:
+            found = self.add(stored.kind, stored.headline, stored.parties, stored.fixes[0])
+            found.count += stored.count - 1
+            for fix in stored.fixes:
+                self.add_fix(found, fix)
+
+    def reports(self) -> list[Report]:
+        return [Report(each.kind, each.severity, each.sites, each.fix, str(each)) for each in self]
 
     def repeat(self, finding: Finding, step: int) -> None:
         """Count the fault again. One task or call, whose id is `step`, counts only once."""

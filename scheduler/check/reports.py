@@ -41,7 +41,9 @@ def _shared_region(buffer: Buffer, first: Access, second: Access) -> str:
     return region(buffer, (starts - offset, stops - offset))
 
 
-def _fix_release(name: str, owner: Actor, user: Actor) -> str:
+def _fix_release(name: str, owner: Actor, user: Actor, use: str, at: str) -> str:
+    if own_wait := wording_of(user).own_wait(use, at):
+        return f"before {name} is released, add {own_wait} on {owner.variable}"
     wait = wording_of(user).stream_wait(owner.variable, user.variable)
     return (
         f"before {name} is released, call {name}.record_stream({user.variable}); "
@@ -144,7 +146,7 @@ class Reporter:
         )
         if user is owner or block.segment.serves_graphs:
             return headline, self._fix_order(first, second)
-        return headline, _fix_release(name, owner, user)
+        return headline, _fix_release(name, owner, user, first.name, self._sites[first.site].brief)
 
     def missing_record_stream(
         self, name: str, site: int, owner: Actor, user: Actor, use: str, use_site: int
@@ -155,7 +157,7 @@ class Reporter:
                 f"{name} returns to the pool of {owner.name!r} while it may still be used "
                 f"{self._place(user)}, so the next tensor there could overwrite it",
                 [("use", use, self._sites[use_site]), ("free", "dropped", self._sites[site])],
-                _fix_release(name, owner, user),
+                _fix_release(name, owner, user, use, self._sites[use_site].brief),
             )
 
     def overwritten(self, buffer: Buffer, write: Access, read: Access) -> None:
@@ -198,6 +200,8 @@ class Reporter:
         before = f"before {site.brief}, add"
         if sites.was_called_from(numbers[0], site):  # A wait before that line would come too early.
             before = f"after {first_site.brief}, add"
+        if wait := wording_of(earlier).own_wait(first.name, first_site.brief):
+            return f"{before} {wait}"
         if later.kind == "stream" and earlier.device == later.device:
             # Two streams share a variable if one line made both, or if both are in one graph.
             alike = later.variable == earlier.variable

@@ -65,6 +65,12 @@ class _Release(NamedTuple):
     last_id: int
     """The id of the last task that the pool's stream had been given."""
     use: _Use
+    guards: list[Task]
+    """The last tasks of the recorded streams. The block is not reused before these have ended."""
+
+
+class OrdersItsReuse:
+    """In a stream's `slots`: its owner always makes it wait before it uses its pool again."""
 
 
 class UnrecordedStreams(Observer):
@@ -103,12 +109,15 @@ class UnrecordedStreams(Observer):
         hosts = [process.actor.vector_clock for process in self._runtime.processes]
         site = tenant.dropped_at or self._runtime.sites.caller(1)
         owner = block.segment.pool.owner
+        if OrdersItsReuse in owner.slots:
+            return
         recorded = [worker.actor for worker in block.recorded_streams]
+        guards = [task for worker in block.recorded_streams for task in worker.tail]
         for stream, use in uses.items():
             if stream in recorded or any(_has_waited(host, use) for host in hosts):
                 continue
             last_id = owner.last.id if owner.last else 0
-            self._undecided[owner].append(_Release(tenant.name, site, last_id, use))
+            self._undecided[owner].append(_Release(tenant.name, site, last_id, use, guards))
 
     def task_started(self, task: Task) -> None:
         """The checker has not yet given the stream what the host knew when it queued `task`."""
@@ -127,8 +136,11 @@ class UnrecordedStreams(Observer):
     def _judge(self, owner: Worker, before_id: float) -> None:
         releases = self._undecided[owner]
         while releases and releases[0].last_id < before_id:
-            name, site, _, use = releases.popleft()
-            if not _has_waited(owner.actor.vector_clock, use):
+            name, site, _, use, guards = releases.popleft()
+            is_guarded = any(
+                not each.done or _has_waited(each.vector_clock, use) for each in guards
+            )
+            if not (is_guarded or _has_waited(owner.actor.vector_clock, use)):
                 self._reporter.missing_record_stream(
                     name, site, owner.actor, use.actor, use.name, use.site
                 )

@@ -33,6 +33,10 @@ class FixWording:
         """Return the code that makes one stream wait for another."""
         return f"{waiter}.wait({waited}.record())"
 
+    def own_wait(self, task: str, at: str) -> str | None:
+        """Return the code that waits for a task, if the program cannot name the task's stream."""
+        return None
+
     def allow_copy_in_capture(self, is_own_thread: bool) -> str:
         """Say how a blocking copy can run during a capture of this thread, or of another."""
         return 'put it under npu.capture_mode("relaxed") to run it once'

@@ -1,21 +1,13 @@
 """The timing of a collective: its ranks wait for each other, and then for their links."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
 from ..core.clock import Action, Clock, Steps
-from ..core.resources import Hardware
 from ..core.task import COLLECTIVE, Dependency, Task
-from ..core.vector_clock import join
-
-
-@dataclass
-class _Link:
-    """A device's link to the next device of the ring. It carries one collective at a time."""
-
-    free_ns: int = 0
+from ..core.vector_clock import HOST, VectorClock, join_all
+from .links import Links
 
 
 class Rendezvous(Dependency):
@@ -26,35 +18,52 @@ class Rendezvous(Dependency):
 
     decides_duration = True
 
-    def __init__(self, clock: Clock, ranks: int, senders: Sequence[Hardware]) -> None:
+    def __init__(self, clock: Clock, ranks: int, links: Links) -> None:
         self._clock = clock
         self._ranks = ranks
-        self._senders = senders
-        self.arrived: dict[Task, tuple[Task, Action]] = {}
-        """For each task that has reached the head of its stream: its arrival, what resumes it."""
+        self._links = links
+        self.arrived: dict[Task, Action] = {}
+        """The tasks that have reached the heads of their streams, and what resumes each."""
+        self._vector_clock: VectorClock = {}
 
     def wait(self, task: Task) -> Steps[Sequence[Task]]:
-        # All that came before one rank's arrival comes before every rank's end. The rank's own
-        # part of the collective does not. So a stand-in, just before the task, marks the arrival.
-        arrival = Task("arrival", COLLECTIVE, id=task.id - 1, actor=task.actor, call_id=task.id)
-        arrival.vector_clock = join(task.actor.vector_clock, task.vector_clock)
-
         def arrive(resume: Action) -> None:
-            self.arrived[task] = arrival, resume
+            self.arrived[task] = resume
             if len(self.arrived) == self._ranks:
                 self._start()
 
         yield arrive
-        return [other for other, _ in self.arrived.values() if other is not arrival]
+        # In the trace, the last rank to arrive names all the others, and they name only it.
+        last = next(reversed(self.arrived))
+        others = [each for each in self.arrived if each is not task] if task is last else [last]
+        return predecessors([each.id for each in others], self._vector_clock)
 
     def _start(self) -> None:
         """Start all the tasks when the links are free, at the pace of the slowest rank."""
-        ns = max(task.cost.ns for task in self.arrived)
-        for task in self.arrived:
+        tasks = self.arrived
+        self._vector_clock = clock_of_arrivals(tasks)
+        ns = max(task.cost.ns for task in tasks)
+        for task in tasks:
             task.cost = replace(task.cost, ns=ns)
-        links = [hardware.slots.setdefault(_Link, _Link()) for hardware in self._senders]
-        start = max([self._clock.now, *(link.free_ns for link in links)])
-        for link in links:
-            link.free_ns = start + ns
-        for _, resume in self.arrived.values():
+        claims = ((task.actor.device or 0, task.cost.links) for task in tasks)
+        start = self._links.reserve(claims, self._clock.now, ns)
+        for resume in tasks.values():
             self._clock.at(start, resume)
+
+
+def clock_of_arrivals(tasks: Iterable[Task]) -> VectorClock:
+    """Return all that came before the tasks arrived, which comes before every rank's end.
+
+    A rank's own part of a collective does not. A send is the exception: it has read its tensor by
+    the time that the receive ends.
+    """
+    clocks: list[VectorClock] = []
+    for task in tasks:
+        id = task.id if task.name == "send" else task.id - 1
+        clocks += task.actor.vector_clock, task.vector_clock, {task.actor.index: id, HOST: id}
+    return join_all(clocks)
+
+
+def predecessors(ids: Sequence[int], vector_clock: VectorClock) -> list[Task]:
+    """Stand for the other ranks' tasks, of which the trace needs the ids."""
+    return [Task("arrival", COLLECTIVE, call_id=id, vector_clock=vector_clock) for id in ids]

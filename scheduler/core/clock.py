@@ -37,10 +37,12 @@ class Clock:
     coroutines itself, which costs an eighth of what asyncio tasks would.
     """
 
-    __slots__ = ("_due", "_order", "now")
+    __slots__ = ("_due", "_order", "now", "target_ns")
 
     def __init__(self, tie_breaker: Callable[[], int] | None = None) -> None:
         self.now = 0
+        self.target_ns = -1
+        """The time at which the latest `advance` stops."""
         self._due: list[tuple[int, int, Action]] = []
         self._order = tie_breaker or itertools.count().__next__
 
@@ -52,6 +54,10 @@ class Clock:
     def at(self, ns: int, action: Action, phase: int = 0) -> None:
         heappush(self._due, (ns, phase + self._order(), action))
 
+    def at_place(self, ns: int, place: int, action: Action) -> None:
+        """Like `at`, but before all else in the instant. `place` is negative and unique."""
+        heappush(self._due, (ns, place, action))
+
     def soon(self, action: Action, phase: int = 0) -> None:
         """Run `action` later in the present instant."""
         heappush(self._due, (self.now, phase + self._order(), action))
@@ -59,6 +65,7 @@ class Clock:
     def advance(self, ns: int) -> None:
         """Run every action that is due up to the time `ns`, and stop at that time."""
         due = self._due
+        self.target_ns = ns
         while due and due[0][0] <= ns:
             self.now, _, action = heappop(due)
             action()

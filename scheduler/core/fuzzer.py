@@ -13,6 +13,10 @@ class ScheduleFuzzer:
         self._random = random.Random(seed)
         self._ties = 0
 
+    def make_distinct(self, rank: int) -> None:
+        """Draw other numbers than the other ranks of a job, which have the same seed."""
+        self._random.seed(f"{self._random.random()} on {rank}")
+
     def latency(self, ns: int) -> int:
         """Return a random duration in place of `ns`.
 

@@ -93,6 +93,10 @@ class Sites:
             frame = frame.f_back
         return site
 
+    def library_line(self, number: int) -> Site:
+        """Return the innermost line of a library behind a site from `with_library`, if any."""
+        return self.table[self.pairs.get(number, (UNKNOWN, UNKNOWN))[1]]
+
     def are_in_libraries(self, first: int, second: int) -> bool:
         """Return whether two sites lie in libraries, so that a site alone tells too little."""
         if first not in self.pairs or second not in self.pairs:

@@ -43,6 +43,8 @@ class Dependency:
 
     decides_duration: ClassVar[bool] = False
     """Whether the task's duration is final once the wait is over. A fuzzer then leaves it alone."""
+    spent_ns = 0
+    """How much of the task's duration has passed when the wait is over."""
 
     def queued(self, task: "Task") -> None:
         """The task is about to join a queue. An exception refuses the launch."""

@@ -7,6 +7,7 @@ For errors, a whole host process is one actor, because plain Python state can or
 threads in ways that npuloop cannot see. `check/hidden_races.py` gives advice on what that hides.
 """
 
+from collections.abc import Iterable
 from types import MappingProxyType
 from typing import cast
 
@@ -68,4 +69,14 @@ def join(first: VectorClock, second: VectorClock) -> VectorClock:
     for index, id in second.items():
         if joined.get(index, 0) < id:
             joined[index] = id
+    return joined
+
+
+def join_all(clocks: Iterable[VectorClock]) -> VectorClock:
+    """Join many vector clocks. One that several actors share is read only once."""
+    joined: VectorClock = {}
+    for clock in {id(each): each for each in clocks}.values():
+        for index, step in clock.items():
+            if joined.get(index, 0) < step:
+                joined[index] = step
     return joined

@@ -180,11 +180,13 @@ class Worker:
             start = ready = clock.now
 
             predecessors: Sequence[Task] = ()
+            spent_ns = 0
             if task.dependency and not hardware.stopped_by:
                 predecessors = yield from task.dependency.wait(task)
                 if predecessors:
                     after = tuple([each.id if each.done else each.call_id for each in predecessors])
-                if clock.now > ready:
+                spent_ns = task.dependency.spent_ns
+                if clock.now - spent_ns > ready:
                     cause = "event"
             if hardware.stopped_by:
                 yield from forever()
@@ -216,8 +218,8 @@ class Worker:
                     cost = replace(cost, ns=fuzzer.latency(cost.ns))
                 if cost.memory_bytes and cost.ns:
                     yield from hardware.bandwidth.use(cost)
-                elif cost.ns:
-                    yield cost.ns
+                elif cost.ns > spent_ns:
+                    yield cost.ns - spent_ns
             except GeneratorExit:
                 # The task was aborted. A what-if must not run it for its whole duration.
                 cost = replace(cost, ns=clock.now - start, memory_bytes=0, basis="given")

@@ -319,6 +319,13 @@ class Baton:
             return device_ns
         return alarm_ns
 
+    def next_host_ns(self) -> int | None:
+        """While the clock moves: return when the host next acts, unless a device must wake it."""
+        clock = self._clock
+        if self.holder.is_parked:
+            return clock.now if self.ready else self._first_alarm_ns()
+        return clock.target_ns if clock.target_ns >= clock.now else None
+
     def is_timer_next(self, ns: int) -> bool:
         """Return whether the event that `next_ns` found is a sleep or a timeout."""
         return self._first_alarm_ns() == ns and self._alarms[0][4].is_timer
@@ -345,12 +352,19 @@ class Baton:
 
     def report_deadlock(self, headline: str = NOTHING_LEFT) -> DeadlockError:
         """Make one waiting thread raise `DeadlockError`: the main one, or else the oldest."""
-        thread = self.main
-        if thread not in self.waiting:
-            thread = min(self.waiting, key=lambda each: each.number)
-        thread.error = error = deadlock(self._runtime, headline, thread)
-        self.wake(thread)
+        self.interrupt(error := deadlock(self._runtime, headline, self._first_waiter()))
         return error
+
+    def interrupt(self, error: Exception) -> None:
+        """Make one waiting thread raise `error`."""
+        thread = self._first_waiter()
+        thread.error = error
+        self.wake(thread)
+
+    def _first_waiter(self) -> HostThread:
+        if self.main in self.waiting:
+            return self.main
+        return min(self.waiting, key=lambda each: each.number)
 
     def _register(self, thread: HostThread) -> None:
         self.threads[thread] = None

@@ -19,8 +19,7 @@ NOTHING_LEFT = "everything is waiting, and nothing is left that could happen"
 
 def deadlock(runtime: "Runtime", headline: str, raiser: HostThread | None = None) -> DeadlockError:
     """Build the error for `raiser` to raise. It shows the stacks of the other threads."""
-    threads = sorted(runtime.baton.threads, key=lambda each: (each is not raiser, each.number))
-    waiters = [waiter for thread in threads for waiter in _waiters_on(thread)]
+    waiters = list(blocked_hosts(runtime, raiser))
     several_devices = any(worker.actor.device for worker in runtime.workers)
     for worker in runtime.workers:
         if worker.pending:
@@ -31,15 +30,21 @@ def deadlock(runtime: "Runtime", headline: str, raiser: HostThread | None = None
         at = runtime.sites.table[number]
         lines += [f"  {who} {what}", f"    {at.brief}  {at.text}".rstrip()]
     if raiser:
-        lines += _stacks([each for each in threads if each is not raiser])
+        lines += _stacks([each for each in _threads(runtime, raiser) if each is not raiser])
     return DeadlockError("\n".join(lines))
 
 
-def _waiters_on(thread: HostThread) -> Iterator[Waiter]:
-    if thread.wait and thread.wait.loop:
-        yield from thread.driver.waiting_tasks()
-    elif wait := thread.wait:
-        yield f"host {thread.strand.name!r}", f"is blocked in {wait.call}", wait.site
+def blocked_hosts(runtime: "Runtime", first: HostThread | None = None) -> Iterator[Waiter]:
+    """Describe the threads and the asyncio tasks that wait."""
+    for thread in _threads(runtime, first):
+        if thread.wait and thread.wait.loop:
+            yield from thread.driver.waiting_tasks()
+        elif wait := thread.wait:
+            yield f"host {thread.strand.name!r}", f"is blocked in {wait.call}", wait.site
+
+
+def _threads(runtime: "Runtime", first: HostThread | None) -> list[HostThread]:
+    return sorted(runtime.baton.threads, key=lambda each: (each is not first, each.number))
 
 
 @collector.paused()

@@ -164,6 +164,15 @@ class RealTime:
             or self.process_jobs or self.is_paced
         )  # fmt: skip
 
+    def may_wake_the_program(self) -> bool:
+        """Return whether anything real could still give a blocked program something to do."""
+        if self.listeners or self.process_jobs:
+            return True
+        threads = [each for each in list(self._baton.threads) if not each.is_background]
+        return (
+            len(threads) > 1 and not all(each.wait for each in threads) and self._could_be_woken()
+        )
+
     def may_hold_calls(self) -> bool:
         return bool(self.away or self._sleeps or self.is_paced)
 

@@ -130,7 +130,12 @@ class Runtime(Scheduler):
         """
         baton = self.baton
         if not baton.is_contended:
-            self.clock.run_while(lambda: not condition())
+            holder = baton.holder
+            holder.wait = wait
+            try:
+                self.clock.run_while(lambda: not condition())
+            finally:
+                holder.wait = None
             if condition():
                 return
         thread = baton.current()

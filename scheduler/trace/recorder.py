@@ -24,6 +24,8 @@ class Recorder:
         """Ids rise in the order of the host's calls, so they also tell which was queued first."""
         self.spans: list[Span] = []
         self.memory: list[MemoryChange] = []
+        self.notes: list[str] = []
+        """What a reader of the trace should know."""
         self.flush_at = 0
         """The number of spans at which a host call must `flush` them, or 0 for never."""
         self.spool: Spool | None = None
@@ -56,6 +58,13 @@ class Recorder:
             spool.failure = TraceError(f"cannot write {spool.path}: it was interrupted")
             raise
         return spool
+
+    def leave_file_to_parent(self) -> None:
+        """In a forked child: write nothing. If part of the trace is in the file, record nothing."""
+        if self.spool:
+            self.on = self.pipes = False
+        self.spool = None
+        self.flush_at = 0
 
     def flush_if_full(self) -> None:
         """Call this after adding spans that can pile up with no host call between them."""

@@ -21,7 +21,7 @@ from .. import demos
 from ..views.chip_reports import chip_report, chips_report
 from ..views.terminal import console, print_json, printable
 from . import dump_commands, runs, trace_commands
-from .runner import find_program
+from .runner import as_job, find_program
 from .trace_commands import Json, Output, save
 
 app = typer.Typer(
@@ -56,6 +56,12 @@ def run(
     output: Output = None,
     chip: ChipName = None,
     devices: Annotated[int | None, Option(help="How many devices.")] = None,
+    nproc: Annotated[
+        int | None, Option(min=1, max=2**20, help="Start this many ranks, as torchrun does.")
+    ] = None,
+    ranks: Annotated[
+        str | None, Option(metavar="0,512", help="Run only these ranks, which stand for the rest.")
+    ] = None,
     seed: Annotated[int | None, Option(help="0 is the nominal schedule.")] = None,
     values: Annotated[bool | None, Option(help="Compute values, or only time and order.")] = None,
     pipes: Annotated[bool | None, Option(help="Trace the pipes of every core.")] = None,
@@ -79,6 +85,10 @@ def run(
     defaults |= _given_options(check=check, strict=strict, cancel_at=cancel_at, dump=dump)
     defaults |= _given_options(patch_time=patch_time)
     Simulation(**defaults)  # so that a bad option is bad usage, not the program's failure
+    if nproc or ranks is not None:
+        found = as_job(found, nproc, ranks, defaults)
+        if dump or cancel or cancel_at is not None:
+            raise ArgumentError("--dump, --cancel and --cancel-at cannot be used with --nproc")
     if paced:
         if explore or cancel:
             raise ArgumentError("--paced is for one run, not for exploring")

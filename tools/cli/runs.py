@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import multiprocessing
 import os
 import shlex
@@ -14,13 +15,16 @@ from ...scheduler.api.explore import Failure, summarize, sweep, verdict
 from ...scheduler.api.handles import runtime_of
 from ...scheduler.api.simulation import Simulation, lifecycle_of
 from ...scheduler.check.findings import report
+from ...scheduler.trace.trace import body_of
+from ..launcher.errors import describe
 from ..views.terminal import console
 from ..views.timeline import Timeline
-from .runner import Program, attempt, describe, run_program
+from .runner import Program, attempt, numbered, run_program
 from .trace_commands import announce, save
 
 _LARGEST_DRAWN = 2**24
 """The size in bytes of the largest trace file that is drawn. Drawing reads the whole file."""
+_MOST_SPANS_DRAWN = 250_000
 
 
 def once(program: Program, defaults: dict[str, Any], output: Path | None) -> bool:
@@ -28,7 +32,10 @@ def once(program: Program, defaults: dict[str, Any], output: Path | None) -> boo
     outcome = run_program(program, defaults, output)
     sys.stdout.flush()
     traced = [each for each in outcome.simulations if runtime_of(each).recorder.on]
-    used = [each for each in traced if runtime_of(each).last_call_id] or traced[:1]
+    jobs = outcome.job_traces
+    used = [each for each in traced if runtime_of(each).last_call_id]
+    if not (used or jobs):
+        used = traced[:1]
     if isinstance(outcome.error, KeyboardInterrupt):
         _name_files(used, None, outcome.error)
         raise outcome.error
@@ -38,7 +45,10 @@ def once(program: Program, defaults: dict[str, Any], output: Path | None) -> boo
             spool = runtime_of(each).recorder.spool
             if not spool or spool.path.stat().st_size <= _LARGEST_DRAWN:
                 console(stderr=True).print(Timeline(each.trace))
-        if not outcome.simulations:
+        for trace in jobs:
+            if len(body_of(trace).spans) <= _MOST_SPANS_DRAWN:
+                console(stderr=True).print(Timeline(trace))
+        if not (outcome.simulations or jobs):
             print(f"{program} never used a simulation", file=sys.stderr)
     lifecycles = [lifecycle_of(each) for each in outcome.simulations]
     advice = [f for each in lifecycles for f in each.findings if f not in each.failing_findings()]
@@ -47,6 +57,11 @@ def once(program: Program, defaults: dict[str, Any], output: Path | None) -> boo
     for name in sorted(outcome.overruled):
         print(f"The program sets `{name}` itself, which overrules the flag", file=sys.stderr)
     _name_files(used, output, error)
+    if output:
+        for trace, path in zip(
+            jobs, itertools.islice(numbered(output), len(used), None), strict=False
+        ):
+            save(trace, path)
     if output and lifecycles and all(each.store.is_chosen_by_program for each in lifecycles):
         print(f"{output} was not written: the program sets `trace` itself", file=sys.stderr)
     return error is not None
@@ -67,7 +82,10 @@ def explore(program: Program, defaults: dict[str, Any], runs: int, cancel: bool,
 
     def with_command(failure: Failure) -> str:
         command = ["npuloop", "run", *(["-m"] if program.is_module else []), program.name]
-        chosen = {"seed": failure.seed, "cancel_at": failure.cancel_at}
+        chosen = {
+            "nproc": program.nproc, "ranks": ",".join(map(str, program.ranks)) or None,
+            "seed": failure.seed, "cancel_at": failure.cancel_at,
+        }  # fmt: skip
         for name, value in (defaults | chosen).items():
             flag = name.replace("_", "-")
             if isinstance(value, bool):

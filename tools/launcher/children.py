@@ -14,8 +14,7 @@ import multiprocessing.util
 import os
 import sys
 import tempfile
-import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -26,8 +25,10 @@ from ...device.errors import NpuError
 from ...scheduler.api.context import Launcher
 from ...scheduler.api.handles import runtime_of
 from ...scheduler.api.simulation import lifecycle_of
-from ...scheduler.check.findings import CheckError, Findings, StoredFinding, to_stored
+from ...scheduler.check.findings import Findings
 from ..pytorch.backend.versions import is_supported
+from .collecting import collect
+from .reporting import Reporter
 from .scope import new_launcher, providing
 
 _FOLDER_VARIABLE = "NPULOOP_RUN"
@@ -45,22 +46,17 @@ def load():
 """
 
 
-class _Report(msgspec.Struct):
-    findings: list[StoredFinding]
-    failure: str | None
-    """An error of the device that no wait of the child has reported."""
-
-
 @contextlib.contextmanager
 def inherited_by_children(command: Launcher) -> Iterator[None]:
     """Within this scope, `import torch` loads torch_npu, here and in every child process."""
-    if not (version := _torch_version()):
+    if not (version := torch_version()):
         yield
         return
     with tempfile.TemporaryDirectory(prefix="npuloop-", ignore_cleanup_errors=True) as name:
         folder = Path(name)
         _fill(folder, command, version)
-        command.collect_children = functools.partial(_collect, command, folder)
+        command.collect_children = functools.partial(collect, command, folder)
+        command.folder = folder
         search_path = os.pathsep.join(filter(None, [name, os.environ.get("PYTHONPATH")]))
         with (
             _environment({"PYTHONPATH": search_path, _FOLDER_VARIABLE: name}),
@@ -72,18 +68,6 @@ def inherited_by_children(command: Launcher) -> Iterator[None]:
             yield
 
 
-def _collect(command: Launcher, folder: Path) -> None:
-    paths = list(folder.glob("*.report"))
-    reports = [msgspec.json.decode(path.read_bytes(), type=_Report) for path in paths]
-    for path in paths:
-        path.unlink()
-    for stored in sorted((each for report in reports for each in report.findings), key=repr):
-        if findings := runtime_of(command.provide()).slots.get(Findings):
-            findings.restore(stored)
-    if failures := sorted({report.failure for report in reports if report.failure}):
-        raise NpuError("\n".join(f"in a child process: {each}" for each in failures))
-
-
 def inherited_flags() -> dict[str, Any] | None:
     """Return the flags of the run that has started this process, if one has and is still going."""
     path = Path(os.environ.get(_FOLDER_VARIABLE, ""), "npuloop-flags.json")
@@ -91,20 +75,36 @@ def inherited_flags() -> dict[str, Any] | None:
     return msgspec.json.decode(path.read_bytes(), type=dict) if is_child else None
 
 
+class Child:
+    """A process that a run has started. Making this object gives it a device."""
+
+    def __init__(self) -> None:
+        self._patches = contextlib.ExitStack()
+        self._simulation = contextlib.ExitStack()
+        self.folder = Path(os.environ.get(_FOLDER_VARIABLE, ""))
+        self.command = new_launcher(inherited_flags() or {}, self._simulation)
+        self.command.folder = self.folder
+        self.reporter = Reporter(self.command, self.folder)
+        self._patches.enter_context(providing(self.command))
+        self._patches.enter_context(_reporting_forks(self.command, self.folder))
+
+    def finish(self, error: BaseException | None) -> None:
+        with self._patches:
+            self.reporter.finish(error, self._simulation.close)
+
+
 def import_torch_npu() -> None:
     """A child is importing the folder's `torch_npu`. Join the run, and import the front end."""
     del sys.modules["torch_npu"]
-    patches, simulation = contextlib.ExitStack(), contextlib.ExitStack()
-    command = new_launcher(inherited_flags() or {}, simulation)
-    patches.enter_context(providing(command))
-    folder = Path(os.environ.get(_FOLDER_VARIABLE, ""))
-    patches.enter_context(_reporting_forks(command, folder))
+    child, show_error = Child(), sys.excepthook
 
-    def at_exit() -> None:
-        with patches:
-            _report(command, folder, simulation.close)
+    def show_own_error(kind: Any, error: BaseException, traceback: Any) -> None:
+        """Every rank raises the failure of its job, which the run reports once."""
+        if not (isinstance(error, NpuError) and child.reporter.job_has_failed):
+            show_error(kind, error, traceback)
 
-    atexit.register(at_exit)
+    sys.excepthook = show_own_error
+    atexit.register(lambda: child.finish(getattr(sys, "last_value", None)))
     importlib.import_module("torch_npu")
 
 
@@ -120,15 +120,19 @@ def _reporting_forks(command: Launcher, folder: Path) -> Iterator[None]:
             if lifecycle.is_open:
                 lifecycle.settle()
 
-    def report(calls_at_fork: list[int]) -> None:
+    def report(reporter: Reporter, calls_at_fork: list[int]) -> None:
         if calls() != calls_at_fork:
-            _report(command, folder, settle)
+            reporter.finish(None, settle)
 
     def after_fork(_: object) -> None:
-        for each in command.opened:
-            if findings := runtime_of(each).slots.get(Findings):
+        command.next_path = None
+        command.job_name = ""
+        for runtime in map(runtime_of, command.opened):
+            runtime.recorder.leave_file_to_parent()
+            if findings := runtime.slots.get(Findings):
                 findings.take()
-        multiprocessing.util.Finalize(None, report, [calls()], exitpriority=0)
+        arguments = Reporter(command, folder), calls()
+        multiprocessing.util.Finalize(None, report, arguments, exitpriority=0)
 
     multiprocessing.util.register_after_fork(owner := _Owner(), after_fork)
     yield
@@ -139,23 +143,7 @@ class _Owner:
     """multiprocessing keeps a handler for as long as the object that it belongs to lives."""
 
 
-def _report(command: Launcher, folder: Path, finish: Callable[[], None]) -> None:
-    failure = None
-    try:
-        finish()
-    except CheckError:
-        pass
-    except NpuError as error:
-        failure = str(error)
-    findings = [to_stored(found) for each in command.opened for found in each.findings]
-    if findings or failure:
-        path = folder / uuid.uuid4().hex
-        with contextlib.suppress(FileNotFoundError):  # The parent has ended.
-            path.write_bytes(msgspec.json.encode(_Report(findings, failure)))
-            path.rename(path.with_suffix(".report"))
-
-
-def _torch_version() -> str | None:
+def torch_version() -> str | None:
     """Return the version of torch without importing it, if the front end supports it."""
     try:
         version = importlib.metadata.version("torch")

@@ -5,13 +5,14 @@ import contextlib
 import functools
 import importlib
 import importlib.util
+import os
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from ...scheduler.api.context import Launcher, current_runtime, launcher
+from ...scheduler.api.context import SPAWNED_VARIABLE, Launcher, current_runtime, launcher
 from ...scheduler.api.handles import runtime_of
 from ...scheduler.api.simulation import Simulation, opened
 from ...scheduler.host.runtime import Runtime
@@ -36,6 +37,9 @@ def new_launcher(
         return simulation
 
     options = {name: value for name, value in flags.items() if name != "paced"}
+    ranks_here = os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get(SPAWNED_VARIABLE, "")
+    if ranks_here.isdecimal():
+        options.setdefault("devices", int(ranks_here))
     return Launcher(options, provide, next_path, is_paced="paced" in flags)
 
 

@@ -4,12 +4,13 @@ import hashlib
 import os
 import re
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import pytest
 
 from ...device.errors import TraceError
 from ...scheduler.api.simulation import Simulation
+from ...scheduler.trace.trace import Trace
 from .run import MarkedRun
 
 
@@ -40,14 +41,14 @@ def _count(number: int, noun: str) -> str:
     return f"1 {noun}" if number == 1 else f"{number} {noun}s"
 
 
-def save_trace(item: pytest.Item, simulation: Simulation) -> str:
-    """Save the trace of a failed test, and return a line that says where it is."""
+def save_trace(item: pytest.Item, simulation: Simulation, jobs: Sequence[Trace] = ()) -> str:
+    """Save the trace of a failed test, or of its last job. Return a line that says where it is."""
     digest = hashlib.sha256(item.nodeid.encode()).hexdigest()[:6]
     name = re.sub(r"[^A-Za-z0-9_]+", "-", item.name).strip("-")[:100]
     folder = item.config.invocation_params.dir / item.config.getoption("npu_traces")
     path = folder / f"{name}-{digest}.npt"
     try:
-        trace = simulation.trace
+        trace = jobs[-1] if jobs else simulation.trace
         folder.mkdir(parents=True, exist_ok=True)
         trace.save(path)
     except (TraceError, OSError) as error:

@@ -1,6 +1,7 @@
 """`pytest --npu`: one simulation for a whole suite, in which a finding fails the test behind it."""
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Generator
 from typing import Any
@@ -75,7 +76,7 @@ class Suite:
     def pytest_make_collect_report(self) -> Generator[None, Any, object]:
         """What a module does as it is imported belongs to that module."""
         report = yield
-        failure, report.npu_advice = self._judge()
+        failure, report.npu_advice = self._judge(None)
         if failure and not report.failed:
             report.outcome, report.longrepr = "failed", failure
         return report
@@ -84,7 +85,7 @@ class Suite:
     def pytest_runtest_makereport(
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, Any, object]:
-        failure, advice = self._judge()
+        failure, advice = self._judge(call.excinfo and call.excinfo.value)
         if failure and not call.excinfo:  # As an exception, the failure counts for `xfail`.
             call.excinfo = pytest.CallInfo.from_call(
                 lambda: pytest.fail(failure, False), "call"
@@ -95,9 +96,8 @@ class Suite:
             if not report.failed:
                 report.outcome, report.longrepr = "failed", failure
             unseen = [] if failure.splitlines()[0] in report.longreprtext else [failure]
-            report.sections.append(
-                ("npuloop", "\n".join([*unseen, save_trace(item, self.simulation)]))
-            )
+            saved = save_trace(item, self.simulation, self._command.job_traces)
+            report.sections.append(("npuloop", "\n".join([*unseen, saved])))
         if call.when == "teardown":
             self._separate_tests()
         return report
@@ -110,7 +110,7 @@ class Suite:
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        if failure := self._judge()[0]:
+        if failure := self._judge(None)[0]:
             session.config.get_terminal_writer().line(f"\nnpuloop, after the last test:\n{failure}")
             session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
 
@@ -121,10 +121,12 @@ class Suite:
             others = f" and {len(tests) - 1} more" if len(tests) > 1 else ""
             terminalreporter.write_line(f"{tests[0]}{others}\n{text}\n")
 
-    def _judge(self) -> tuple[str, list[str]]:
+    def _judge(self, raised: BaseException | None) -> tuple[str, list[str]]:
         """Let the devices finish. Return why that fails a test, and the advice that it gets."""
         failures: list[Finding | NpuError] = []
-        for step in (self._command.collect_children, lifecycle_of(self.simulation).settle):
+        self._command.job_traces.clear()
+        collect = functools.partial(self._command.collect_children, raised)
+        for step in (collect, lifecycle_of(self.simulation).settle):
             try:
                 step()
             except NpuError as error:

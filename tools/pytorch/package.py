@@ -18,6 +18,7 @@ import torch
 from ...scheduler.stdlib.patching import Patches
 from .backend.settings import settings
 from .backend.unmodelled import Unmodelled
+from .distributed import vendor
 from .npu import (
     amp,
     devices,
@@ -50,6 +51,8 @@ _SOURCES = {
         options, legacy, mstx, formats,
     ),
     "torch_npu.profiler": (profile, config),
+    "torch_npu.distributed": (vendor,),
+    "torch_npu._C._distributed_c10d": (vendor,),
     "torch_npu._C": (extension,),
     "torch_npu.utils._error_code": (error_codes,),
     "torch_npu.utils": (options,),

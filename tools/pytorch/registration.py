@@ -11,8 +11,9 @@ import torch
 from .backend import private
 from .backend.backward import on_forward_streams
 from .backend.state import current_state
+from .distributed.backend import register_backend
 from .npu import devices, memory
-from .operators import allocation, composites, copies, storages
+from .operators import allocation, composites, copies, pinned, storages
 from .operators.autocast import register_autocast
 from .operators.launch import launch
 from .patches import function_mode
@@ -40,6 +41,7 @@ def register_device(module: ModuleType) -> None:
     private.serve_storages(storages.allocate, storages.METHODS)
     private.enclose_backward(_backward_pass)
     register_autocast()
+    register_backend()
 
     private.override_composite(private.HAS_COMPATIBLE_SHALLOW_COPY_TYPE, composites.can_share_data)
     private.override_composite(private.LSTM_CELL, composites.lstm_cell)
@@ -58,6 +60,8 @@ def _backward_pass(outputs: Any, gradients: Any, inputs: Any) -> Iterator[None]:
     with contextlib.ExitStack() as scope:
         if devices.is_initialized():
             scope.enter_context(function_mode.active())
+            if current_state().backward_pins_memory:
+                scope.enter_context(private.pinning_for_cpp(pinned.empty_like))
             scope.enter_context(on_forward_streams(current_state(), outputs, gradients, inputs))
         yield
 

@@ -68,8 +68,8 @@ class Dumper(Observer):
             )
 
     def task_started(self, task: Task) -> None:
-        # A kernel writes as it starts, and a collective's values may be written by another rank.
-        if (task.runs_at_start or task.dependency) and (watch := self.watches.get(task)):
+        """A tile kernel writes as it starts."""
+        if task.runs_at_start and (watch := self.watches.get(task)):
             watch.save_inputs(task)
 
     def task_ended(self, task: Task, ready_ns: int, predecessors: Sequence[Task]) -> None:

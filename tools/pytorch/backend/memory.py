@@ -19,6 +19,7 @@ from ....scheduler.api.handles import runtime_of, worker_of
 from ....scheduler.api.stream import Stream
 from ....scheduler.api.tensor import Tensor, with_view
 from ....scheduler.api.tensor import view_of as native_view_of
+from ....scheduler.check.checker import Checker
 from ....scheduler.memory.lease import Lease
 from . import private
 from .host_allocator import HostAllocator
@@ -93,6 +94,11 @@ def new_storage(
         if must_grow:
             block = allocator.grow(pool, buffer, device.synchronize)
         lease = pool.assign(block, buffer) if block else None
+        # A pipeline runs its stages on such tensors to learn their shapes, and drops the results.
+        line = None if operator else runtime.sites.library_line(buffer.site)
+        is_dummy = line and private.is_in_torch(line, "distributed", "pipelining")
+        if is_dummy and (checker := runtime.slots.get(Checker)):
+            checker.mark_initialized(buffer)
     return _storage_over(buffer, lease, buffer.nbytes)
 
 

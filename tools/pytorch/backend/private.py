@@ -3,6 +3,8 @@
 import contextlib
 import ctypes
 import functools
+import os
+import warnings
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any, NamedTuple, TypeAlias
@@ -11,6 +13,7 @@ import torch
 from torch.utils import _device, _pytree, backend_registration
 
 from ....device.errors import NpuError
+from ....scheduler.trace.model import Site
 from .versions import SUPPORTED, is_supported
 
 aten = torch.ops.aten
@@ -128,6 +131,11 @@ def enclose_backward(scope: Callable[..., contextlib.AbstractContextManager[None
     autograd._engine_run_backward = run
 
 
+def is_in_torch(site: Site, *package: str) -> bool:
+    """Return whether a line belongs to one of torch's packages."""
+    return site.file.startswith(os.path.join(*torch.__path__, *package, ""))
+
+
 def node_number(node: Any) -> int | None:
     """Return the place of an autograd node among its thread's. `AccumulateGrad` has none."""
     number: int = node._sequence_nr()
@@ -153,6 +161,24 @@ def register_autocast(op: Op, function: Callable[..., Any]) -> None:
             return function(*args, **named)
 
     _libraries[-1].impl(op, kernel, "AutocastPrivateUse1")
+
+
+@contextlib.contextmanager
+def pinning_for_cpp(pin_like: Callable[[torch.Tensor], torch.Tensor]) -> Iterator[None]:
+    """Within this scope, torch's C++ code can allocate pinned tensors. It slows the CPU's own."""
+    op = aten.empty_strided.default
+    original, library = torch.library.get_kernel(op, "CPU"), torch.library.Library("aten", "IMPL")
+
+    def empty_strided(keys: Any, *args: Any, pin_memory: bool = False, **named: Any) -> Any:
+        pageable = original.call_boxed(keys, *args, **named)
+        return pin_like(pageable) if pin_memory else pageable
+
+    with warnings.catch_warnings(action="ignore"):  # torch warns that a kernel is replaced.
+        library.impl(op, empty_strided, "CPU", with_keyset=True, allow_override=True)
+    try:
+        yield
+    finally:
+        library._destroy()
 
 
 def serve_storages(allocate: Callable[[Any, int], Any], methods: dict[str, Any]) -> None:

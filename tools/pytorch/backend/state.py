@@ -92,6 +92,8 @@ class State:
         """The plans of operators, by the signature of the call."""
         self.captures: dict[Recording, tuple[PoolId, Draws]] = {}
         """For each open capture: the pool that it allocates from, and its random operators."""
+        self.backward_pins_memory = False
+        """Whether C++ code may ask for pinned memory in a backward pass, as DDP's does."""
         self.objects: dict[object, Any] = {}
         """What the modules of `torch.npu` keep, each under keys of its own."""
         for index, stream in enumerate(self.default_streams):

@@ -5,7 +5,11 @@ from enum import IntEnum
 from ....scheduler.api.functions import get_device
 from ....scheduler.api.handles import worker_of
 from ....scheduler.api.stream import Stream
+from ....scheduler.check.tenants import OrdersItsReuse
+from ....scheduler.check.wording import FixWording
+from .private import is_in_torch
 from .state import State
+from .wording import TORCH
 
 _INDEX_BITS = 5
 
@@ -27,15 +31,21 @@ def kind_of(stream_id: int) -> Kind | None:
     return Kind(min(stream_id >> _INDEX_BITS, Kind.EXTERNAL)) if stream_id else None
 
 
-def next_stream(state: State, device: int, kind: Kind) -> Stream:
-    """Hand out the streams of a pool in turn. Findings name each by its latest variable."""
+def next_stream(state: State, device: int, kind: Kind, name: str = "") -> Stream:
+    """Hand out the streams of a pool in turn. Findings call each by `name`, or by its variable."""
     count = state.streams_given[device, kind]
     state.streams_given[device, kind] += 1
     stream_id = (kind << _INDEX_BITS) + count % _POOL_SIZES.get(kind, count + 1)
     if (stream := state.streams.get((device, stream_id))) is None:
         state.add_stream(stream := get_device(device).stream(), stream_id)
     sites, worker = state.runtime.sites, worker_of(stream)
-    if variable := sites.table[sites.caller(1)].variable:
+    worker.actor.slots[FixWording] = TORCH
+    worker.slots.pop(OrdersItsReuse, None)
+    site = sites.with_library(1)
+    if not name and is_in_torch(line := sites.library_line(site), "distributed", "fsdp"):
+        worker.slots[OrdersItsReuse] = OrdersItsReuse()
+        name = line.variable.rpartition(".")[2].lstrip("_")
+    if variable := name or sites.table[site].variable:
         worker.actor.variable = worker.actor.name = variable
         if worker.last is None:  # A lane that has tasks keeps its name.
             worker.rename(variable)

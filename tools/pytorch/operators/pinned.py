@@ -19,7 +19,7 @@ from .arguments import bind, collect, map_nested
 from .records import Arguments, record_of
 from .selections import Selected
 
-_METADATA_ONLY = re.compile(r"\w+_like|new_\w+|is_pinned")
+_METADATA_ONLY = re.compile(r"\w+_like|new_\w+")
 """The operators that look at a tensor's description, and not at its elements."""
 
 
@@ -30,6 +30,8 @@ class Pinned(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), named: Any = None) -> Any:
+        if op is private.aten.is_pinned.default:
+            return is_pinned(args[0])
         named = named or {}
         arguments = bind(op, args, named)
         name = private.schema_of(op).name

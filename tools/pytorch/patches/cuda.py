@@ -6,10 +6,12 @@ from types import ModuleType
 from typing import Any
 
 import torch
+from torch.distributed import device_mesh
 
 from ....scheduler.stdlib.patching import Patch, replacing, wrapping
 from ..backend import private
 from ..backend.settings import settings
+from ..distributed.vendor import ProcessGroupHCCL, is_hccl_available
 
 _SUBMODULES = "amp", "memory", "random", "streams", "graphs"
 
@@ -40,6 +42,8 @@ def patches(npu: ModuleType, profiler: ModuleType) -> list[Patch]:
         (torch.Tensor, "cuda", torch.Tensor.npu),
         (torch.Tensor, "is_cuda", torch.Tensor.is_npu),
         (torch.nn.Module, "cuda", torch.nn.Module.npu),
+        (torch.distributed, "is_nccl_available", is_hccl_available),
+        (torch.distributed, "ProcessGroupNCCL", ProcessGroupHCCL),
         *[
             (torch.profiler, name, getattr(profiler, name))
             for name in ("profile", "tensorboard_trace_handler", "ProfilerActivity")
@@ -53,6 +57,10 @@ def patches(npu: ModuleType, profiler: ModuleType) -> list[Patch]:
         (torch.amp.autocast, "__init__"),
         (torch.amp.GradScaler, "__init__"),
         (private.DeviceContext, "__init__"),
+        (torch.distributed, "init_process_group"),
+        (device_mesh, "init_device_mesh"),
+        (device_mesh.DeviceMesh, "__init__"),
+        (torch.nn.parallel.DistributedDataParallel, "__init__"),
     ]
     return [
         *[(owner, name, replacing(new)) for owner, name, new in replaced],

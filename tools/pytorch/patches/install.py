@@ -8,7 +8,7 @@ import torch
 
 from ....scheduler.stdlib.patching import Patch, Patches, replacing, wrapping
 from ..operators import autocast, pinned
-from . import data_parallel, function_mode, generic
+from . import data_parallel, distributed, function_mode, generic
 
 
 def _clear_autocast_cache(original: Any) -> None:
@@ -22,6 +22,7 @@ def _patches() -> list[Patch]:
         (torch.Tensor, "is_pinned", replacing(pinned.is_pinned)),
         (torch, "clear_autocast_cache", wrapping(_clear_autocast_cache)),
         *generic.patches(),
+        *distributed.patches(),
         *data_parallel.patches(),
         *function_mode.patches(),
     ]

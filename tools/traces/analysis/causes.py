@@ -109,9 +109,12 @@ class Causes:
             return [each for each in after if each.cost and each.lane != task.lane]
         if task.kind == "wait":
             return [each for each in after if each.kind == "record"]
-        if task.kind == "collective":
-            return [each for each in after if each.kind == "collective" and each.lane != task.lane]
-        return []
+        if task.kind != "collective":
+            return []
+        peers = [each for each in after if each.kind == "collective" and each.lane != task.lane]
+        if len(peers) == 1 and len(peers[0].after) > 1:  # The last to arrive names the others.
+            peers += (self.spans[id] for id in peers[0].after if id in self.spans and id != task.id)
+        return peers
 
     def work_start_ns(self, span: Span) -> int:
         """Return when a span began to work.

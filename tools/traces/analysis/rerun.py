@@ -16,6 +16,7 @@ import msgspec
 from ....device.chip import Chip, load_chip
 from ....device.cost import Cost
 from ....device.errors import TraceError
+from ....scheduler.comm.links import Links
 from ....scheduler.comm.rendezvous import Rendezvous
 from ....scheduler.core.clock import END_OF_INSTANT, PHASE, Action, Steps, forever
 from ....scheduler.core.scheduler import Scheduler
@@ -80,6 +81,9 @@ class Rerun:
         scheduler.recorder.next_id = itertools.count(max(causes.spans, default=0) + 1).__next__
         self._clock = scheduler.clock
         self._clock.now = extent_of(causes.trace)[0]
+        self._links = Links()
+        self._has_rings = not causes.imported and "server_cards" not in causes.trace.chip
+        """In a trace of the first release, each device sends over a single link."""
         self._workers = {
             lane: Worker(scheduler, causes.trace.lanes[lane]) for lane in sorted(causes.tasks)
         }
@@ -133,7 +137,7 @@ class Rerun:
         causes, task = self._causes, self._tasks[span.id]
         assert span.cost
         task.cost = self._edits.costs.get(span.id, span.cost)
-        awaited = causes.awaited_by(span)
+        awaited = [] if task.dependency else causes.awaited_by(span)
         is_dropped = span.id in self._edits.dropped
         has_call = not causes.imported and span.parent in causes.steps
         self._launched_by[span.parent if has_call else None].append(span)
@@ -149,11 +153,11 @@ class Rerun:
         elif span.kind == "wait" and awaited and not is_dropped:
             task.dependency = AfterRecord(self._tasks[awaited[0].id])
         elif span.kind == "collective" and not task.dependency:
-            ranks = [span, *awaited]
-            senders = [self._workers[each.lane].hardware for each in ranks if each.name != "recv"]
-            rendezvous = Rendezvous(self._clock, len(ranks), senders)
-            for each in ranks:
+            rendezvous = Rendezvous(self._clock, 1 + len(awaited), self._links)
+            for each in (span, *awaited):
                 self._tasks[each.id].dependency = rendezvous
+        if span.kind == "collective" and span.name != "recv" and self._has_rings:
+            task.cost = msgspec.structs.replace(task.cost, links=1)
 
     def _enqueue(self, spans: Iterable[Span], call_id: int) -> None:
         for span in spans:
