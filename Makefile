@@ -21,7 +21,7 @@ OLDEST := .venv-$(VERSION)-oldest
 INSTALL := pip install -q --disable-pip-version-check
 PYTEST := pytest -q -n auto --maxprocesses 4
 
-.PHONY: demo test test-all test-torch test-oldest lint bench calibrate
+.PHONY: demo test test-all test-torch test-oldest lint bench bench-job calibrate
 
 demo: $(VENV)/has-product
 	$(BIN)/npuloop demo
@@ -49,6 +49,9 @@ lint: $(VENV)/has-test $(VENV)/has-lint
 
 bench: $(VENV)/has-bench
 	$(BIN)/npuloop bench
+
+bench-job: $(VENV)/has-torch
+	$(BIN)/npuloop bench --job examples/fsdp_llama.py --rounds 3
 
 calibrate: $(VENV)/has-plot
 	$(BIN)/npuloop calibrate measurements/ops.csv --fresh -o device/chips

@@ -32,3 +32,14 @@ def test_a_chip_profile_of_version_1():
     assert (chip["basis"]["vector_cores"], chip["basis"]["h2d_gb_s"]) == ("assumed", "measured")
     factors = {"rows": 3, "start": 1.5, "compute": 1.25, "row": 2, "missed": 0.5}
     assert chip["operators"]["add"] == factors
+
+
+def test_a_whole_profile_of_version_1_takes_the_network_of_the_910b(tmp_path):
+    chip = npu.Simulation().trace.chip
+    names = list(chip)
+    network = names[names.index("server_cards") : names.index("dma_block_bytes")]
+    constants = [name for name in chip["basis"] if name not in network]
+    path = tmp_path / "whole.toml"
+    path.write_text("\n".join(f"{name} = {str(chip[name]).lower()}" for name in constants))
+    loaded = npu.Simulation(path).trace.chip
+    assert (loaded["server_cards"], loaded["basis"]["roce_gb_s"]) == (8, "assumed")

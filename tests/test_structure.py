@@ -6,10 +6,11 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 FOLDERS = ("device", "scheduler", "kernels", "tools")
-# These modules read the private state of asyncio and anyio, some of whose names we use too.
+# These modules read the private state of asyncio, anyio and torch, some of whose names we use too.
 READS_OTHER_LIBRARIES = {
     ROOT / "scheduler/loops/asyncio_internals.py",
     ROOT / "scheduler/stdlib/primitives.py",
+    ROOT / "tools/pytorch/backend/private_c10d.py",
 }
 
 

@@ -43,7 +43,9 @@ def _shared_region(buffer: Buffer, first: Access, second: Access) -> str:
 
 def _fix_release(name: str, owner: Actor, user: Actor, use: str, at: str) -> str:
     if own_wait := wording_of(user).own_wait(use, at):
-        return f"before {name} is released, add {own_wait} on {owner.variable}"
+        return (
+            f"before {name} is released, add {own_wait}, while {owner.name!r} is the current stream"
+        )
     wait = wording_of(user).stream_wait(owner.variable, user.variable)
     return (
         f"before {name} is released, call {name}.record_stream({user.variable}); "
@@ -201,6 +203,9 @@ class Reporter:
         if sites.was_called_from(numbers[0], site):  # A wait before that line would come too early.
             before = f"after {first_site.brief}, add"
         if wait := wording_of(earlier).own_wait(first.name, first_site.brief):
+            is_side_stream = later.kind == "stream" and later.name != "default"
+            if is_side_stream and not wording_of(later).own_wait("", ""):
+                wait += f", while {later.name!r} is the current stream"
             return f"{before} {wait}"
         if later.kind == "stream" and earlier.device == later.device:
             # Two streams share a variable if one line made both, or if both are in one graph.

@@ -35,7 +35,8 @@ _BUNDLED_PROGRAMS = ("npuloop.tools.demos", "npuloop.tools.bench", "npuloop.kern
 _ASSIGNMENT = re.compile(r"\s*([\w.]+(?:\s*,\s*[\w.]+)*)\s*(?::[^=]*)?=(.*)")
 _TORCH_PLUMBING = frozenset(
     {"torch._ops", "torch._tensor", "torch.overrides", "torch.utils._device", "torch.autograd",
-     "torch.autograd.graph", "torch.autograd.function"}
+     "torch.autograd.graph", "torch.autograd.function", "torch.distributed.c10d_logger",
+     "torch.distributed.distributed_c10d"}
 )  # fmt: skip
 _INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"))
 UNKNOWN = 0

@@ -39,7 +39,9 @@ class HostMeeting:
         with runtime.lock:
             call = runtime.call(self._name, 0)
             wait = Wait(self._name, call.site)
+            self._rank.host_meeting_sites.append(call.site)
             runtime.block_until(lambda: self.end, wait, self._listeners.append)
+            self._rank.host_meeting_sites.remove(call.site)
             assert self.end
             self._rank.send(Reached(runtime.clock.now))
             wake = Wake("task", self.end.after, call.start_ns, runtime.clock.now)

@@ -45,6 +45,8 @@ class Rank:
         self.on_pause: Action = tuple
         """Runs when the rank has been waiting for a while, and when the job has failed."""
         self.horizon_ns = 0
+        self.host_meeting_sites: list[int] = []
+        """The lines at which threads are waiting for a meeting on the host."""
         self._awaited: dict[str, tuple[int, Callable[[End], None]]] = {}
         """For each meeting whose end is not known: its place among the ends of one instant, and
         whom to tell."""
@@ -140,8 +142,9 @@ class Rank:
     def _describe_waits(self) -> Stuck:
         """The coordinator describes the meetings, since it knows who is missing."""
         runtime = self.runtime
-        waiters = list(blocked_hosts(runtime))
-        is_ending = not waiters
+        hosts = list(blocked_hosts(runtime))
+        is_ending = not hosts
+        waiters = [each for each in hosts if each[2] not in self.host_meeting_sites]
         for worker in runtime.workers:
             if worker.pending and worker.pending[0].kind is not COLLECTIVE:
                 waiters.append((f"stream {worker.name!r}", *worker.describe_wait()))

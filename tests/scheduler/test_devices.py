@@ -1,4 +1,7 @@
-"""Times are worked out by hand from round.toml: a link starts in 1 us and moves 2 bytes a ns."""
+"""Times are worked out by hand from round.toml: a link moves 2 bytes a ns, or 1 if it reduces.
+
+A copy starts in 1 us, and a collective in 1 us for each doubling of its ranks.
+"""
 
 import contextlib
 
@@ -54,15 +57,24 @@ def test_a_notify_orders_two_devices(simulate, times, notified):
 @pytest.mark.parametrize(
     ("call", "size", "expected", "us"),
     [
-        (lambda g, out, x: g.all_reduce(x), 0, lambda r: DATA.sum(0), 6 * 1.5),
-        (lambda g, out, x: g.all_reduce(x, "max"), 0, lambda r: DATA[-1], 6 * 1.5),
-        (lambda g, out, x: g.broadcast(x, root=2), 0, lambda r: DATA[2], 6 + 2),
-        (lambda g, out, x: g.all_gather(out, x), 4000, lambda r: DATA.ravel(), 3 * 3),
+        (lambda g, out, x: g.all_reduce(x), 0, lambda r: DATA.sum(0), 2 + 1 + 0.5),
+        (lambda g, out, x: g.all_reduce(x, "avg"), 0, lambda r: DATA.mean(0), 3.5),
+        (lambda g, out, x: g.all_reduce(x, "max"), 0, lambda r: DATA[-1], 3.5),
+        (lambda g, out, x: g.reduce(x, 1, "min"), 0, lambda r: DATA[0 if r == 1 else r], 3.5),
+        (
+            lambda g, out, x: g.all_to_all(out, x),
+            1000,
+            lambda r: DATA[:, 250 * r :][:, :250].ravel(),
+            2 + 0.5,
+        ),
+        (lambda g, out, x: g.barrier(x.device.default_stream), 0, lambda r: DATA[r], 2),
+        (lambda g, out, x: g.broadcast(x, root=2), 0, lambda r: DATA[2], 2 + 2 * 0.5),
+        (lambda g, out, x: g.all_gather(out, x), 4000, lambda r: DATA.ravel(), 2 + 2),
         (
             lambda g, out, x: g.reduce_scatter(out, x),
             250,
             lambda r: DATA.sum(0)[250 * r :][:250],
-            4.5,
+            2 + 1,
         ),
     ],
 )
@@ -103,7 +115,7 @@ def test_a_collective_waits_for_the_slowest_rank_and_is_checked(simulate, times,
 
     sim = simulate(program, devices=2, values=values)
     assert [finding.kind for finding in sim.findings] == ([] if waits else ["race"])
-    assert {end for _, end in times(sim, kind="collective")} == {100 * waits + 2 * 2}
+    assert {end for _, end in times(sim, kind="collective")} == {100 * waits + 1 + 2 + 1}
 
 
 @pytest.mark.parametrize(
@@ -134,6 +146,9 @@ def test_bad_calls(devs):
         (lambda: group.all_reduce(x, stream=devs[1].default_stream), "a tensor on device 1"),
         (lambda: group.all_gather(x, x), "2 times the elements"),
         (lambda: group.send(x, 0), "names itself"),
+        (lambda: group.all_reduce(devs[0].empty(4, int), "avg"), "expected floats"),
+        (lambda: group.all_to_all(x[:3], x[:3]), "2 equal shares"),
+        (lambda: group.barrier(), "barrier stream: expected Stream"),
         (lambda: group.broadcast(x, root=2), "0 to 1, found 2"),
     ]:
         with pytest.raises(npu.ArgumentError, match=message):
@@ -162,4 +177,46 @@ def test_a_slow_rank_slows_them_all(devs):
     group, tensors = npu.group(devs[:2]), [dev.tensor(DATA[0]) for dev in devs[:2]]
     for tensor in tensors:
         group.all_reduce(tensor)
-    assert settle(devs[1:]) == 10 * 2 * 2
+    assert settle(devs[1:]) == 10 * (1 + 2 + 1)
+
+
+@pytest.mark.parametrize(("second", "us"), [([0, 1], 2 * 4), ([0, 2], 4)])
+def test_collectives_share_a_link_only_if_both_use_it(devs, second, us):
+    work = [
+        (group, dev.tensor(DATA[0]), dev.stream())
+        for group in (npu.group([0, 1]), npu.group(second))
+        for dev in group.devices
+    ]
+    for group, x, stream in work:
+        group.all_reduce(x, stream=stream)
+    assert settle(devs) == us
+
+
+@pytest.mark.parametrize(
+    ("elements", "us"),
+    [
+        (1000, 1 + 10 + 4 + 4),  # Each card moves a half over HCCS, and a quarter over RoCE.
+        (10_000, 1 + 10 + 40 + 40 / 2),  # The two levels now overlap.
+    ],
+)
+def test_servers_are_joined_by_roce(simulate, times, elements, us):
+    def program(dev):
+        group = npu.group(range(4))
+        for each in group.devices:
+            each.default_stream.fill(x := each.empty(elements, np.float32), 0)
+            group.all_gather(each.empty(4 * elements, np.float32), x)
+
+    sim = simulate(program, {"server_cards": 2}, devices=4)
+    assert [end - start for start, end in times(sim, kind="collective")] == [pytest.approx(us)] * 4
+
+
+def test_a_barrier_needs_no_stream_under_run_ranks(round_chip):
+    async def main(rank, groups):
+        groups.append(npu.group([0, 1]))
+        stream = npu.get_device(rank).default_stream
+        stream.task("work", 100 * rank)
+        groups[0].barrier()
+        await stream
+        return npu.current().now_ns
+
+    assert npu.Simulation(round_chip(), devices=2).run_ranks(main, []) == [101_000] * 2

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 
 from ...kernels import library
 from ...scheduler.api.functions import get_device
+from ...scheduler.api.group import group
 from ...scheduler.api.simulation import Simulation
 from .measure import Figure, medians, timed
 from .speed import TILE, tasks_that_write
@@ -46,6 +47,19 @@ async def _tiles(count: int) -> None:
     await device
 
 
+def _all_reducing(devices: int) -> Work:
+    def work() -> None:
+        with Simulation(devices=devices, values=False):
+            world = group(range(devices))
+            tensors = [device.empty(64, "float32") for device in world.devices]
+            for device, tensor in zip(world.devices, tensors, strict=True):
+                device.default_stream.fill(tensor, 0)
+            for tensor in tensors * 50:
+                world.all_reduce(tensor)
+
+    return work
+
+
 def _running(program: Callable[[int], object], count: int) -> Work:
     return lambda: Simulation().run(program, count)  # type: ignore[arg-type]
 
@@ -59,6 +73,7 @@ _CASES: dict[str, tuple[Callable[[int], Work], int]] = {
     "tasks": (functools.partial(_running, tasks_that_write), 4000),
     "live tensors": (functools.partial(_running, _live_tensors), 2000),
     "streams": (functools.partial(_running, _streams), 150),
+    "devices in all-reduces": (_all_reducing, 12),
     "tiles": (functools.partial(_running, _tiles), 200),
     "spans, explained": (_explaining, 5000),
 }

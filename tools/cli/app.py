@@ -155,8 +155,15 @@ def bench(
     kernels: Annotated[
         str | None, Option(metavar="GLOB", help="Compare kernels with published times instead.")
     ] = None,
+    job: Annotated[
+        Path | None, Option(exists=True, help="Measure the ranks of this torch script instead.")
+    ] = None,
 ) -> None:
     """Measure npuloop's own speed beside its baselines. Needs npuloop\\[bench]."""
+    if job:
+        from ..bench import jobs, measure
+
+        return console().print(measure.report(list(jobs.figures(job, rounds))))
     if kernels:
         from ..bench import pipelines
 

@@ -402,7 +402,10 @@ class Program:
         return group, Collective("collective", calls)
 
     def _call_collective(self, channel, preferred):
-        """A rank's part follows the arrival of every rank, but not the parts of the others."""
+        """A rank's part follows the arrival of every rank, but not the parts of the others.
+
+        A receive does follow its send, which has read the tensor by then.
+        """
         collective = self._collectives[channel]
         rank = self.chance.choice(list(collective.calls))
         call, accesses = collective.calls.pop(rank)
@@ -413,6 +416,10 @@ class Program:
         for other_arrival, other_part in zip(collective.arrivals, collective.parts, strict=True):
             part.follow(other_arrival, collective.feature)
             other_part.follow(arrival, collective.feature)
+            if ".send(" in call:
+                other_part.follow(part, collective.feature)
+            elif ".recv(" in call:
+                part.follow(other_part, collective.feature)
         collective.arrivals.append(arrival)
         collective.parts.append(part)
         if not collective.calls:

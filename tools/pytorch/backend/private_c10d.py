@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import functools
 import importlib
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 from unittest import mock
@@ -29,22 +28,24 @@ Kernel = Callable[[str, dict[str, Any], Callable[[], Any]], Any]
 kernel. Both return a `Work`."""
 
 
-def serve_operators(names: list[str], key: str, kernel: Kernel) -> None:
-    """Replace torch's kernels for a dispatch key. This cannot be undone."""
-    with warnings.catch_warnings(action="ignore"):  # torch warns of each replacement.
-        for name in names:
-            op = getattr(torch.ops.c10d, name).default
-            serve = functools.partial(_serve, op, torch.library.get_kernel(op, key), kernel)
-            _library.impl(op, serve, key, with_keyset=True, allow_override=True)
+def serve_operators(names: list[str], kernels: dict[str, Kernel]) -> None:
+    """Put `kernels`, which are by dispatch key, before torch's own. This cannot be undone."""
+    for name in names:
+        op = getattr(torch.ops.c10d, name).default
+        _library.impl(op, functools.partial(_serve, op, kernels), "BackendSelect", with_keyset=True)
 
 
-def _serve(op: private.Op, original: Any, kernel: Kernel, keys: Any, /, *args: Any) -> Any:
+def _serve(op: private.Op, kernels: dict[str, Kernel], keys: Any, /, *args: Any) -> Any:
+    """A redispatch gives up the GIL. gloo's threads may need it while they hold gloo's lock."""
+    keys = keys.remove(torch._C.DispatchKey.BackendSelect)
+    if not (kernel := kernels.get(keys.highestPriorityTypeId().name)):
+        return op.redispatch(keys, *args)
     schema = private.schema_of(op)
     arguments = dict(zip([each.name for each in schema.arguments], args, strict=False))
     arguments["process_group"] = _C.ProcessGroup.unbox(arguments["process_group"])
 
     def run_original() -> Any:
-        result = original.call_boxed(keys, *args)
+        result = op.redispatch(keys, *args)
         if not schema.returns:
             return None
         return Work.unbox(result[1] if len(schema.returns) == 2 else result)

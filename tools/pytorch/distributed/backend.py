@@ -33,8 +33,8 @@ def register_backend() -> None:
 
 @functools.cache
 def _serve_operators() -> None:
-    private_c10d.serve_operators(OPERATORS, "PrivateUse1", _on_npu)
-    private_c10d.serve_operators([*OPERATORS, "monitored_barrier_"], "CPU", _on_cpu)
+    kernels: dict[str, private_c10d.Kernel] = {"PrivateUse1": _on_npu, "CPU": _on_cpu}
+    private_c10d.serve_operators([*OPERATORS, "monitored_barrier_"], kernels)
 
 
 def _on_npu(name: str, arguments: dict[str, Any], run_original: Callable[[], Any]) -> Any:

@@ -16,7 +16,7 @@ from ....scheduler.job.communicator import JobCommunicator
 from ....scheduler.job.host_meetings import HostMeeting
 from ....scheduler.job.messages import Venue
 from ....scheduler.job.rank import Rank
-from ..backend import private_c10d
+from ..backend import private, private_c10d
 from ..backend.memory import as_numpy, as_torch
 from .requests import Request
 from .work import Work, keep_for_torch
@@ -93,7 +93,7 @@ class _GlooWork(private_c10d.Work):
         self._meeting = meeting
         self._then = then
         self._has_waited = False
-        for name in ("get_future", "is_completed", "is_success", "exception", "result"):
+        for name in ("is_completed", "is_success", "exception", "result"):
             setattr(self, name, getattr(real, name))
 
     def wait(self, *timeout: Any, **named: Any) -> bool:
@@ -105,6 +105,12 @@ class _GlooWork(private_c10d.Work):
             self._real.wait(*timeout, **named)
             self._then()
         return True
+
+    def get_future(self) -> Any:
+        """DDP waits for this in C++, as the backward pass ends."""
+        if self._meeting and private.running_node():
+            private_c10d.after_backward(self._meeting.wait)
+        return self._real.get_future()
 
     def source_rank(self) -> int:
         return private_c10d.source_rank(self._real)
