@@ -100,8 +100,9 @@ def describe(name, thing):
 
 def wrapped(label, names):
     return textwrap.wrap(
-        " ".join(names), 100, initial_indent=f"{label}: ", subsequent_indent="    "
-    )
+        " ".join(names), 100, initial_indent=f"{label}: ", subsequent_indent="    ",
+        break_on_hyphens=False,
+    )  # fmt: skip
 
 
 def handed_out(things):

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from ..comm.links import Links
 from .meetings import Meeting, RankState
-from .messages import Answer, Arrival, Ask, End, Failure, Leave, Post, Reached, Stuck
+from .messages import Answer, Arrival, Ask, End, JobFailure, Leave, Post, Reached, Stuck
 from .stalls import failure_of
 
 _LEAST_STEP_NS = 100_000
@@ -28,7 +28,7 @@ class Coordinator:
         self._meetings: dict[str, Meeting] = {}
         self._links = Links()
         self._posts: dict[str, Post] = {}
-        self._failure: Failure | None = None
+        self._failure: JobFailure | None = None
         self._stalled_since_s: float | None = None
 
     def receive(self, rank: int, message: Arrival | Reached | Post | Ask | Stuck | Leave) -> None:

@@ -147,7 +147,7 @@ class End(Struct, frozen=True, array_like=True):
     values: Values | None = None
 
 
-class Failure(Struct, frozen=True, array_like=True):
+class JobFailure(Struct, frozen=True, array_like=True):
     """Why the job cannot go on."""
 
     text: str
@@ -160,4 +160,4 @@ class Answer(Struct, frozen=True, array_like=True):
     ends: list[End]
     horizon_ns: int
     """No other meeting of the rank ends before this time."""
-    failure: Failure | None = None
+    failure: JobFailure | None = None

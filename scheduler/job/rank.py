@@ -14,7 +14,7 @@ from ..host.deadlock import blocked_hosts
 from ..host.runtime import Runtime
 from ..host.thread import Wait
 from .channels import Channel
-from .messages import Arrival, Ask, End, Failure, FromRank, Job, Leave, Row, Stuck
+from .messages import Arrival, Ask, End, FromRank, Job, JobFailure, Leave, Row, Stuck
 
 _PAUSE_S = 0.05
 """A rank that has waited this long saves its work so far, because it may be about to be killed."""
@@ -40,7 +40,7 @@ class Rank:
         self.job = job
         self.number = number
         self.channel = channel
-        self.failure: Failure | None = None
+        self.failure: JobFailure | None = None
         self.has_left = False
         self.on_pause: Action = tuple
         """Runs when the rank has been waiting for a while, and when the job has failed."""
@@ -118,7 +118,7 @@ class Rank:
             answer = self.channel.receive()
             failure = answer.failure
         except (OSError, EOFError):
-            failure = Failure("the job's coordinator has died", False, True)
+            failure = JobFailure("the job's coordinator has died", False, True)
         if failure:
             if not is_idle:
                 self._fail(failure)
@@ -154,7 +154,7 @@ class Rank:
             rows.append(("its program has ended", sites[0]))
         return Stuck(rows, runtime.baton.real_time.may_wake_the_program(), is_ending)
 
-    def _fail(self, failure: Failure) -> None:
+    def _fail(self, failure: JobFailure) -> None:
         self.failure = failure
         self._awaited.clear()
         self.on_pause()
@@ -179,5 +179,5 @@ class Rank:
                 runtime.block_until(lambda: last.done, Wait(call, site), last.when_done)
 
 
-def error_of(failure: Failure) -> NpuError:
+def error_of(failure: JobFailure) -> NpuError:
     return (DeadlockError if failure.is_deadlock else NpuError)(failure.text)

@@ -4,16 +4,16 @@ import itertools
 from collections.abc import Iterable, Iterator
 
 from .meetings import Meeting, RankState
-from .messages import Failure, Row
+from .messages import JobFailure, Row
 
 
-def failure_of(ranks: dict[int, RankState], open_meetings: Iterable[Meeting]) -> Failure:
+def failure_of(ranks: dict[int, RankState], open_meetings: Iterable[Meeting]) -> JobFailure:
     meetings = sorted(open_meetings, key=lambda each: (each.ready_ns, each.venue.key))
     has_exit = any(
         state.left or (state.stuck and state.stuck.is_ending) for state in ranks.values()
     )
     if wrong := next((each for each in meetings if each.disagreement), None):
-        return Failure("\n".join(_disagreement(wrong)), False, has_exit)
+        return JobFailure("\n".join(_disagreement(wrong)), False, has_exit)
     needed = {rank for each in meetings if not each.venue.is_soft for rank in each.missing}
     gone = {rank: state.left for rank, state in ranks.items() if state.left and rank in needed}
     lines = ["deadlock: every rank is waiting, and nothing is left that could happen"]
@@ -30,7 +30,7 @@ def failure_of(ranks: dict[int, RankState], open_meetings: Iterable[Meeting]) ->
             lines.append(f"    {text}")
             if site.line:
                 lines.append(f"      {site.brief}  {site.text}".rstrip())
-    return Failure("\n".join(lines), True, has_exit)
+    return JobFailure("\n".join(lines), True, has_exit)
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

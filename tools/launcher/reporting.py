@@ -18,7 +18,7 @@ from ...scheduler.api.context import Launcher, current
 from ...scheduler.api.handles import runtime_of
 from ...scheduler.api.simulation import Simulation, lifecycle_of
 from ...scheduler.check.findings import CheckError, StoredFinding, to_stored
-from ...scheduler.job.messages import Failure, Upload
+from ...scheduler.job.messages import JobFailure, Upload
 from ...scheduler.job.rank import Rank
 from .errors import describe
 
@@ -33,7 +33,7 @@ class Report(msgspec.Struct):
     rank: int | None = None
     error: str | None = None
     """What a rank raised, or an error of the device that no wait of the child has reported."""
-    job_failure: Failure | None = None
+    job_failure: JobFailure | None = None
 
 
 class Reporter:

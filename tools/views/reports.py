@@ -99,7 +99,7 @@ def moment_report(moment: Moment) -> RenderableType:
     used = [(f"device {device}", show_bytes(size)) for device, size in moment.memory_bytes.items()]
     used += [(f"  {name}", show_bytes(size)) for name, size in moment.tensors.items()]
     parts.append(_table(("memory", ">in use"), used, most=6))
-    notes = [] if moment.running else ["Nothing is running."]
+    notes = moment.notes if moment.running else ["Nothing is running.", *moment.notes]
     return _page(f"At {show_time(moment.ns, 6)}", parts, notes)
 
 

@@ -1,4 +1,7 @@
 import importlib.util
+import subprocess
+import sys
+import textwrap
 
 import pytest
 
@@ -24,3 +27,19 @@ def settings(monkeypatch):
 
     monkeypatch.setattr(settings, "options", {})
     monkeypatch.setattr(settings, "sync_debug_mode", settings.sync_debug_mode)
+
+
+@pytest.fixture
+def run(tmp_path):
+    """Writes the files, runs `npuloop run`, and gives its status and all its output."""
+
+    def run(*arguments, **files):
+        for name, text in files.items():
+            (tmp_path / f"{name}.py").write_text(textwrap.dedent(text))
+        command = [sys.executable, "-c", "import sys, npuloop.tools.cli as c; sys.exit(c.main())"]
+        done = subprocess.run(
+            [*command, "run", *arguments], cwd=tmp_path, capture_output=True, text=True, timeout=300
+        )
+        return done.returncode, done.stdout + done.stderr
+
+    return run

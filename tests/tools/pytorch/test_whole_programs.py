@@ -1,9 +1,5 @@
 """Programs and suites that know nothing of npuloop, each in a fresh process."""
 
-import subprocess
-import sys
-import textwrap
-
 import pytest
 
 RACE = """
@@ -14,22 +10,6 @@ def race():
         x + 1
     torch.npu.synchronize()
 """
-
-
-@pytest.fixture
-def run(tmp_path):
-    """Writes the files, runs `npuloop run`, and gives its status and all its output."""
-
-    def run(*arguments, **files):
-        for name, text in files.items():
-            (tmp_path / f"{name}.py").write_text(textwrap.dedent(text))
-        command = [sys.executable, "-c", "import sys, npuloop.tools.cli as c; sys.exit(c.main())"]
-        done = subprocess.run(
-            [*command, "run", *arguments], cwd=tmp_path, capture_output=True, text=True, timeout=300
-        )
-        return done.returncode, done.stdout + done.stderr
-
-    return run
 
 
 def test_a_cuda_script_runs_after_transfer_to_npu(run):

@@ -151,6 +151,7 @@ def _notes(before: Trace, after: Trace) -> Iterator[str]:
     for which, trace in (("first", before), ("second", after)):
         if trace.cut_short:
             yield f"The {which} trace was cut short, so its later work is missing."
+        yield from (f"Of the {which} trace: {note}" for note in trace.notes)
     if before.times != after.times:
         yield f"The first trace's times are {before.times}, and the second's are {after.times}."
     old_chip, new_chip = before.chip.get("name"), after.chip.get("name")

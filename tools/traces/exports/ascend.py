@@ -70,7 +70,7 @@ def write(trace: Trace, path: Path) -> None:
         except OSError as error:
             raise TraceError(f"cannot write {folder}: {error.strerror}") from None
         files = {
-            info: encode_json({"npuloop": trace.title}),
+            info: encode_json({"npuloop": " ".join([trace.title, *trace.notes])}),
             output / "trace_view.json": encode_json(list(timeline_events(trace, own))),
             **{output / name: data for name, data in tables(trace, own).items()},
         }

@@ -39,6 +39,9 @@ def _events(trace: Trace) -> Iterator[Event]:
         # slice that starts at the same time.
         lanes[span.lane, not span.duration_ns].append(span)
     yield metadata_event("process_name", f"host: {trace.title}", _HOST_PID)
+    if trace.notes:
+        labels = {"labels": " ".join(trace.notes)}
+        yield {"ph": "M", "name": "process_labels", "pid": _HOST_PID, "args": labels}
     for device in sorted({lane.device for lane in trace.lanes if lane.device is not None}):
         pid = _FIRST_DEVICE_PID + device
         yield metadata_event("process_name", f"device {device} ({trace.times})", pid)
