@@ -6,6 +6,7 @@ import textwrap
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
 import pytest
 
 import npuloop as npu
@@ -122,6 +123,15 @@ def test_a_deadlock_names_the_line_of_each_rank_and_leaves_a_trace(job, tmp_path
 
 
 @slow
+def test_the_manual_shows_the_hang_of_its_example_and_the_fix_works(run):
+    example = EXAMPLE.with_name("uneven_batches.py")
+    manual = (example.parents[1] / "docs/distributed.md").read_text("utf-8")
+    report = re.search("```\n(deadlock.*?)```", manual, re.DOTALL)[1]
+    expect(run("--nproc", "2", example), 1, re.escape(" ".join(report.split())))
+    expect(run("--nproc", "2", example, "--", "--fixed"), 0, "rank 0: 4 batches")
+
+
+@slow
 @pytest.mark.parametrize(
     ("call", "signatures"),
     [
@@ -147,7 +157,6 @@ def test_ranks_that_disagree_are_shown_side_by_side(job, call, signatures):
     ],
 )
 def test_a_rank_that_ends_early_is_the_first_cause(job, tmp_path, ending, cause):
-    psutil = pytest.importorskip("psutil")
     body = f"""
         x.cpu()
         if rank == 1:
