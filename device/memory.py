@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from .dtypes import Array, DataType, Format, packed_bytes, poison
 from .footprint import Footprint, merge, pattern
+from .known import is_known
 from .layout import Layout, Shape
 from .slots import Slots
 from .storage import Storage
@@ -20,8 +21,8 @@ class Buffer:
 
     __slots__ = (
         "__weakref__", "address", "device", "dropped_at", "dtype", "format", "freed", "graph_uses",
-        "held", "made_by", "may_leak", "name", "nbytes", "notes_drop", "reserved", "site", "slots",
-        "storage", "stored_bytes", "used_ns", "users", "values", "whole",
+        "held", "known", "made_by", "may_leak", "name", "nbytes", "notes_drop", "reserved", "site",
+        "slots", "storage", "stored_bytes", "used_ns", "users", "values", "whole",
     )  # fmt: skip
 
     def __init__(self, name: str, device: int | None, shape: Shape, dtype: DataType) -> None:
@@ -40,6 +41,8 @@ class Buffer:
         self.storage: Storage | None = None
         self.values: Array | None = None
         """An array of all the elements. Only a core's buffers keep one: no user can reach those."""
+        self.known: Array | bool = False
+        """With `values=False`, which bytes hold true values. See `known.py`."""
         self.freed = False
         self.held = True
         """Whether the program still has a tensor over the buffer."""
@@ -123,7 +126,7 @@ class Partial(View, frozen=True, gc=False):
 
     def footprints(self, values: bool) -> list[Footprint] | None:
         """Return the bytes that the task touches as it runs, or None if nobody can know."""
-        raise NotImplementedError
+        return None
 
 
 class Indexed(Partial, frozen=True, gc=False):
@@ -132,9 +135,11 @@ class Indexed(Partial, frozen=True, gc=False):
     axis: int
     indices: View
 
-    def footprints(self, values: bool) -> list[Footprint]:
-        """Bad indices are left out. With no values, the indices are zeros."""
-        named = self.indices.array() if values else np.zeros(min(self.indices.layout.size, 1), int)
+    def footprints(self, values: bool) -> list[Footprint] | None:
+        """Bad indices are left out."""
+        if not (values or is_known(self.indices)):
+            return None
+        named = self.indices.array()
         size = self.layout.shape[self.axis]
         named = named[(named >= -size) & (named < size)].astype(np.int64) % max(size, 1)
         starts, stops = merge([(named, named + 1)]) if named.size > 1 else (named, named + 1)

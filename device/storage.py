@@ -62,10 +62,10 @@ class Storage:
         return storage
 
     @staticmethod
-    def of_zeros(size: int) -> "Storage":
-        """Zeros that are read-only, and so never take RAM."""
+    def of_zeros(size: int, is_writable: bool) -> "Storage":
+        """Zeros that take no RAM until they are written."""
         zeros = Storage.of(_untouched(size, np.zeros))
-        zeros.bytes.flags.writeable = False
+        zeros.bytes.flags.writeable = is_writable
         return zeros
 
     @property

@@ -1,7 +1,7 @@
 """A DDP job that hangs, because one rank has a batch more than the other.
 
-    npuloop run --nproc 2 examples/uneven_batches.py
-    npuloop run --nproc 2 examples/uneven_batches.py -- --fixed
+npuloop run --nproc 2 examples/uneven_batches.py
+npuloop run --nproc 2 examples/uneven_batches.py -- --fixed
 """
 
 import os

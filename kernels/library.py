@@ -47,8 +47,6 @@ def add(core: Core, x: Tensor, y: Tensor, z: Tensor, tile: int, buffers: int = 2
 def softmax(core: Core, x: Tensor, y: Tensor, buffers: int = 2) -> None:
     """Compute the softmax of each row of a matrix.
 
-    The kernel reads scalars, so it does not run with `values=False`.
-
     Args:
         core: The block's core, which the launch supplies.
         x: A float16 or float32 matrix.

@@ -1,5 +1,6 @@
 """What an operator's task holds: its problem, and the memory that it reads and writes."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -7,14 +8,14 @@ from msgspec import Struct
 
 from ...device.dtypes import Array
 from ...device.memory import View
-from ...scheduler.core.task import Body, Task
+from ...scheduler.core.task import Computation, Task
 from ..recipes import to_text
 from .arguments import map_values
 from .problem import Problem, definition_of
 from .spec import Spec
 
 
-class Call(Struct, Body, frozen=True):
+class Call(Struct, Computation, frozen=True):
     """A problem that is bound to device memory. It is the body and the invocation of a task."""
 
     problem: Problem
@@ -33,6 +34,12 @@ class Call(Struct, Body, frozen=True):
             recipe["tiling_data"] = str(problem.stages)
         recipe["built_in"] = "yes" if definition.built_in else ""
         return recipe
+
+    def traced_inputs(self, task: Task) -> Sequence[View]:
+        definition = definition_of(self.problem.operator)
+        if not definition.moves_only:
+            return ()
+        return task.reads[1:] if definition.reads == "indexed" else task.reads
 
     def compute(self, task: Task) -> None:
         """Read the inputs, run the operator's numpy function, and write the outputs."""

@@ -171,7 +171,7 @@ class Executor(Handle):
         if size and workspace is not None:
             view = view_of(workspace)
             writes += (view.buffer.bytes(view.layout.offset * view.dtype.stored_bytes, size),)
-        body = call if self._runtime.values else None
+        body = call if self._runtime.values or definition.built_in else None
         task = Task(
             definition.name, KERNEL, cost, reads, writes, body, None, stages, call, problem.detail
         )

@@ -13,6 +13,7 @@ from ...scheduler.check.findings import Finding, Findings
 from ...scheduler.core.task import Task
 from ...scheduler.debug.dumps.config import KERNEL_DATA
 from ...scheduler.debug.dumps.dumps import Dumper
+from .known_values import KnownValues
 
 _Parties = Sequence[tuple[str, int]]
 """The lines that a finding names: the role of each, such as "read", and its site."""
@@ -34,7 +35,8 @@ class RunContext:
         self.task = task
         self.chip = runtime.chip
         self.values = runtime.values and not dry
-        """Whether instructions compute their results."""
+        """Whether all instructions compute their results."""
+        self.known_values = None if runtime.values or dry else KnownValues(runtime, task)
         self.checks_accesses = self._all_findings is not None and not dry
         self.ids = itertools.count(1)
         """Instruction ids, which rise in the order of issue."""
@@ -57,6 +59,11 @@ class RunContext:
         self._findings: dict[tuple[str, int, int], Finding] = {}
         """The findings so far, by their kind and their first and last sites."""
 
+    @property
+    def has_guessed(self) -> bool:
+        """Whether the kernel has taken zero for an unknown number that may steer it."""
+        return self.known_values is not None and self.known_values.has_guessed
+
     def count_if_repeated(self, kind: str, first: int, second: int, instruction_id: int) -> bool:
         """If these two sites already have this finding, count it once more and return True."""
         found = self._findings.get((kind, first, second))
@@ -66,7 +73,7 @@ class RunContext:
 
     def fault(self, kind: str, headline: str, parties: _Parties, fix: str) -> None:
         """Report a finding, unless checks are off or the program allows it. The kernel goes on."""
-        if self._all_findings and kind not in self.task.allowed:
+        if self._all_findings and kind not in self.task.allowed and not self.has_guessed:
             named = [(role, self.task.name, self.sites[site]) for role, site in parties]
             found = self._all_findings.add(kind, headline, named, fix)
             self._findings[kind, parties[0][1], parties[-1][1]] = found

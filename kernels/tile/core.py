@@ -362,19 +362,19 @@ class Core(VectorMethods):
             index: An integer, or a tuple with an integer for each axis.
 
         Returns:
-            The element, as a numpy scalar.
+            The element, as a numpy scalar. With `values=False`, an unknown one is zero.
 
         Raises:
             ArgumentError: The tensor is in another memory, or `index` is not of one element.
-            NpuError: The simulation has `values=False`.
         """
-        if not self._context.values:
-            raise NpuError("core.get: with values=False there is no value to read")
+        known = self._context.known_values
+        if not (self._context.values or known):
+            raise NpuError("core.get: a kernel that is only being timed has no value to read")
         view = self._element(source, index)
         if self._context.is_watched:
             self._context.read.add(view)
         self._pipes.issue_scalar(Instruction("get", self._scalar_ns(view), (view,), in_order=True))
-        return view.array()[()]
+        return known.read(view) if known else view.array()[()]
 
     def set(self, target: Operand, index: Any, value: Any) -> None:
         """Write one element with the scalar unit, after the pipes that have used its tensor.

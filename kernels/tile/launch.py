@@ -11,11 +11,13 @@ from msgspec.structs import replace
 from ...device.cores import Stage, schedule
 from ...device.cost import Cost
 from ...device.errors import ArgumentError, whole_number
+from ...device.memory import Partial
 from ...scheduler.api.device import Device
 from ...scheduler.api.handles import runtime_of, worker_of
 from ...scheduler.api.launch import launch
 from ...scheduler.api.stream import Stream
 from ...scheduler.api.tensor import Tensor, unowned, view_of, view_on
+from ...scheduler.check.known_values import forget
 from ...scheduler.core.task import KERNEL, Body, Task
 from ..placement import choose_stream
 from ..recipes import to_text
@@ -40,7 +42,7 @@ class Launch:
 class _Execution(Body):
     """The body of a kernel's task: runs the blocks when the task starts, and sets its duration."""
 
-    runs_at_start = True
+    runs_at_start = marks_known = True
 
     def __init__(
         self, kernel: "Kernel", device: Device, blocks: int, args: Any, options: Any
@@ -97,6 +99,10 @@ class _Execution(Body):
         task.reads, task.writes = (
             ((), held) if run.context.stopped or not run.checks else run.checks.footprint()
         )
+        if run.context.has_guessed:  # Nobody knows where the kernel would have written.
+            task.writes = tuple([Partial(view.buffer, view.dtype, view.layout) for view in held])
+        if run.context.has_guessed or run.context.stopped:
+            forget(held)
         runtime.retain(task.reads + task.writes)
         runtime.release(held, runtime.clock.now)
 

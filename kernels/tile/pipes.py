@@ -184,10 +184,14 @@ class Pipes:
             pipe.follow_issuer(issuer_clock)
         for view in instruction.reads + instruction.writes:
             pipe.used_buffers.add(view.buffer)
-        if check := self._check:
+        known = self._context.known_values
+        if (check := self._check) and not (known and known.has_guessed):
             check(pipe, instruction, id, step.site)
         if instruction.compute and self._context.values:
             instruction.compute()
+        elif instruction.compute and known:
+            reads = instruction.reads + (instruction.writes if instruction.atomic else ())
+            known.execute(reads, instruction.writes, instruction.compute)
         pipe.add_step(step)
 
     def _execute_deferred(self, pipe: Pipe, instruction: Instruction, *rest: Any) -> bool:

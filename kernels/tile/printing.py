@@ -8,6 +8,7 @@ import numpy as np
 from ...device.cores import Step
 from ...device.errors import ArgumentError, expect
 from ...device.memory import View
+from ...scheduler.check.known_values import are_known
 from .context import RunContext
 
 _AREA_HEADER_BYTES = 48
@@ -34,7 +35,7 @@ class PrintArea:
             return
         heading = f"{label or view.buffer.name}: {view.dtype}{list(view.layout.shape)} in {memory}"
         values = "(no values)"
-        if self._context.values:
+        if self._context.values or (self._context.known_values and are_known([view])):
             values = np.array2string(view.array(), threshold=view.layout.size)
         self._texts.append(f"{heading}\n{values}")
 

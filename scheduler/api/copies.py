@@ -1,6 +1,7 @@
 """Builds the tasks of copies and fills, from ends that have already been checked."""
 
 import numbers
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -8,9 +9,12 @@ import numpy as np
 from ...device.cost import Direction, copy_cost, fill_cost
 from ...device.dtypes import Array, DataType, packed_bytes
 from ...device.errors import ArgumentError, Code
+from ...device.known import is_small
 from ...device.memory import View
-from ..core.task import COPY, FILL, Function, Task
+from ..check.known_values import task_read_for_host, values_or_zeros
+from ..core.task import COPY, FILL, Body, Task, Write
 from ..graph.capture import refuse_blocking_copy
+from ..host.runtime import Runtime
 from .handles import runtime_of
 from .launch import launch
 from .queues import queues_of
@@ -38,24 +42,30 @@ def copy_task(device: "Device", dst: End, src: End) -> Task:
         source = src.array() if isinstance(src, View) else src
         np.copyto(dst.array(overwrite=True) if isinstance(dst, View) else dst, source)
 
-    task = Task("memcpy", COPY, cost, reads, writes)
-    if runtime.values:
-        task.body = Function(copy)
-    elif not isinstance(dst, View):  # With no values, the host reads zeros.
-        task.body = Function(lambda: dst.fill(0))
-    return task
+    if runtime.values or isinstance(dst, View):
+        return Task("memcpy", COPY, cost, reads, writes, Write(copy))
+    return Task("memcpy", COPY, cost, reads, writes, _DownloadKnown(runtime, dst))
+
+
+@dataclass
+class _DownloadKnown(Body):
+    """A copy to pageable memory in a run with no values. The host gets zeros for the unknown."""
+
+    runtime: Runtime
+    array: Array
+
+    def compute(self, task: Task) -> None:
+        task_read_for_host(self.runtime, task, task.reads)
+        if self.array.flags.writeable:
+            np.copyto(self.array, values_or_zeros(task.reads[0]))
 
 
 def download_task(device: "Device", view: View, call: str) -> tuple[Task, Array]:
     """Return a task that copies `view` to the host, and the new array that it will fill."""
     shape, dtype = view.layout.shape, numpy_dtype(view, call)
-    if runtime_of(device).values:
-        array = np.empty(shape, dtype)
-        return copy_task(device, array, view), array
-    zeros = np.broadcast_to(np.zeros((), dtype), shape)
-    task = copy_task(device, zeros, view)
-    task.body = None
-    return task, zeros
+    has_values = runtime_of(device).values or is_small(view)
+    array = np.empty(shape, dtype) if has_values else np.broadcast_to(np.zeros((), dtype), shape)
+    return copy_task(device, array, view), array
 
 
 def copy_synchronously(device: "Device", name: str, task: Task) -> None:
@@ -70,10 +80,8 @@ def fill_task(device: "Device", view: View, value: Any) -> Task:
     runtime = runtime_of(device)
     element = to_element(value, numpy_dtype(view, "stream.fill"), "stream.fill")
     cost = fill_cost(runtime.chip, view.nbytes, _row_bytes(view), view.buffer.device is None)
-    task = Task("fill", FILL, cost, writes=(view,))
-    if runtime.values:
-        task.body = Function(lambda: np.copyto(view.array(overwrite=True), element))
-    return task
+    body = Write(lambda: np.copyto(view.array(overwrite=True), element))
+    return Task("fill", FILL, cost, writes=(view,), body=body)
 
 
 def to_element(value: Any, dtype: np.dtype[Any], call: str) -> Array:

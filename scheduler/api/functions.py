@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from ...device.dtypes import fixed_width
 from ...device.errors import ArgumentError, Code, expect, whole_number
+from ...device.known import is_small
 from ...device.layout import ShapeLike, to_shape
 from ...device.units import to_ns
 from ..check.checker import Checker
@@ -97,7 +98,10 @@ def pinned_empty(shape: ShapeLike, dtype: Any, name: str | None = None) -> Tenso
         expect(name, str, "name")
     with runtime.lock:
         call = runtime.call("pinned", runtime.chip.malloc_call_ns)
-        return allocate(runtime, None, call, sizes, element, name)
+        tensor = allocate(runtime, None, call, sizes, element, name)
+    view = view_of(tensor)
+    view.buffer.known = is_small(view)
+    return tensor
 
 
 def pinned(array: ArrayLike, name: str | None = None) -> Tensor:
@@ -115,6 +119,6 @@ def pinned(array: ArrayLike, name: str | None = None) -> Tensor:
     runtime, view = runtime_of(tensor), view_of(tensor)
     if checker := runtime.slots.get(Checker):
         checker.mark_initialized(view.buffer)
-    if runtime.values:
+    if runtime.values or view.buffer.known:
         np.copyto(view.array(overwrite=True), source)
     return tensor

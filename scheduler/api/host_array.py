@@ -16,6 +16,7 @@ from ...device.footprint import Footprint, merge
 from ...device.layout import Layout
 from ...device.memory import View
 from ..check.checker import Checker
+from ..check.known_values import host_accessed
 from ..host.runtime import Runtime
 
 _BASIC = (str, int, np.integer, slice, type(None), type(Ellipsis))
@@ -80,17 +81,17 @@ class HostArray(np.ndarray[Any, Any]):
         if self._memory is None:
             return
         runtime, view, _ = self._memory
-        if runtime.finished or not (checker := runtime.slots.get(Checker)):
+        if runtime.finished or (runtime.values and Checker not in runtime.slots):
             return
         array = self.view(np.ndarray)
         if self.size and (offset := self._offset(array)) is not None:
             with runtime.lock:
-                for footprint in _footprints(array, offset, key):
-                    checker.check_host_access(view.buffer, footprint, writes, name)
+                host_accessed(runtime, view.buffer, _footprints(array, offset, key), writes, name)
 
     def _writable(self) -> Array:
-        """Without values there is nowhere to write, so the write is checked and then dropped."""
-        if self._memory is not None and not self._memory.runtime.values:
+        """With no values, a write to a large tensor is checked and then dropped."""
+        storage = self._memory and self._memory.view.buffer.storage
+        if storage and not self.flags.writeable and not storage.bytes.flags.writeable:
             return np.zeros(self.shape, self.dtype)
         return self.view(np.ndarray)
 

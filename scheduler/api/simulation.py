@@ -24,6 +24,7 @@ from ...device.errors import ArgumentError, NpuError, expect, known_words, whole
 from ..check.advice import BlockingCalls
 from ..check.checker import Checker
 from ..check.findings import ADVICE, STRICT_BY_DEFAULT, Finding, Findings
+from ..check.known_values import KnownValues
 from ..check.leaks import LiveDataBuffers, report_leaked_tensors
 from ..debug.cancellation import Canceller
 from ..debug.dumps.dumps import Dumper, DumpLike, Dumps
@@ -81,7 +82,7 @@ class Simulation(Handle):
         chip: The name of a built-in chip, or the path of a profile.
         devices: How many devices there are, from 1 to 128.
         seed: 0 gives the nominal schedule. Any other seed perturbs it, repeatably.
-        values: False models only time and order, and keeps no data.
+        values: False computes only what is small, such as indices. The rest reads as zeros.
         pipes: Whether to trace the pipes of every core.
         check: Whether errors fail the run ("raise"), are only listed in `findings` ("collect"),
             or are not looked for ("off").
@@ -154,6 +155,8 @@ class Simulation(Handle):
             slots[Checker] = Checker(runtime, slots[Findings])
             runtime.observers.add(slots[Checker])
             runtime.observers.add(BlockingCalls(runtime))
+        if not values:
+            runtime.observers.add(KnownValues())
         if cancel_at is not None:
             slots[Canceller] = Canceller(whole_number(cancel_at, "cancel_at"))
             runtime.observers.add(slots[Canceller])

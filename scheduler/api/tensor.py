@@ -8,6 +8,7 @@ import numpy as np
 
 from ...device.dtypes import BLOCKED_FORMATS, Array, Format
 from ...device.errors import ArgumentError, Code, NpuError
+from ...device.known import is_small
 from ...device.layout import Layout, Shape
 from ...device.memory import View
 from ...device.storage import Storage
@@ -169,7 +170,8 @@ class Tensor(Handle):
             return array
         numpy_dtype(self._view, "tensor.numpy")
         if not runtime.values and not buffer.storage:
-            buffer.storage = Storage.of_zeros(buffer.stored_bytes)
+            is_kept = is_small(View(buffer, buffer.dtype, buffer.whole))
+            buffer.storage = Storage.of_zeros(buffer.stored_bytes, is_writable=is_kept)
         if checker := runtime.slots.get(Checker):
             checker.mark_exposed(buffer)
         return HostArray.of(PinnedMemory(runtime, self._view, self))

@@ -236,7 +236,8 @@ class Checker(Observer):
     def _snapshot_sources(self, copy: Task) -> None:
         """Snapshot the pinned memory that a queued copy will read."""
         for view in copy.reads:
-            if view.buffer.device is None and self._runtime.values and view.layout.size:
+            has_values = self._runtime.values or view.buffer.known is True
+            if view.buffer.device is None and has_values and view.layout.size:
                 self._snapshots.queued(view, _access(copy, view, False))
 
     def _clock_of(self, strand: Strand) -> VectorClock:

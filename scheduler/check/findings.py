@@ -21,6 +21,7 @@ STRICT_BY_DEFAULT = (
 """The advice that `strict=True` forbids. It never grows, so that a new kind fails no old test."""
 ADVICE = (
     *STRICT_BY_DEFAULT, "hidden-race", "missing-record-stream", "lost-overlap", "chip-refuses",
+    "unknown-value",
 )  # fmt: skip
 
 Kinds = frozenset[str]

@@ -10,11 +10,13 @@ from ..host.runtime import Runtime
 from .communicator import Communicator, Pair, Participant
 from .links import Links
 from .rendezvous import Rendezvous
-from .values import Call, combine, flat_copy, write_flat
+from .values import Call, can_take_part, combine, deliver, flat_copy
 
 
 class Collective(Rendezvous, Body):
     """One collective, shared by the tasks of all its ranks."""
+
+    marks_known = True
 
     def __init__(self, runtime: Runtime, title: str, ranks: Sequence[int]) -> None:
         super().__init__(runtime.clock, len(ranks), runtime.slots.setdefault(Links, Links()))
@@ -22,7 +24,7 @@ class Collective(Rendezvous, Body):
         self.ranks = ranks
         self.calls: dict[int, Call] = {}
         self.tasks: dict[int, Task] = {}
-        self._needs_values = runtime.values
+        self._has_values = runtime.values
         self._results: dict[Task, Array | None] | None = None
 
     def describe(self, task: Task, sites: Sites) -> str:
@@ -38,16 +40,16 @@ class Collective(Rendezvous, Body):
         """The first rank to end computes the values for all."""
         if self._results is None:
             self._results = self._combine()
-        write_flat(task.writes, self._results.get(task))
+        deliver(task, self._results.get(task), self._has_values)
 
     def _combine(self) -> dict[Task, Array | None]:
         for rank, each in self.tasks.items():
             if each.discarded or each.failure or each.error:
                 raise NpuError(f"rank {rank} {'was aborted' if each.discarded else 'failed'}")
-        if not self._needs_values:
-            return {}
         calls = [self.calls[rank] for rank in self.ranks]
         tasks = [self.tasks[rank] for rank in self.ranks]
+        if not (self._has_values or all(map(can_take_part, tasks))):
+            return {}
         results = combine(calls, [flat_copy(task.reads) for task in tasks])
         return dict(zip(tasks, results, strict=True))
 

@@ -8,8 +8,11 @@ import numpy as np
 from msgspec import Struct
 
 from ...device.dtypes import Array
+from ...device.known import is_small, mark
 from ...device.memory import View
 from ...device.network import Kind
+from ..check.known_values import are_known, forget
+from ..core.task import Task
 
 _REDUCTIONS: dict[str, np.ufunc] = {
     "sum": np.add, "avg": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum,
@@ -45,10 +48,21 @@ def flat_copy(views: Sequence[View]) -> Array | None:
     return np.concatenate([view.array().reshape(-1) for view in views]) if views else None
 
 
-def write_flat(views: Sequence[View], values: Array | None) -> None:
+def can_take_part(task: Task) -> bool:
+    """With no values, a collective is computed only if this holds for each of its ranks."""
+    return are_known(task.reads) and all(map(is_small, task.writes))
+
+
+def deliver(task: Task, values: Array | None, has_values: bool) -> None:
+    """Write a rank's result. In a run with no values, None is a result that is unknown."""
+    views = task.writes
     if views and values is not None:
         for view, part in zip(views, _split(values, [v.layout.size for v in views]), strict=True):
             view.array(overwrite=True)[...] = part.reshape(view.layout.shape)
+            if not has_values:
+                mark(view, True)
+    elif not has_values:
+        forget(views)
 
 
 def combine(calls: Sequence[Call], inputs: Sequence[Array | None]) -> Sequence[Array | None]:

@@ -69,6 +69,8 @@ class Body:
 
     runs_at_start: ClassVar[bool] = False
     """Whether the body needs `prepare`. Until then, its task's cost and accesses are unknown."""
+    marks_known: ClassVar[bool] = False
+    """With `values=False`, whether the body itself says which of its writes are known."""
 
     def prepare(self, task: "Task") -> None:
         """The task has its cores. Set its true cost, reads and writes."""
@@ -90,6 +92,32 @@ class Function(Body):
 
     def compute(self, task: "Task") -> None:
         self._function()
+
+
+class Computation(Body):
+    """A body that does nothing but compute its task's writes from its reads.
+
+    With `values=False`, it runs only if they are all small and the reads are known.
+    """
+
+    __slots__ = ()
+
+    def traced_inputs(self, task: "Task") -> Sequence[View]:
+        """Return the reads that need not be known, because the body only moves their elements or
+        combines them by "and" and "or". Each result that does not depend on them is then known."""
+        return task.move.sources if task.move else ()
+
+    def skip(self) -> None:
+        """The task has ended, and the body will not run."""
+
+
+class Write(Function, Computation):
+    """A computation that copies its reads, or writes values that it has by itself."""
+
+    __slots__ = ()
+
+    def traced_inputs(self, task: "Task") -> Sequence[View]:
+        return task.reads
 
 
 class Invocation(Protocol):

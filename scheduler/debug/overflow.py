@@ -1,13 +1,15 @@
 """Overflow detection and saturation: what streams do about infinities and NaNs in outputs."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from ...device.dtypes import DataType
+from ...device.memory import View
 from ..core.observers import Observer
 from ..core.resources import Hardware
-from ..core.task import KERNEL, Body, Task
+from ..core.task import KERNEL, Body, Computation, Task
 from ..core.worker import Worker
 from ..host.runtime import Runtime
 
@@ -44,18 +46,25 @@ class OverflowWatcher(Observer):
         if task.kind is not KERNEL or not (detects or saturates):
             return
         task.fusable = False  # Fusion would hide the outputs between the fused operators.
-        if task.body and not task.runs_at_start:
+        if task.body and task.writes and not task.runs_at_start:
             kernel = f"{task.name} at {worker.scheduler.sites.table[task.site].brief}"
             device = device_overflow(worker.hardware) if detects else None
             task.body = _WatchedBody(task.body, kernel, device, saturates)
 
 
 @dataclass
-class _WatchedBody(Body):
+class _WatchedBody(Computation):
     inner: Body
     kernel: str
     reports_to: DeviceOverflow | None
     saturates: bool
+
+    def traced_inputs(self, task: Task) -> Sequence[View]:
+        return self.inner.traced_inputs(task) if isinstance(self.inner, Computation) else ()
+
+    def skip(self) -> None:
+        if isinstance(self.inner, Computation):
+            self.inner.skip()
 
     def compute(self, task: Task) -> None:
         self.inner.compute(task)

@@ -34,7 +34,7 @@ class Runtime(Scheduler):
         super().__init__(chip, recorder, seed)
         self.device_count = devices
         self.values = values
-        """Whether tasks compute values, or only take time."""
+        """Whether tasks compute all values, or only the small ones."""
         self.counters = ResourceCounters()
         self.heap = Heap(self, devices, self.counters)
         self.main_process = Process()

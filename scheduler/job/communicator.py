@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from ..comm.communicator import Communicator, Participant
 from ..comm.rendezvous import clock_of_arrivals, predecessors
-from ..comm.values import Call, flat_copy, write_flat
+from ..comm.values import Call, can_take_part, deliver, flat_copy
 from ..core.clock import Action, Steps
 from ..core.sites import Sites
 from ..core.task import Body, Dependency, Task
@@ -40,30 +40,36 @@ class JobCommunicator(Communicator):
         self._rank.expect_member(task.name)
         kind = "transfer" if participant.pair else "collective"
         venue = self.venue(kind, number, participant.pair)
-        task.dependency = task.body = _Part(self._rank, venue, participant.call)
+        if pair := participant.pair:
+            place = pair.index(participant.rank) if pair[0] != pair[1] else 0, 2
+        else:
+            place = participant.rank, self.size
+        task.dependency = task.body = _Part(self._rank, venue, participant.call, place)
 
 
 class _Part(Dependency, Body):
     """One rank's part of a collective. Its input is read when it arrives."""
 
-    decides_duration = True
+    decides_duration = marks_known = True
 
-    def __init__(self, rank: Rank, venue: Venue, call: Call) -> None:
+    def __init__(self, rank: Rank, venue: Venue, call: Call, place: tuple[int, int]) -> None:
         self._rank = rank
         self._venue = venue
         self._call = call
+        self._place = place
         self._end: End
 
     def wait(self, task: Task) -> Steps[Sequence[Task]]:
         rank, runtime = self._rank, self._rank.runtime
         own_clock = clock_of_arrivals([task])
-        values = None
-        if runtime.values and task.reads:
+        values, is_known = None, runtime.values or can_take_part(task)
+        if is_known and task.reads:
             values = Values.of(flat_copy(task.reads), task.reads[0].dtype)
         arrival = Arrival(
             self._venue, self._call, runtime.clock.now, max(task.cost.ns, 1),
             rank.span_number(task.id), f"stream {task.actor.name!r}",
             runtime.sites.table[task.site], task.cost.links, rank.exported(own_clock), values,
+            is_known, self._place,
         )  # fmt: skip
 
         def arrive(resume: Action) -> None:
@@ -82,5 +88,5 @@ class _Part(Dependency, Body):
         return f"is in {self._venue.title}"
 
     def compute(self, task: Task) -> None:
-        if values := self._end.values:
-            write_flat(task.writes, values.array())
+        values = self._end.values
+        deliver(task, values.array() if values else None, self._rank.runtime.values)

@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from ..comm.values import combine
 from ..core.vector_clock import join_all
 from .messages import Arrival, Ask, End, Stuck, Values, Venue
@@ -74,13 +76,22 @@ class Meeting:
 
 def _results(arrivals: list[Arrival]) -> list[Values | None]:
     dtype = next((each.values.dtype for each in arrivals if each.values), None)
-    if dtype is None:
+    first = arrivals[0]
+    size = first.place[1]
+    is_guess = len(arrivals) < size and (first.call.sends or first.call.kind == "send")
+    if dtype is None or is_guess or not all(each.is_known for each in arrivals):
         return [None] * len(arrivals)
-    inputs = [each.values.array() if each.values else None for each in arrivals]
-    results = combine([each.call for each in arrivals], inputs)
+    # A rank that does not run sends what the first one does, unless only a root sends.
+    stand_in = replace(first, values=None) if first.call.kind in ("broadcast", "scatter") else first
+    by_place = {each.place[0]: each for each in arrivals}
+    everyone = (
+        arrivals if len(arrivals) == size else [by_place.get(n, stand_in) for n in range(size)]
+    )
+    inputs = [each.values.array() if each.values else None for each in everyone]
+    results = combine([each.call for each in everyone], inputs)
     return [
-        None if arrival.call.kind == "send" else Values.of(result, dtype)
-        for arrival, result in zip(arrivals, results, strict=True)
+        None if each.call.kind == "send" else Values.of(results[each.place[0]], dtype)
+        for each in arrivals
     ]
 
 

@@ -33,7 +33,7 @@ class Job(Struct, frozen=True):
     def describe_stand_ins(self) -> str:
         return (
             f"Only {len(self.ranks)} of {self.size} ranks ran. The rest are taken to keep pace, so "
-            "no time here includes a wait for them."
+            "no time here includes a wait for them, and to send what the first rank sends."
         )
 
 
@@ -81,6 +81,10 @@ class Arrival(_Message, frozen=True):
     links: int = 0
     vector_clock: VectorClock = {}
     values: Values | None = None
+    is_known: bool = True
+    """Whether the rank has the true values of its input, and room for those of its result."""
+    place: tuple[int, int] = 0, 0
+    """The rank's position among those that take part, and their number. Stand-ins count."""
 
 
 class Reached(_Message, frozen=True):

@@ -167,9 +167,9 @@ class Draws:
         self._operators.append((position, distance, seeds := deque[int]()))
         return seeds.popleft
 
-    def replayed(self, computes_values: bool) -> None:
+    def replayed(self) -> None:
         """A replay has been queued, and none of its tasks has ended yet."""
-        for position, distance, seeds in self._operators if computes_values else ():
+        for position, distance, seeds in self._operators:
             seeds.append(_seed_at(position.seed, position.offset + distance))
         for position, length in self._lengths.items():
             position.offset += length

@@ -12,6 +12,7 @@ from ....device.dtypes import Array, DataType, Format
 from ....device.errors import ArgumentError, Code, NpuError
 from ....device.layout import Layout, to_shape
 from ....device.memory import Buffer, View
+from ....device.storage import Storage
 from ....scheduler.api.allocation import allocate, label
 from ....scheduler.api.context import running
 from ....scheduler.api.functions import get_device
@@ -148,6 +149,10 @@ def new_pinned(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype)
         is_cached = state.host_allocator.take(math.prod(sizes) * dtype.itemsize)
         call = state.host_call("pin_memory", 0 if is_cached else runtime.chip.malloc_call_ns)
         tensor = allocate(runtime, None, call, sizes, kind)
+    if not runtime.values:
+        buffer = native_view_of(tensor).buffer
+        buffer.storage = Storage.of_zeros(buffer.stored_bytes, is_writable=True)
+        buffer.known = True
     array = native_view_of(tensor).array()
     with private.no_dispatch():
         flat = as_torch(array.reshape(-1), dtype) if array.size else torch.empty(0, dtype=dtype)

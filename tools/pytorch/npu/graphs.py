@@ -65,7 +65,7 @@ class NPUGraph:
         state, captured = current_state(), self._captured("replay")
         with state.runtime.lock:
             state.stream(captured.device.index).replay(captured)
-            self._draws.replayed(state.runtime.values)
+            self._draws.replayed()
 
     def reset(self) -> None:
         self._graph = None

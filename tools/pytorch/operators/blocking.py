@@ -12,9 +12,10 @@ from ....scheduler.api.handles import worker_of
 from ....scheduler.api.launch import expect_running
 from ....scheduler.api.stream import Stream
 from ....scheduler.check.findings import allow
-from ....scheduler.core.task import COPY, KERNEL, Function, Task
+from ....scheduler.check.known_values import are_known, task_read_for_host, values_or_zeros
+from ....scheduler.core.task import COPY, KERNEL, Function, Task, Write
 from ....scheduler.graph.capture import refuse_blocking_copy
-from ..backend.memory import TORCH_TYPES, cpu_alias, new_tensor, view_of
+from ..backend.memory import TORCH_TYPES, as_torch, cpu_alias, new_tensor, view_of
 from ..backend.private import ITEM, Op, no_dispatch, schema_of
 from ..backend.settings import report_sync
 from ..backend.state import State
@@ -54,16 +55,16 @@ def read_on_host(state: State, stream: Stream, name: str, tensor: torch.Tensor) 
 def run_blocking(state: State, stream: Stream, op: Op, record: Record, arguments: Arguments) -> Any:
     """Run an operator while the host waits, and then allocate and write its results."""
     schema = schema_of(op)
-    results = _compute(state, stream, op, record, arguments)
+    results, is_known = _compute(state, stream, op, record, arguments)
     for alias, result in results_with_aliases(op, results):
         if alias is not None:
             target = arguments[schema.arguments[alias].name]
             resize(target, result.shape)
-            _write_result(state, stream, schema.name, target, result)
+            _write_result(state, stream, schema.name, target, result if is_known else None)
 
     def to_device(result: torch.Tensor) -> torch.Tensor:
         tensor = new_tensor(stream, result.shape, result.stride(), result.dtype, schema.name)
-        _write_result(state, stream, schema.name, tensor, result)
+        _write_result(state, stream, schema.name, tensor, result if is_known else None)
         return tensor
 
     return return_value(op, arguments, results, to_device, torch.Tensor)
@@ -96,8 +97,13 @@ def _scalar_cost(state: State) -> Cost:
     return copy_cost(state.runtime.chip, "d2h", _SCALAR_BYTES, _SCALAR_BYTES)
 
 
-def _compute(state: State, stream: Stream, op: Op, record: Record, arguments: Arguments) -> Any:
-    """Queue the operator's task, wait for it, and return its results with tensors on the CPU."""
+def _compute(
+    state: State, stream: Stream, op: Op, record: Record, arguments: Arguments
+) -> tuple[Any, bool]:
+    """Queue the operator's task, and wait for it.
+
+    Return its results with tensors on the CPU, and whether they came from known values.
+    """
     runtime = state.runtime
     name = schema_of(op).name
     _begin(state, stream, name)
@@ -106,11 +112,16 @@ def _compute(state: State, stream: Stream, op: Op, record: Record, arguments: Ar
     outcome: list[Any] = []
 
     def values_of(operand: Operand) -> torch.Tensor:
-        if runtime.values:
+        if runtime.values or are_known([operand.view]):
             return operand.on_cpu()
-        return torch.zeros(operand.view.layout.shape, dtype=TORCH_TYPES[operand.view.dtype])
+        return as_torch(values_or_zeros(operand.view).copy(), TORCH_TYPES[operand.view.dtype])
 
     def run() -> None:
+        outcome.append(runtime.values or are_known(reads))
+        if not runtime.values:  # What is only moved does not decide the shape of the result.
+            pairs = zip(accesses, reads, strict=True)
+            deciding = [view for access, view in pairs if access.argument not in record.moves]
+            task_read_for_host(runtime, task, deciding)
         with no_dispatch():
             values = map_arguments(operands, values_of, Operand)
             try:
@@ -119,8 +130,8 @@ def _compute(state: State, stream: Stream, op: Op, record: Record, arguments: Ar
             except Exception as error:  # the host's call fails, and the stream goes on
                 outcome.append(error)
 
-    accesses = accesses_of(op, record, arguments).reads
-    reads = tuple([access.view(arguments) for access in accesses if not access.tensor.is_cpu])
+    accesses = [each for each in accesses_of(op, record, arguments).reads if not each.tensor.is_cpu]
+    reads = tuple([access.view(arguments) for access in accesses])
     if op is ITEM:
         task = Task(name, COPY, _scalar_cost(state), reads, (), Function(run))
     else:
@@ -131,11 +142,11 @@ def _compute(state: State, stream: Stream, op: Op, record: Record, arguments: Ar
         state.launch(stream, task, blocking=True)
     if isinstance(results := outcome.pop(), Exception):
         raise results
-    return results
+    return results, outcome.pop()
 
 
 def _write_result(
-    state: State, stream: Stream, name: str, tensor: torch.Tensor, value: torch.Tensor
+    state: State, stream: Stream, name: str, tensor: torch.Tensor, value: torch.Tensor | None
 ) -> None:
     """Queue a task that writes `value` in no time, since the operator's time is already spent."""
     view = view_of(tensor)
@@ -144,5 +155,5 @@ def _write_result(
         with no_dispatch():
             cpu_alias(view, overwrite=True).copy_(value)
 
-    body = Function(run) if state.runtime.values else None
+    body = None if value is None else Write(run)
     state.launch(stream, Task(name, KERNEL, writes=(view,), body=body))

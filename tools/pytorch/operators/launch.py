@@ -94,8 +94,7 @@ def _queue(
     task = Task(name, KERNEL, solution.cost, reads, writes)
     task.stages = solution.stages
     task.detail = solution.problem.detail
-    if state.runtime.values:
-        task.body = Compute(op, operands, outputs, seeds)
+    task.body = Compute(op, record, operands, outputs, seeds)
     if record.moves:
         pairs = zip(on_device, reads, strict=True)
         sources = [view for access, view in pairs if access.argument in record.moves]

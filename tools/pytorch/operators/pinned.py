@@ -12,6 +12,7 @@ from ....scheduler.api.context import current_runtime
 from ....scheduler.api.handles import runtime_of
 from ....scheduler.check.checker import Checker
 from ....scheduler.check.findings import allow
+from ....scheduler.check.known_values import host_accessed
 from ..backend import private
 from ..backend.memory import as_npuloop, memory_of, new_pinned, view_of
 from .accesses import SELECTING_ARGUMENTS, Access, accesses_of
@@ -107,12 +108,11 @@ def report_access(
     tensor: torch.Tensor, name: str, is_write: bool, footprints: list[Footprint] | None = None
 ) -> None:
     """Tell the checker that the host accesses a tensor, or only some `footprints` of it."""
-    memory = memory_of(tensor)
-    if memory and (checker := runtime_of(memory.tensor).slots.get(Checker)):
-        view = view_of(tensor)
-        with runtime_of(memory.tensor).lock:
-            for footprint in [view.footprint()] if footprints is None else footprints:
-                checker.check_host_access(view.buffer, footprint, is_write, name)
+    if memory := memory_of(tensor):
+        runtime, view = runtime_of(memory.tensor), view_of(tensor)
+        footprints = [view.footprint()] if footprints is None else footprints
+        with runtime.lock:
+            host_accessed(runtime, view.buffer, footprints, is_write, name)
 
 
 def is_pinned(tensor: torch.Tensor, device: Any = None) -> bool:

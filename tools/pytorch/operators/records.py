@@ -46,6 +46,10 @@ class Record:
     host_reads: Callable[[Arguments], torch.Tensor | None] | None = None
     """Gives a tensor that torch_npu reads on the host before it launches, which blocks."""
 
+    # Values
+    is_logical: bool = False
+    """Whether it is an "and", an "or" or a "not", so that one element may decide a result alone."""
+
     # Shapes
     has_true_meta: bool = True
     """If not, the meta kernel describes another device's outputs, and the CPU's is run on zeros."""
@@ -117,6 +121,10 @@ _SAME_NAMES = (
     "abs", "add", "cos", "div", "exp", "log", "maximum", "minimum", "mish", "mul", "relu", "rsqrt",
     "sigmoid", "silu", "sin", "sqrt", "sub", "tanh",
 )  # fmt: skip
+_LOGICAL = (
+    "all", "any", "bitwise_and", "bitwise_not", "bitwise_or", "logical_and", "logical_not",
+    "logical_or",
+)  # fmt: skip
 _DISTRIBUTIONS = (
     "bernoulli", "cauchy", "exponential", "geometric", "log_normal", "random", "uniform",
 )  # fmt: skip
@@ -141,6 +149,7 @@ _RECORDS: dict[str, Record] = {
     "where": _elementwise(ops.where, moves=("self", "other")),
     "gelu": Record(native=lambda a, out: (ops.gelu, a["self"], a.get("approximate", "none"))),
     "rrelu_with_noise": Record(unread=lambda a: ("noise",)),
+    **{name: Record(is_logical=True) for name in _LOGICAL},
     # Filling
     "fill": Record(overwrites=True, native=lambda a, out: (ops.fill, out)),
     "zero": Record(overwrites=True, native=lambda a, out: (ops.fill, out)),

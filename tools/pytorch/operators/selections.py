@@ -8,8 +8,10 @@ import numpy as np
 
 from ....device.dtypes import Array
 from ....device.footprint import MAX_RUNS, Footprint, Scattered, merge
+from ....device.known import is_known
 from ....device.layout import Layout, Shape
 from ....device.memory import Partial, View
+from .arguments import collect
 
 Coordinates = dict[int, Array]
 """Indices on some axes of a tensor, which broadcast together. The other axes are taken whole."""
@@ -62,7 +64,7 @@ class Selected(Partial, frozen=True, gc=False):
     """Those that `select` needs, with a `View` for each tensor on the device."""
 
     def footprints(self, values: bool) -> list[Footprint] | None:
-        if not values:
+        if not (values or all(map(is_known, collect(list(self.arguments.values()), View)))):
             return None
         if not self.layout.size:
             return []

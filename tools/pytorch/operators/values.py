@@ -8,8 +8,9 @@ import numpy as np
 import torch
 
 from ....device.dtypes import Array
+from ....device.known import is_known
 from ....device.memory import View
-from ....scheduler.core.task import Body, Task
+from ....scheduler.core.task import Computation, Task
 from ..backend import private
 from ..backend.generator import Seeds, seeded_cpu_generator
 from ..backend.memory import cpu_alias, view_of
@@ -41,16 +42,25 @@ class Operand(NamedTuple):
         return tensor
 
 
-class Compute(Body):
+class Compute(Computation):
     """The body of an operator's task."""
 
     def __init__(
-        self, op: Op, operands: Arguments, outputs: list[View | None], seeds: Seeds | None
-    ) -> None:
+        self, op: Op, record: Record, operands: Arguments, outputs: list[View | None],
+        seeds: Seeds | None,
+    ) -> None:  # fmt: skip
         self._op = op
+        self._record = record
         self._operands = operands
         self._outputs = outputs
         self._seeds = seeds
+
+    def traced_inputs(self, task: Task) -> Sequence[View]:
+        return task.reads if self._record.is_logical else super().traced_inputs(task)
+
+    def skip(self) -> None:
+        if self._seeds:  # A graph queues a seed for each replay.
+            self._seeds()
 
     def compute(self, task: Task) -> None:
         seed = None if self._seeds is None else self._seeds()
@@ -114,7 +124,7 @@ class OperatorMove(NamedTuple):
             return torch.tensor(np.broadcast_to(mask, operand.view.layout.shape), dtype=torch.float)
 
         def real(operand: Operand) -> torch.Tensor:
-            if not self.has_values:
+            if not (self.has_values or is_known(operand.view)):
                 raise LookupError
             return operand.on_cpu()
 
