@@ -7,8 +7,7 @@ import numpy as np
 from msgspec import Struct
 
 from .dtypes import Array, DataType, Format, packed_bytes, poison
-from .footprint import Footprint, merge, pattern
-from .known import is_known
+from .footprint import Footprint, pattern
 from .layout import Layout, Shape
 from .slots import Slots
 from .storage import Storage
@@ -127,24 +126,6 @@ class Partial(View, frozen=True, gc=False):
     def footprints(self, values: bool) -> list[Footprint] | None:
         """Return the bytes that the task touches as it runs, or None if nobody can know."""
         return None
-
-
-class Indexed(Partial, frozen=True, gc=False):
-    """A view of which a task touches only the slices along `axis` that `indices` name."""
-
-    axis: int
-    indices: View
-
-    def footprints(self, values: bool) -> list[Footprint] | None:
-        """Bad indices are left out."""
-        if not (values or is_known(self.indices)):
-            return None
-        named = self.indices.array()
-        size = self.layout.shape[self.axis]
-        named = named[(named >= -size) & (named < size)].astype(np.int64) % max(size, 1)
-        starts, stops = merge([(named, named + 1)]) if named.size > 1 else (named, named + 1)
-        keys = ((slice(None),) * self.axis + (run,) for run in map(slice, starts, stops))
-        return [View(self.buffer, self.dtype, self.layout.index(key)).footprint() for key in keys]
 
 
 class Atomic(View, frozen=True, gc=False):

@@ -12,20 +12,21 @@ is added to it.
 from typing import Any
 
 from ..definitions.elementwise import ElementwiseDefinition, ResultType
-from ..definitions.problem import Definition, Planner, Reads, Rule
+from ..definitions.problem import Definition, Planner, Rule
 from ..operators.operator import Decorator, Operator
 
 
-def built_in(rule: Rule, plan: Planner) -> Decorator[Any]:
-    """Declare an operator that computes. Its function gets half precision as float32."""
-    return lambda function: Operator(Definition(function, rule, plan, built_in=True))
+def built_in(rule: Rule, plan: Planner, **options: Any) -> Decorator[Any]:
+    """Declare an operator that computes. Its function gets half precision as float32.
+
+    `options` are those of `Definition`.
+    """
+    return lambda function: Operator(Definition(function, rule, plan, built_in=True, **options))
 
 
-def built_in_movement(rule: Rule, plan: Planner, reads: Reads = "all") -> Decorator[Any]:
+def built_in_movement(rule: Rule, plan: Planner, **options: Any) -> Decorator[Any]:
     """Declare an operator that only moves elements. Its function gets every dtype as it is."""
-    return lambda function: Operator(
-        Definition(function, rule, plan, moves_only=True, reads=reads, built_in=True)
-    )
+    return built_in(rule, plan, moves_only=True, **options)
 
 
 def built_in_elementwise(result: ResultType) -> Decorator[Any]:

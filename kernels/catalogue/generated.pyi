@@ -28,6 +28,7 @@ __all__ = [
     "concat",
     "copy",
     "cos",
+    "cumsum",
     "div",
     "dynamic_quant",
     "embedding",
@@ -39,6 +40,7 @@ __all__ = [
     "gelu",
     "greater",
     "greater_equal",
+    "grouped_matmul",
     "layer_norm",
     "less",
     "less_equal",
@@ -51,6 +53,8 @@ __all__ = [
     "mul",
     "named",
     "not_equal",
+    "paged_attention",
+    "permute_tokens",
     "quant_matmul",
     "reduce_max",
     "reduce_mean",
@@ -60,16 +64,22 @@ __all__ = [
     "rotary_embedding",
     "rsqrt",
     "scaled_exp",
+    "scatter",
     "sigmoid",
     "silu",
     "sin",
     "softmax",
+    "sort",
     "sqrt",
     "sub",
     "swiglu",
     "tanh",
+    "top_k",
     "transpose",
+    "unpermute_tokens",
+    "varlen_attention",
     "where",
+    "write_paged_cache",
 ]
 
 _T = TypeVar("_T")
@@ -256,28 +266,28 @@ def argmax(
 class _attention(Operator[Tensor]):
     def __call__(
         self, q: Tensor, k: Tensor, v: Tensor, causal: bool = False, scale: float | None = None,
-        layout: Literal['BSND', 'BNSD'] = 'BSND', *, out: Tensor | None = None,
-        stream: Stream | None = None, tiling: Tiling | None = None,
+        layout: Literal['BSND', 'BNSD'] = 'BSND', mask: Tensor | None = None, *,
+        out: Tensor | None = None, stream: Stream | None = None, tiling: Tiling | None = None,
     ) -> Tensor:
         """Compute scaled dot-product attention: `softmax(q @ k.T * scale) @ v` for each head."""
     def plan(
         self, q: Tensor, k: Tensor, v: Tensor, causal: bool = False, scale: float | None = None,
-        layout: Literal['BSND', 'BNSD'] = 'BSND', *, out: Tensor | None = None,
-        tiling: Tiling | None = None,
+        layout: Literal['BSND', 'BNSD'] = 'BSND', mask: Tensor | None = None, *,
+        out: Tensor | None = None, tiling: Tiling | None = None,
     ) -> Plan:
         """Check the arguments of `attention`, and return its workspace size and executor."""
 
 @_instance_of(_attention)
 def attention(
     q: Tensor, k: Tensor, v: Tensor, causal: bool = False, scale: float | None = None,
-    layout: Literal['BSND', 'BNSD'] = 'BSND', *, out: Tensor | None = None,
-    stream: Stream | None = None, tiling: Tiling | None = None,
+    layout: Literal['BSND', 'BNSD'] = 'BSND', mask: Tensor | None = None, *,
+    out: Tensor | None = None, stream: Stream | None = None, tiling: Tiling | None = None,
 ) -> Tensor:
     """```python
     attention(
         q: Tensor, k: Tensor, v: Tensor, causal: bool = False, scale: float | None = None,
-        layout: Literal['BSND', 'BNSD'] = 'BSND', *, out: Tensor | None = None,
-        stream: Stream | None = None, tiling: Tiling | None = None,
+        layout: Literal['BSND', 'BNSD'] = 'BSND', mask: Tensor | None = None, *,
+        out: Tensor | None = None, stream: Stream | None = None, tiling: Tiling | None = None,
     ) -> Tensor
     ```
 
@@ -290,6 +300,9 @@ def attention(
         causal: If true, the last query sees every key, and each earlier one sees one fewer.
         scale: The factor of the scores. None means `1 / sqrt(width of a head)`.
         layout: The order of the axes: batch (B), sequence (S), heads (N) and head width (D).
+        mask: It broadcasts to [batch, heads, queries, keys], and may have more queries and keys. A
+            bool that is true hides a key, and a float is added to the score. A query that sees no
+            key gives zeros.
         out: The tensor to write, or one for each output. It may be any view, even an input.
         stream: The stream to queue on. None is the default stream of the tensors' device.
         tiling: A layout by which to time the operator, in place of the vendor's kernel.
@@ -508,6 +521,48 @@ def cos(
 
     Returns:
         A tensor like `x`. Integers give float32.
+        The call returns at once, with `out` if that is given. The task writes the values later.
+
+    Raises:
+        ArgumentError: An argument has the wrong type, shape, dtype or device, or no engine runs
+            the operator on such tensors.
+        OutOfMemoryError: The device has no room for an output or the workspace.
+    """
+
+class _cumsum(Operator[Tensor]):
+    def __call__(
+        self, x: Tensor, dim: int = -1, *, out: Tensor | None = None, stream: Stream | None = None,
+        tiling: Tiling | None = None,
+    ) -> Tensor:
+        """Compute the running sums along an axis."""
+    def plan(
+        self, x: Tensor, dim: int = -1, *, out: Tensor | None = None, tiling: Tiling | None = None,
+    ) -> Plan:
+        """Check the arguments of `cumsum`, and return its workspace size and executor."""
+
+@_instance_of(_cumsum)
+def cumsum(
+    x: Tensor, dim: int = -1, *, out: Tensor | None = None, stream: Stream | None = None,
+    tiling: Tiling | None = None,
+) -> Tensor:
+    """```python
+    cumsum(
+        x: Tensor, dim: int = -1, *, out: Tensor | None = None, stream: Stream | None = None,
+        tiling: Tiling | None = None,
+    ) -> Tensor
+    ```
+
+    Compute the running sums along an axis.
+
+    Args:
+        x: The input tensor.
+        dim: The axis to add along.
+        out: The tensor to write, or one for each output. It may be any view, even an input.
+        stream: The stream to queue on. None is the default stream of the tensors' device.
+        tiling: A layout by which to time the operator, in place of the vendor's kernel.
+
+    Returns:
+        A tensor with the shape and dtype of `x`. Integers and bools give int64.
         The call returns at once, with `out` if that is given. The task writes the values later.
 
     Raises:
@@ -983,6 +1038,51 @@ def greater_equal(
 
     Returns:
         A bool tensor.
+        The call returns at once, with `out` if that is given. The task writes the values later.
+
+    Raises:
+        ArgumentError: An argument has the wrong type, shape, dtype or device, or no engine runs
+            the operator on such tensors.
+        OutOfMemoryError: The device has no room for an output or the workspace.
+    """
+
+class _grouped_matmul(Operator[Tensor]):
+    def __call__(
+        self, x: Tensor, weight: Tensor, group_sizes: Tensor, bias: Tensor | None = None, *,
+        out: Tensor | None = None, stream: Stream | None = None, tiling: Tiling | None = None,
+    ) -> Tensor:
+        """Multiply each group of neighbouring rows by a matrix of its own."""
+    def plan(
+        self, x: Tensor, weight: Tensor, group_sizes: Tensor, bias: Tensor | None = None, *,
+        out: Tensor | None = None, tiling: Tiling | None = None,
+    ) -> Plan:
+        """Check the arguments of `grouped_matmul`, and return its workspace size and executor."""
+
+@_instance_of(_grouped_matmul)
+def grouped_matmul(
+    x: Tensor, weight: Tensor, group_sizes: Tensor, bias: Tensor | None = None, *,
+    out: Tensor | None = None, stream: Stream | None = None, tiling: Tiling | None = None,
+) -> Tensor:
+    """```python
+    grouped_matmul(
+        x: Tensor, weight: Tensor, group_sizes: Tensor, bias: Tensor | None = None, *,
+        out: Tensor | None = None, stream: Stream | None = None, tiling: Tiling | None = None,
+    ) -> Tensor
+    ```
+
+    Multiply each group of neighbouring rows by a matrix of its own.
+
+    Args:
+        x: A float matrix of shape [rows, k].
+        weight: A matrix for each group, of shape [groups, k, n].
+        group_sizes: The rows in each group. Sizes that exceed `x` fail the task.
+        bias: What is added to each row of a group, of shape [groups, n].
+        out: The tensor to write, or one for each output. It may be any view, even an input.
+        stream: The stream to queue on. None is the default stream of the tensors' device.
+        tiling: A layout by which to time the operator, in place of the vendor's kernel.
+
+    Returns:
+        The product, of shape [rows, n]. Rows after the last group are zero.
         The call returns at once, with `out` if that is given. The task writes the values later.
 
     Raises:
@@ -1469,6 +1569,110 @@ def not_equal(
         OutOfMemoryError: The device has no room for an output or the workspace.
     """
 
+class _paged_attention(Operator[Tensor]):
+    def __call__(
+        self, q: Tensor, key_cache: Tensor, value_cache: Tensor, block_table: Tensor,
+        lengths: Sequence[int], query_lengths: Sequence[int] | None = None, causal: bool = True,
+        scale: float | None = None, mask: Tensor | None = None, *, out: Tensor | None = None,
+        stream: Stream | None = None, tiling: Tiling | None = None,
+    ) -> Tensor:
+        """Compute `attention` for sequences whose keys and values are in a paged cache."""
+    def plan(
+        self, q: Tensor, key_cache: Tensor, value_cache: Tensor, block_table: Tensor,
+        lengths: Sequence[int], query_lengths: Sequence[int] | None = None, causal: bool = True,
+        scale: float | None = None, mask: Tensor | None = None, *, out: Tensor | None = None,
+        tiling: Tiling | None = None,
+    ) -> Plan:
+        """Check the arguments of `paged_attention`, and return its workspace size and executor."""
+
+@_instance_of(_paged_attention)
+def paged_attention(
+    q: Tensor, key_cache: Tensor, value_cache: Tensor, block_table: Tensor, lengths: Sequence[int],
+    query_lengths: Sequence[int] | None = None, causal: bool = True, scale: float | None = None,
+    mask: Tensor | None = None, *, out: Tensor | None = None, stream: Stream | None = None,
+    tiling: Tiling | None = None,
+) -> Tensor:
+    """```python
+    paged_attention(
+        q: Tensor, key_cache: Tensor, value_cache: Tensor, block_table: Tensor,
+        lengths: Sequence[int], query_lengths: Sequence[int] | None = None, causal: bool = True,
+        scale: float | None = None, mask: Tensor | None = None, *, out: Tensor | None = None,
+        stream: Stream | None = None, tiling: Tiling | None = None,
+    ) -> Tensor
+    ```
+
+    Compute `attention` for sequences whose keys and values are in a paged cache.
+
+    Args:
+        q: The queries of all the sequences, of shape [tokens, heads, width].
+        key_cache: The keys, of shape [blocks, block size, heads, width]. It may have fewer heads.
+        value_cache: The values, likewise.
+        block_table: A row for each sequence, which names its blocks in order.
+        lengths: The number of cached tokens in each sequence. As on the chip, these are numbers on
+            the host, so a graph needs an update when they change.
+        query_lengths: The number of queries in each sequence. None means one each, as in decoding.
+        causal: If true, a sequence's last query sees all its keys, and each earlier one fewer.
+        scale: The factor of the scores. None means `1 / sqrt(width)`.
+        mask: As for `attention`. Each sequence takes the top left corner.
+        out: The tensor to write, or one for each output. It may be any view, even an input.
+        stream: The stream to queue on. None is the default stream of the tensors' device.
+        tiling: A layout by which to time the operator, in place of the vendor's kernel.
+
+    Returns:
+        A tensor like `q`, but with the width of the values. Rows after the last sequence are zero.
+        The call returns at once, with `out` if that is given. The task writes the values later.
+
+    Raises:
+        ArgumentError: An argument has the wrong type, shape, dtype or device, or no engine runs
+            the operator on such tensors.
+        OutOfMemoryError: The device has no room for an output or the workspace.
+    """
+
+class _permute_tokens(Operator[tuple[Tensor, Tensor, Tensor]]):
+    def __call__(
+        self, x: Tensor, experts: Tensor, count: int, *,
+        out: Tensor | Sequence[Tensor] | None = None, stream: Stream | None = None,
+        tiling: Tiling | None = None,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Copy each token once for each of its experts, so that an expert's rows lie together."""
+    def plan(
+        self, x: Tensor, experts: Tensor, count: int, *,
+        out: Tensor | Sequence[Tensor] | None = None, tiling: Tiling | None = None,
+    ) -> Plan:
+        """Check the arguments of `permute_tokens`, and return its workspace size and executor."""
+
+@_instance_of(_permute_tokens)
+def permute_tokens(
+    x: Tensor, experts: Tensor, count: int, *, out: Tensor | Sequence[Tensor] | None = None,
+    stream: Stream | None = None, tiling: Tiling | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """```python
+    permute_tokens(
+        x: Tensor, experts: Tensor, count: int, *, out: Tensor | Sequence[Tensor] | None = None,
+        stream: Stream | None = None, tiling: Tiling | None = None,
+    ) -> tuple[Tensor, Tensor, Tensor]
+    ```
+
+    Copy each token once for each of its experts, so that an expert's rows lie together.
+
+    Args:
+        x: The tokens, of shape [tokens, width].
+        experts: The experts that each token goes to, of shape [tokens, k].
+        count: How many experts there are. An expert outside that range fails the task.
+        out: The tensor to write, or one for each output. It may be any view, even an input.
+        stream: The stream to queue on. None is the default stream of the tensors' device.
+        tiling: A layout by which to time the operator, in place of the vendor's kernel.
+
+    Returns:
+        The rows; the int32 row of each entry of `experts`; and the int64 size of each group.
+        The call returns at once, with `out` if that is given. The task writes the values later.
+
+    Raises:
+        ArgumentError: An argument has the wrong type, shape, dtype or device, or no engine runs
+            the operator on such tensors.
+        OutOfMemoryError: The device has no room for an output or the workspace.
+    """
+
 class _quant_matmul(Operator[Tensor]):
     def __call__(
         self, a: Tensor, b: Tensor, scale: Tensor, pertoken_scale: Tensor | None = None,
@@ -1872,6 +2076,51 @@ def scaled_exp(
         OutOfMemoryError: The device has no room for an output or the workspace.
     """
 
+class _scatter(Operator[Tensor]):
+    def __call__(
+        self, x: Tensor, indices: Tensor, updates: Tensor, dim: int = 0, *,
+        stream: Stream | None = None, tiling: Tiling | None = None,
+    ) -> Tensor:
+        """Replace the slices of `x` along `dim` that `indices` name, in place. It undoes `gather`."""
+    def plan(
+        self, x: Tensor, indices: Tensor, updates: Tensor, dim: int = 0, *,
+        tiling: Tiling | None = None,
+    ) -> Plan:
+        """Check the arguments of `scatter`, and return its workspace size and executor."""
+
+@_instance_of(_scatter)
+def scatter(
+    x: Tensor, indices: Tensor, updates: Tensor, dim: int = 0, *, stream: Stream | None = None,
+    tiling: Tiling | None = None,
+) -> Tensor:
+    """```python
+    scatter(
+        x: Tensor, indices: Tensor, updates: Tensor, dim: int = 0, *, stream: Stream | None = None,
+        tiling: Tiling | None = None,
+    ) -> Tensor
+    ```
+
+    Replace the slices of `x` along `dim` that `indices` name, in place. It undoes `gather`.
+
+    Args:
+        x: The tensor to write to.
+        indices: An int32 or int64 tensor. A negative or too large index fails the task. If an index
+            repeats, the last one wins here, and any of them may win on the chip.
+        updates: A tensor like `x`, with the axes of `indices` in the place of `dim`.
+        dim: The axis that is indexed.
+        stream: The stream to queue on. None is the default stream of the tensors' device.
+        tiling: A layout by which to time the operator, in place of the vendor's kernel.
+
+    Returns:
+        `x`.
+        The call returns at once, with `out` if that is given. The task writes the values later.
+
+    Raises:
+        ArgumentError: An argument has the wrong type, shape, dtype or device, or no engine runs
+            the operator on such tensors.
+        OutOfMemoryError: The device has no room for an output or the workspace.
+    """
+
 class _sigmoid(Operator[Tensor]):
     def __call__(
         self, x: Tensor, *, out: Tensor | None = None, stream: Stream | None = None,
@@ -2029,6 +2278,53 @@ def softmax(
 
     Returns:
         A tensor with the shape and dtype of `x`.
+        The call returns at once, with `out` if that is given. The task writes the values later.
+
+    Raises:
+        ArgumentError: An argument has the wrong type, shape, dtype or device, or no engine runs
+            the operator on such tensors.
+        OutOfMemoryError: The device has no room for an output or the workspace.
+    """
+
+class _sort(Operator[tuple[Tensor, Tensor]]):
+    def __call__(
+        self, x: Tensor, dim: int = -1, descending: bool = False, *,
+        out: Tensor | Sequence[Tensor] | None = None, stream: Stream | None = None,
+        tiling: Tiling | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """Sort along an axis. Equal elements keep their order, and NaN counts as the largest."""
+    def plan(
+        self, x: Tensor, dim: int = -1, descending: bool = False, *,
+        out: Tensor | Sequence[Tensor] | None = None, tiling: Tiling | None = None,
+    ) -> Plan:
+        """Check the arguments of `sort`, and return its workspace size and executor."""
+
+@_instance_of(_sort)
+def sort(
+    x: Tensor, dim: int = -1, descending: bool = False, *,
+    out: Tensor | Sequence[Tensor] | None = None, stream: Stream | None = None,
+    tiling: Tiling | None = None,
+) -> tuple[Tensor, Tensor]:
+    """```python
+    sort(
+        x: Tensor, dim: int = -1, descending: bool = False, *,
+        out: Tensor | Sequence[Tensor] | None = None, stream: Stream | None = None,
+        tiling: Tiling | None = None,
+    ) -> tuple[Tensor, Tensor]
+    ```
+
+    Sort along an axis. Equal elements keep their order, and NaN counts as the largest.
+
+    Args:
+        x: The input tensor.
+        dim: The axis to sort along.
+        descending: Whether the largest comes first.
+        out: The tensor to write, or one for each output. It may be any view, even an input.
+        stream: The stream to queue on. None is the default stream of the tensors' device.
+        tiling: A layout by which to time the operator, in place of the vendor's kernel.
+
+    Returns:
+        The sorted elements, and the int64 index of each in `x`.
         The call returns at once, with `out` if that is given. The task writes the values later.
 
     Raises:
@@ -2205,6 +2501,50 @@ def tanh(
         OutOfMemoryError: The device has no room for an output or the workspace.
     """
 
+class _top_k(Operator[tuple[Tensor, Tensor]]):
+    def __call__(
+        self, x: Tensor, k: int, dim: int = -1, *, out: Tensor | Sequence[Tensor] | None = None,
+        stream: Stream | None = None, tiling: Tiling | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """Find the `k` largest elements along an axis, the largest first. Among equals, the first wins."""
+    def plan(
+        self, x: Tensor, k: int, dim: int = -1, *, out: Tensor | Sequence[Tensor] | None = None,
+        tiling: Tiling | None = None,
+    ) -> Plan:
+        """Check the arguments of `top_k`, and return its workspace size and executor."""
+
+@_instance_of(_top_k)
+def top_k(
+    x: Tensor, k: int, dim: int = -1, *, out: Tensor | Sequence[Tensor] | None = None,
+    stream: Stream | None = None, tiling: Tiling | None = None,
+) -> tuple[Tensor, Tensor]:
+    """```python
+    top_k(
+        x: Tensor, k: int, dim: int = -1, *, out: Tensor | Sequence[Tensor] | None = None,
+        stream: Stream | None = None, tiling: Tiling | None = None,
+    ) -> tuple[Tensor, Tensor]
+    ```
+
+    Find the `k` largest elements along an axis, the largest first. Among equals, the first wins.
+
+    Args:
+        x: The input tensor.
+        k: How many elements to keep.
+        dim: The axis to choose along.
+        out: The tensor to write, or one for each output. It may be any view, even an input.
+        stream: The stream to queue on. None is the default stream of the tensors' device.
+        tiling: A layout by which to time the operator, in place of the vendor's kernel.
+
+    Returns:
+        Those elements, and the int64 index of each in `x`.
+        The call returns at once, with `out` if that is given. The task writes the values later.
+
+    Raises:
+        ArgumentError: An argument has the wrong type, shape, dtype or device, or no engine runs
+            the operator on such tensors.
+        OutOfMemoryError: The device has no room for an output or the workspace.
+    """
+
 class _transpose(Operator[Tensor]):
     def __call__(
         self, x: Tensor, perm: Sequence[int] | None = None, *, out: Tensor | None = None,
@@ -2240,6 +2580,103 @@ def transpose(
 
     Returns:
         The copy. For a view, use `Tensor.transpose`.
+        The call returns at once, with `out` if that is given. The task writes the values later.
+
+    Raises:
+        ArgumentError: An argument has the wrong type, shape, dtype or device, or no engine runs
+            the operator on such tensors.
+        OutOfMemoryError: The device has no room for an output or the workspace.
+    """
+
+class _unpermute_tokens(Operator[Tensor]):
+    def __call__(
+        self, rows: Tensor, places: Tensor, weights: Tensor | None = None, *,
+        out: Tensor | None = None, stream: Stream | None = None, tiling: Tiling | None = None,
+    ) -> Tensor:
+        """Add up the rows that each token's experts have made."""
+    def plan(
+        self, rows: Tensor, places: Tensor, weights: Tensor | None = None, *,
+        out: Tensor | None = None, tiling: Tiling | None = None,
+    ) -> Plan:
+        """Check the arguments of `unpermute_tokens`, and return its workspace size and executor."""
+
+@_instance_of(_unpermute_tokens)
+def unpermute_tokens(
+    rows: Tensor, places: Tensor, weights: Tensor | None = None, *, out: Tensor | None = None,
+    stream: Stream | None = None, tiling: Tiling | None = None,
+) -> Tensor:
+    """```python
+    unpermute_tokens(
+        rows: Tensor, places: Tensor, weights: Tensor | None = None, *, out: Tensor | None = None,
+        stream: Stream | None = None, tiling: Tiling | None = None,
+    ) -> Tensor
+    ```
+
+    Add up the rows that each token's experts have made.
+
+    Args:
+        rows: A float matrix, in the order that `permute_tokens` gave.
+        places: The rows of each token, of shape [tokens, k].
+        weights: The factor of each of those rows, with the shape of `places`.
+        out: The tensor to write, or one for each output. It may be any view, even an input.
+        stream: The stream to queue on. None is the default stream of the tensors' device.
+        tiling: A layout by which to time the operator, in place of the vendor's kernel.
+
+    Returns:
+        A tensor of shape [tokens, width], with the dtype of `rows`.
+        The call returns at once, with `out` if that is given. The task writes the values later.
+
+    Raises:
+        ArgumentError: An argument has the wrong type, shape, dtype or device, or no engine runs
+            the operator on such tensors.
+        OutOfMemoryError: The device has no room for an output or the workspace.
+    """
+
+class _varlen_attention(Operator[Tensor]):
+    def __call__(
+        self, q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int], query_lengths: Sequence[int],
+        causal: bool = False, scale: float | None = None, mask: Tensor | None = None, *,
+        out: Tensor | None = None, stream: Stream | None = None, tiling: Tiling | None = None,
+    ) -> Tensor:
+        """Compute `attention` for each of some sequences that are laid end to end."""
+    def plan(
+        self, q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int], query_lengths: Sequence[int],
+        causal: bool = False, scale: float | None = None, mask: Tensor | None = None, *,
+        out: Tensor | None = None, tiling: Tiling | None = None,
+    ) -> Plan:
+        """Check the arguments of `varlen_attention`, and return its workspace size and executor."""
+
+@_instance_of(_varlen_attention)
+def varlen_attention(
+    q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int], query_lengths: Sequence[int],
+    causal: bool = False, scale: float | None = None, mask: Tensor | None = None, *,
+    out: Tensor | None = None, stream: Stream | None = None, tiling: Tiling | None = None,
+) -> Tensor:
+    """```python
+    varlen_attention(
+        q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int], query_lengths: Sequence[int],
+        causal: bool = False, scale: float | None = None, mask: Tensor | None = None, *,
+        out: Tensor | None = None, stream: Stream | None = None, tiling: Tiling | None = None,
+    ) -> Tensor
+    ```
+
+    Compute `attention` for each of some sequences that are laid end to end.
+
+    Args:
+        q: The queries, of shape [tokens, heads, width].
+        k: The keys, likewise. They may have fewer heads, each shared by a group of those of `q`.
+        v: The values, with the tokens and heads of `k`.
+        lengths: The number of keys in each sequence. These are numbers on the host.
+        query_lengths: The number of queries in each sequence.
+        causal: If true, a sequence's last query sees all its keys, and each earlier one fewer.
+        scale: The factor of the scores. None means `1 / sqrt(width)`.
+        mask: As for `attention`. Each sequence takes the top left corner.
+        out: The tensor to write, or one for each output. It may be any view, even an input.
+        stream: The stream to queue on. None is the default stream of the tensors' device.
+        tiling: A layout by which to time the operator, in place of the vendor's kernel.
+
+    Returns:
+        A tensor like `q`, but with the width of `v`. Rows after the last sequence are zero.
         The call returns at once, with `out` if that is given. The task writes the values later.
 
     Raises:
@@ -2284,6 +2721,52 @@ def where(
 
     Returns:
         A tensor of the common dtype of `x` and `y`.
+        The call returns at once, with `out` if that is given. The task writes the values later.
+
+    Raises:
+        ArgumentError: An argument has the wrong type, shape, dtype or device, or no engine runs
+            the operator on such tensors.
+        OutOfMemoryError: The device has no room for an output or the workspace.
+    """
+
+class _write_paged_cache(Operator[tuple[Tensor, Tensor]]):
+    def __call__(
+        self, key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor, *,
+        stream: Stream | None = None, tiling: Tiling | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """Write the keys and the values of some tokens into a paged cache, in place."""
+    def plan(
+        self, key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor, *,
+        tiling: Tiling | None = None,
+    ) -> Plan:
+        """Check the arguments of `write_paged_cache`, and return its workspace size and executor."""
+
+@_instance_of(_write_paged_cache)
+def write_paged_cache(
+    key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor, *,
+    stream: Stream | None = None, tiling: Tiling | None = None,
+) -> tuple[Tensor, Tensor]:
+    """```python
+    write_paged_cache(
+        key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor, *,
+        stream: Stream | None = None, tiling: Tiling | None = None,
+    ) -> tuple[Tensor, Tensor]
+    ```
+
+    Write the keys and the values of some tokens into a paged cache, in place.
+
+    Args:
+        key: The keys, of shape [tokens, heads, width].
+        value: The values, likewise.
+        key_cache: The cache of keys, of shape [blocks, block size, heads, width].
+        value_cache: The cache of values, likewise.
+        slots: For each token, its block times the block size, plus its place in the block. A token
+            with a negative slot is skipped. A slot beyond the cache fails the task.
+        stream: The stream to queue on. None is the default stream of the tensors' device.
+        tiling: A layout by which to time the operator, in place of the vendor's kernel.
+
+    Returns:
+        The two caches.
         The call returns at once, with `out` if that is given. The task writes the values later.
 
     Raises:

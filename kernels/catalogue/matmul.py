@@ -32,7 +32,7 @@ def _matmul_rule(problem: Problem) -> Spec:
     return Spec(shape, a.dtype)
 
 
-def _matmul_plan(problem: Problem) -> StagePlan:
+def matmul_plan(problem: Problem) -> StagePlan:
     chip = problem.chip
     tiling = problem.tiling or Tiling()
     a, b = problem["a"], problem["b"]
@@ -73,7 +73,7 @@ def _matmul_plan(problem: Problem) -> StagePlan:
     )  # fmt: skip
 
 
-@built_in(_matmul_rule, _matmul_plan)
+@built_in(_matmul_rule, matmul_plan)
 def matmul(a: Array, b: Array, bias: Array | None = None) -> Any:
     """Compute `a @ b + bias`, with the rules of `numpy.matmul` for vectors and batches.
 
@@ -96,7 +96,7 @@ def _batch_matmul_rule(problem: Problem) -> Spec:
     return _matmul_rule(problem)
 
 
-@built_in(_batch_matmul_rule, _matmul_plan)
+@built_in(_batch_matmul_rule, matmul_plan)
 def batch_matmul(a: Array, b: Array, bias: Array | None = None) -> Any:
     """Compute the `matmul` of two batches of matrices, each with three axes or more.
 
@@ -111,7 +111,7 @@ def batch_matmul(a: Array, b: Array, bias: Array | None = None) -> Any:
     return matmul.function(a, b, bias)
 
 
-@built_in(_matmul_rule, _matmul_plan)
+@built_in(_matmul_rule, matmul_plan)
 def matmul_nz(a: Array, b: Array, bias: Array | None = None) -> Any:
     """Compute a `matmul`, timed for operands in the cube's own format, FRACTAL_NZ.
 
@@ -144,7 +144,7 @@ def _quant_matmul_rule(problem: Problem) -> Spec:
     return Spec(shape, dtype)
 
 
-@built_in(_quant_matmul_rule, _matmul_plan)
+@built_in(_quant_matmul_rule, matmul_plan)
 def quant_matmul(
     a: Array, b: Array, scale: Array, pertoken_scale: Array | None = None,
     bias: Array | None = None, dtype: DataType = DataType.FLOAT16,

@@ -1,5 +1,6 @@
 """Operators that move elements and compute none."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -8,6 +9,7 @@ import numpy as np
 
 from ...device.dtypes import Array
 from ...device.layout import Layout
+from ...device.selection import along, each_element
 from ...device.stages import StagePlan
 from ...scheduler.api.copies import to_element
 from ..definitions.problem import Problem
@@ -21,7 +23,9 @@ def _fill_rule(problem: Problem) -> Spec:
     return Spec(problem["x"].shape, problem["x"].dtype)
 
 
-@built_in_movement(_fill_rule, lambda problem: streamed(problem, 1, read_bytes=0), reads="nothing")
+@built_in_movement(
+    _fill_rule, lambda problem: streamed(problem, 1, read_bytes=0), reads_nothing=True
+)
 def fill(x: Array, value: bool | int | float = 0) -> Any:
     """Set every element of `x` itself, or of `out` if that is given. `x` is not read.
 
@@ -106,7 +110,7 @@ def transpose(x: Array, perm: tuple[int, ...] | None = None) -> Any:
 
 def _gather_operands(problem: Problem) -> tuple[Spec, Spec, int]:
     """Return the tensor that is indexed, the indices, and the axis that they index."""
-    table, indices = problem.inputs
+    table, indices, *_ = problem.inputs
     if indices.dtype not in INDICES:
         raise ValueError(f"expected indices to be int32 or int64, found {indices}")
     return table, indices, problem.axis(problem.arguments.get("dim", 0), table)
@@ -125,13 +129,13 @@ def _gather_plan(problem: Problem) -> StagePlan:
     return streamed(problem, 0, rows=rows, bursts=rows, read_bytes=read_bytes, setups=2)
 
 
-def _checked_indices(indices: Array, size: int) -> Array:
+def checked_indices(indices: Array, size: int) -> Array:
     if (wrong := indices[(indices < 0) | (indices >= size)]).size:
         raise IndexError(f"expected indices from 0 to {size - 1}, found {wrong[0]}")
     return indices
 
 
-@built_in_movement(_gather_rule, _gather_plan, reads="indexed")
+@built_in_movement(_gather_rule, _gather_plan, selects={"x": along("indices")})
 def gather(x: Array, indices: Array, dim: int = 0) -> Any:
     """Take the slices along `dim` that `indices` name, as `numpy.take` does.
 
@@ -143,10 +147,10 @@ def gather(x: Array, indices: Array, dim: int = 0) -> Any:
     Returns:
         A tensor like `x`, with the axes of `indices` in the place of `dim`.
     """
-    return np.take(x, _checked_indices(indices, x.shape[dim]), dim)
+    return np.take(x, checked_indices(indices, x.shape[dim]), dim)
 
 
-@built_in_movement(_gather_rule, _gather_plan, reads="indexed")
+@built_in_movement(_gather_rule, _gather_plan, selects={"weight": along("indices", 0)})
 def embedding(weight: Array, indices: Array) -> Any:
     """Take the rows of `weight` that `indices` name.
 
@@ -157,7 +161,37 @@ def embedding(weight: Array, indices: Array) -> Any:
     Returns:
         A tensor of shape `indices.shape + weight.shape[1:]`.
     """
-    return np.take(weight, _checked_indices(indices, len(weight)), 0)
+    return np.take(weight, checked_indices(indices, len(weight)), 0)
+
+
+def _scatter_rule(problem: Problem) -> Spec:
+    x, updates = problem["x"], problem["updates"]
+    if Spec(updates.shape, updates.dtype) != (expected := _gather_rule(problem)):
+        raise ValueError(f"expected updates to be {expected}, found {updates}")
+    return Spec(x.shape, x.dtype)
+
+
+@built_in_movement(
+    _scatter_rule,
+    lambda problem: _gather_plan(dataclasses.replace(problem, outputs=(problem["updates"],))),
+    selects={"x": along("indices")},
+    updates=("x",),
+)
+def scatter(x: Array, indices: Array, updates: Array, dim: int = 0) -> Any:
+    """Replace the slices of `x` along `dim` that `indices` name, in place. It undoes `gather`.
+
+    Args:
+        x: The tensor to write to.
+        indices: An int32 or int64 tensor. A negative or too large index fails the task. If an index
+            repeats, the last one wins here, and any of them may win on the chip.
+        updates: A tensor like `x`, with the axes of `indices` in the place of `dim`.
+        dim: The axis that is indexed.
+
+    Returns:
+        `x`.
+    """
+    x[(slice(None),) * (dim % x.ndim) + (checked_indices(indices, x.shape[dim]),)] = updates
+    return x
 
 
 def _gather_elements_rule(problem: Problem) -> Spec:
@@ -185,7 +219,9 @@ def _gather_elements_plan(problem: Problem) -> StagePlan:
     )
 
 
-@built_in_movement(_gather_elements_rule, _gather_elements_plan, reads="indexed")
+@built_in_movement(
+    _gather_elements_rule, _gather_elements_plan, selects={"x": each_element("indices")}
+)
 def gather_elements(x: Array, indices: Array, dim: int = 0) -> Any:
     """Take one element for each index, as `torch.gather` does.
 
@@ -202,4 +238,4 @@ def gather_elements(x: Array, indices: Array, dim: int = 0) -> Any:
     """
     kept = [slice(size) for size in indices.shape]
     kept[dim] = slice(None)
-    return np.take_along_axis(x[tuple(kept)], _checked_indices(indices, x.shape[dim]), dim)
+    return np.take_along_axis(x[tuple(kept)], checked_indices(indices, x.shape[dim]), dim)

@@ -39,7 +39,26 @@ class Call(Struct, Computation, frozen=True):
         definition = definition_of(self.problem.operator)
         if not definition.moves_only:
             return ()
-        return task.reads[1:] if definition.reads == "indexed" else task.reads
+        by_name = self._arguments()
+        indices = [by_name.get(name) for name in definition.indices]
+        return [view for view in task.reads if view not in indices]
+
+    def accesses(self) -> tuple[tuple[View, ...], tuple[View, ...]]:
+        """Return what the task reads and writes."""
+        definition = definition_of(self.problem.operator)
+        if not definition.selects:
+            return () if definition.reads_nothing else self.inputs, self.outputs
+        by_name = self._arguments()
+        views = {name: each for name, each in by_name.items() if isinstance(each, View)}
+        for name in views.keys() & definition.selects:
+            views[name] = definition.selects[name].of(views[name], by_name)
+        writes = tuple([views.pop(name) for name in definition.updates])
+        return tuple(views.values()), writes or self.outputs
+
+    def _arguments(self) -> dict[str, Any]:
+        """Return the arguments by name, with a `View` for each tensor."""
+        views = iter(self.inputs)
+        return map_values(Spec, self.problem.arguments, lambda _: next(views))
 
     def compute(self, task: Task) -> None:
         """Read the inputs, run the operator's numpy function, and write the outputs."""
@@ -48,6 +67,10 @@ class Call(Struct, Computation, frozen=True):
         arrays = map(_read_only, self.inputs)
         with np.errstate(all="ignore"):
             arguments = map_values(Spec, problem.arguments, lambda _: next(arrays))
+            if definition.updates:
+                targets = zip(definition.updates, self.outputs, strict=True)
+                definition.compute(problem, arguments | {name: v.array() for name, v in targets})
+                return
             if definition.compute_in_place(problem, arguments, self.outputs[0]):
                 return
             results = definition.compute(problem, arguments)

@@ -3,21 +3,22 @@
 import functools
 import inspect
 import typing
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
 from ...device.chip import Chip
-from ...device.dtypes import Array, DataType, fixed_width
+from ...device.dtypes import fixed_width
 from ...device.errors import ArgumentError, Code, expect, whole_number
 from ...device.layout import to_shape
 from ...device.memory import View
+from ...device.selection import Selector
 from ...device.stages import StagePlan
 from ...scheduler.api.tensor import Tensor
 from .arguments import check_argument, find_values, map_values, plain
-from .spec import HALVES, Spec
+from .spec import Spec, widened
 
 
 @dataclass(frozen=True)
@@ -134,9 +135,6 @@ Rule = Callable[[Problem], Spec | tuple[Spec, ...]]
 """A function that infers an operator's outputs. It raises ValueError for wrong arguments."""
 Planner = Callable[[Problem], StagePlan]
 """A function that describes an operator's work on the cores."""
-Reads = Literal["all", "indexed", "nothing"]
-"""How much of its first tensor an operator reads. "indexed" is the slices along `dim` that its
-second tensor names."""
 
 
 class Definition:
@@ -147,6 +145,13 @@ class Definition:
         signature: The signature of that function, so without `out`, `stream` and `tiling`.
         planner: None for an operator that has no kernel on the cube or vector cores.
         moves_only: The operator does no arithmetic, so half precision is not widened for it.
+        reads_nothing: The operator only writes, and its first tensor is its default output.
+        selects: For each tensor of which only some elements are touched, what selects them. The
+            function gets such a tensor as it is, and widens the part that it uses.
+        indices: The arguments that say where elements go or come from.
+        updates: The arguments that the function writes in place, and does not read. They are the
+            operator's outputs.
+        timed_as: The operator whose measured factors apply to this one's stage plan.
         built_in: The catalogue declared the operator. Its annotations and the shapes of its results
             are trusted, and the chip's profile may hold measured factors for it.
         call_name: The name of the host call, in traces and error messages.
@@ -157,7 +162,9 @@ class Definition:
 
     def __init__(
         self, function: Callable[..., Any], rule: Rule, planner: Planner | None, *,
-        moves_only: bool = False, reads: Reads = "all", built_in: bool = False,
+        moves_only: bool = False, reads_nothing: bool = False, built_in: bool = False,
+        selects: Mapping[str, Selector] | None = None, indices: tuple[str, ...] = (),
+        updates: tuple[str, ...] = (), timed_as: str = "",
     ) -> None:  # fmt: skip
         self.name = function.__name__
         self.function = function
@@ -165,7 +172,11 @@ class Definition:
         self.rule = rule
         self.planner = planner
         self.moves_only = moves_only
-        self.reads = reads
+        self.reads_nothing = reads_nothing
+        self.selects = selects or {}
+        self.indices = {*indices, *(name for each in self.selects.values() for name in each.by)}
+        self.updates = updates
+        self.timed_as = timed_as or self.name
         self.built_in = built_in
         self.call_name = f"ops.{self.name}"
 
@@ -214,7 +225,8 @@ class Definition:
     def compute(self, problem: Problem, arguments: dict[str, Any]) -> Any:
         """Return the values of the outputs, from arguments that have an array for each tensor."""
         if not self.moves_only:
-            arguments = map_values(np.ndarray, arguments, _widen)
+            whole = {name: each for name, each in arguments.items() if name not in self.selects}
+            arguments = arguments | map_values(np.ndarray, whole, widened)
         args, named = self.unbind(arguments)
         return self.function(*args, **named)
 
@@ -248,7 +260,3 @@ def make_problem(
     problem = Problem(operator, chip, arguments, tiling, outputs)
     problem.outputs = definition.infer_outputs(problem)
     return problem
-
-
-def _widen(array: Array) -> Array:
-    return array.astype(np.float32) if DataType(array.dtype) in HALVES else array

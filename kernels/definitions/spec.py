@@ -5,7 +5,7 @@ import math
 import numpy as np
 from msgspec import Struct
 
-from ...device.dtypes import DataType, Format
+from ...device.dtypes import Array, DataType, Format
 from ...device.layout import Layout, Shape
 
 HALVES = (DataType.FLOAT16, DataType.BF16)
@@ -78,6 +78,11 @@ def compute_type(dtype: DataType) -> DataType:
     Half precision goes through float32, as on the chip. numpy's float16 is also far slower.
     """
     return DataType.FLOAT if dtype in HALVES else dtype
+
+
+def widened(array: Array) -> Array:
+    """Return half precision as float32, and any other array as it is."""
+    return array.astype(np.float32) if DataType(array.dtype) in HALVES else array
 
 
 def require_floats(*specs: Spec | None) -> DataType:

@@ -134,9 +134,10 @@ class Engines:
             and bool(definition.planner)
             and plan is problem.stages
         )
-        factors = chip.operators.get(definition.name) if is_vendor_kernel else None
+        own = chip.operators.get(definition.name) if is_vendor_kernel else None
+        factors = own or (chip.operators.get(definition.timed_as) if is_vendor_kernel else None)
         basis: Basis = (
-            "uncalibrated" if factors is None else "modelled" if factors.rows else "extrapolated"
+            "modelled" if own and own.rows else "extrapolated" if factors else "uncalibrated"
         )
         pipeline = Pipeline(chip, plan, None if problem.tiling else factors or _DEFAULT_FACTORS)
         cost = Cost(round(pipeline.ns), basis, plan.unit, plan.cores, pipeline.memory_bytes)

@@ -9,7 +9,6 @@ import numpy as np
 from ...device.dtypes import DataType
 from ...device.errors import ArgumentError, Code, expect
 from ...device.layout import Shape
-from ...device.memory import Indexed
 from ...scheduler.api.allocation import allocate
 from ...scheduler.api.device import Device
 from ...scheduler.api.handles import Handle, exclusive, runtime_of, worker_of
@@ -23,7 +22,7 @@ from ..definitions.call import Call
 from ..definitions.problem import BaseOperator, Tiling, definition_of
 from ..definitions.spec import Spec
 from ..engines.manager import engines_of
-from ..placement import choose_device, choose_stream
+from ..placement import FrontEnd, choose_device, choose_stream, front_end_of
 
 _Out = Tensor | Sequence[Tensor] | None
 _ARRAYS: tuple[Any, ...] = Tensor, np.ndarray  # an ndarray is matched only to be refused
@@ -40,8 +39,18 @@ class Executor(Handle):
 
     def __init__(
         self, operator: BaseOperator, args: tuple[Any, ...], named: dict[str, Any], out: _Out,
-        device: Device, tiling: Tiling | None,
+        device: Device, tiling: Tiling | None, front_end: FrontEnd | None = None,
     ) -> None:  # fmt: skip
+        self._front_end = front_end
+        self._results: list[Any] = []
+        """With a front end: the outputs as its own tensors."""
+        if front_end:
+            self._results = [] if out is None else _as_list(out)
+            self._foreign_inputs = [
+                each for each in _flatten((args, *named.values())) if front_end.owns(each)
+            ]
+            args, out = front_end.to_native((args, out))
+            named = {name: front_end.to_native(value) for name, value in named.items()}
         definition = self._definition = definition_of(operator)
         self._device = device
         self._runtime = runtime_of(device)
@@ -54,11 +63,17 @@ class Executor(Handle):
             args += tuple(named.values())
         values = list(map(self._bind_argument, args))
         given: tuple[Spec, ...] = ()
-        if out is not None or definition.reads == "nothing":
+        if definition.updates and out is not None:
+            raise definition.error("it writes in place, and so takes no out")
+        if out is not None or definition.reads_nothing:
             given = self._bind_outputs(self._inputs[:1] if out is None else _as_list(out))
         if tiling is not None:
             expect(tiling, Tiling, f"{definition.call_name} tiling")
         self._solution = engines_of(self._runtime).solve(operator, values, (*named,), given, tiling)
+        if definition.updates:
+            arguments = self._solution.problem.arguments.items()
+            names = [name for name, each in arguments if isinstance(each, Spec)]
+            self._bind_outputs([self._inputs[names.index(name)] for name in definition.updates])
         self.workspace_size = self._solution.workspace_bytes
 
     @exclusive
@@ -79,7 +94,9 @@ class Executor(Handle):
         """
         call = f"{self._definition.call_name} launch"
         self._check(call)
-        stream = choose_stream(stream, self._outputs, call)
+        if front_end := self._front_end:
+            workspace = front_end.to_native(workspace)
+        stream = choose_stream(stream, self._outputs, call, front_end)
         view_on(stream.device, self._outputs[0], call)
         found = view_on(stream.device, workspace, call, False) if workspace is not None else None
         if self.workspace_size and not (
@@ -144,8 +161,18 @@ class Executor(Handle):
             raise self._definition.error("expected each output to have its own memory")
         return tuple(map(_spec, outputs))
 
-    def _allocate_outputs(self, call: HostCall) -> None:
-        if not self._outputs:
+    def _allocate_outputs(self, call: HostCall, stream: Stream | None = None) -> None:
+        if (front_end := self._front_end) and not self._outputs:
+            stream = stream or front_end.current_stream(self._device)
+            specs = self._solution.problem.outputs
+            self._results = [
+                front_end.empty(stream, spec.shape, spec.dtype, call) for spec in specs
+            ]
+            self._outputs = front_end.to_native(self._results)
+        elif front_end and not self._results:  # The operator writes to some of its inputs.
+            foreign = {view_of(front_end.to_native(each)): each for each in self._foreign_inputs}
+            self._results = [foreign.get(view_of(each), each) for each in self._outputs]
+        elif not self._outputs:
             for spec in self._solution.problem.outputs:
                 self._outputs.append(self._allocate(call, spec.shape, spec.dtype))
 
@@ -159,15 +186,8 @@ class Executor(Handle):
         problem, cost, stages, size = self._solution
         definition = self._definition
         outputs = self._outputs
-        reads = tuple(map(view_of, self._inputs))
-        writes = tuple(map(view_of, outputs))
-        call = Call(problem, reads, writes)
-        if definition.reads == "nothing":
-            reads = ()
-        elif definition.reads == "indexed":
-            table, indices = reads
-            axis = problem.arguments.get("dim", 0) % len(table.layout.shape)
-            reads = indices, Indexed(table.buffer, table.dtype, table.layout, axis, indices)
+        call = Call(problem, tuple(map(view_of, self._inputs)), tuple(map(view_of, outputs)))
+        reads, writes = call.accesses()
         if size and workspace is not None:
             view = view_of(workspace)
             writes += (view.buffer.bytes(view.layout.offset * view.dtype.stored_bytes, size),)
@@ -176,12 +196,14 @@ class Executor(Handle):
             definition.name, KERNEL, cost, reads, writes, body, None, stages, call, problem.detail
         )
         launch(self._runtime, host_call, worker_of(stream), task)
+        outputs = self._results or outputs
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def _invalidate(self, why: str) -> None:
         self._why_invalid = why
         self._inputs = []
         self._outputs = []
+        self._results = self._foreign_inputs = []
 
     def _check(self, call: str) -> None:
         if self._why_invalid:
@@ -195,14 +217,18 @@ def plan_and_launch(
     stream: Stream | None, tiling: Tiling | None,
 ) -> Any:  # fmt: skip
     """Do both phases in one host call, with a new workspace, and return the outputs."""
-    if type(stream) is not Stream or worker_of(stream).destroyed:
-        operands = _flatten((args, *named.values(), out))
-        stream = choose_stream(stream, operands, definition_of(operator).call_name)
+    front_end = None
+    is_plain = type(stream) is Stream and args and type(args[0]) is Tensor
+    if not (is_plain and stream) or worker_of(stream).destroyed:
+        operands = list(_flatten((args, *named.values(), out)))
+        if front_end := front_end_of((*operands, stream)):
+            operands = front_end.to_native(operands)
+        stream = choose_stream(stream, operands, definition_of(operator).call_name, front_end)
     runtime = runtime_of(stream)
     with runtime.lock:
-        executor = Executor(operator, args, named, out, stream.device, tiling)
+        executor = Executor(operator, args, named, out, stream.device, tiling, front_end)
         call = runtime.call(executor._definition.call_name, runtime.chip.operator_call_ns, 2)
-        executor._allocate_outputs(call)
+        executor._allocate_outputs(call, stream)
         size = executor.workspace_size
         workspace = executor._allocate(call, (size,), DataType.UINT8, "workspace") if size else None
         return executor._queue(call, workspace, stream)
@@ -213,10 +239,12 @@ def plan_launch(
     tiling: Tiling | None,
 ) -> Executor:  # fmt: skip
     """Do the first phase alone: check the arguments, choose an engine and allocate the outputs."""
-    device = choose_device(_flatten((args, *named.values(), out)))
+    operands = list(_flatten((args, *named.values(), out)))
+    front_end = front_end_of(operands)
+    device = choose_device(front_end.to_native(operands) if front_end else operands)
     runtime = runtime_of(device)
     with runtime.lock:
-        executor = Executor(operator, args, named, out, device, tiling)
+        executor = Executor(operator, args, named, out, device, tiling, front_end)
         planning_ns = max(runtime.chip.operator_call_ns - runtime.chip.launch_call_ns, 0)
         call = runtime.call(f"{executor._definition.call_name}.plan", planning_ns)
         executor._allocate_outputs(call)

@@ -61,7 +61,7 @@ def public_signature(definition: Definition) -> inspect.Signature:
     result = _result_type(definition, own.return_annotation)
     out = Tensor if result is Tensor else Tensor | Sequence[Tensor]
     for name, kind in {"out": out, "stream": Stream, "tiling": Tiling}.items():
-        if name not in own.parameters:
+        if name not in own.parameters and not (name == "out" and definition.updates):
             parameters.append(
                 Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=kind | None)
             )
@@ -84,7 +84,7 @@ def public_docstring(definition: Definition) -> str:
         )
     paragraphs = [summary.rstrip()]
     for title, shared in {
-        "Args": _LAUNCH_HELP,
+        "Args": _LAUNCH_HELP.partition("\n")[2] if definition.updates else _LAUNCH_HELP,
         "Returns": _RESULT_HELP,
         "Raises": _ERROR_HELP,
     }.items():

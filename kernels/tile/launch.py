@@ -19,7 +19,7 @@ from ...scheduler.api.stream import Stream
 from ...scheduler.api.tensor import Tensor, unowned, view_of, view_on
 from ...scheduler.check.known_values import forget
 from ...scheduler.core.task import KERNEL, Body, Task
-from ..placement import choose_stream
+from ..placement import choose_stream, front_end_of
 from ..recipes import to_text
 from . import local
 from .printing import printed_text
@@ -159,7 +159,7 @@ class Kernel:
 
     `my_kernel[blocks](*args, stream=None, **options)` queues it and returns a `Launch` at once.
     Each block then calls `function(core, *args, **options)`. Without `stream`, the kernel goes to
-    the default stream of its tensors' device.
+    the default stream of its tensors' device, or for torch tensors to torch's current stream.
 
     Attributes:
         function: The Python function that each block runs.
@@ -204,7 +204,10 @@ class Kernel:
         self, blocks: int, *args: Any, stream: Stream | None = None, **options: Any
     ) -> Launch:
         name = self.function.__name__
-        stream = choose_stream(stream, (*args, *options.values()), name)
+        if front_end := front_end_of((*args, *options.values(), stream)):
+            args = front_end.to_native(args)
+            options = {key: front_end.to_native(value) for key, value in options.items()}
+        stream = choose_stream(stream, (*args, *options.values()), name, front_end)
         task, execution = _make_task(self, stream.device, blocks, args, options)
         runtime = runtime_of(stream)
         with runtime.lock:

@@ -11,6 +11,7 @@ from ...device.cost import Cost
 from ...device.dtypes import Array
 from ...device.errors import ArgumentError, Code, NpuError, expect, whole_number
 from ...device.memory import View
+from ...device.selection import Selected
 from ...device.units import to_ns
 from ..check import advice
 from ..check.findings import ADVICE, ERRORS, allow
@@ -31,7 +32,7 @@ from .graph_calls import GraphCalls
 from .handles import exclusive, runtime_of
 from .launch import expect_alive, expect_running, launch
 from .queues import queues_of
-from .tensor import Tensor, view_of, view_on
+from .tensor import Indexed, Tensor, slices_on, view_of, view_on
 from .transfers import Memory, copy_ends
 from .waitable import Waitable
 
@@ -69,8 +70,8 @@ class Stream(Waitable, GraphCalls):
         self,
         name: str,
         us: float,
-        reads: Iterable[Tensor] = _NO_TENSORS,
-        writes: Iterable[Tensor] = _NO_TENSORS,
+        reads: Iterable[Tensor | Indexed] = _NO_TENSORS,
+        writes: Iterable[Tensor | Indexed] = _NO_TENSORS,
         run: Callable[..., object] | None = None,
         cores: int = 0,
     ) -> None:
@@ -79,8 +80,8 @@ class Stream(Waitable, GraphCalls):
         Args:
             name: The task's name in the trace.
             us: The duration in microseconds.
-            reads: The tensors that the task reads.
-            writes: The tensors that the task writes.
+            reads: The tensors that the task reads. `tensor.indexed(...)` names only some slices.
+            writes: The tensors that the task writes, likewise.
             run: A function that computes the values when the task ends. It gets read-only arrays
                 for `reads`, then arrays for `writes`. It is skipped with `values=False`.
             cores: How many vector cores the task holds while it runs.
@@ -100,9 +101,12 @@ class Stream(Waitable, GraphCalls):
         inputs = () if reads is _NO_TENSORS else self._views(reads)
         outputs = () if writes is _NO_TENSORS else self._views(writes)
         task = Task(name, KERNEL, cost, inputs, outputs)
+        for view in inputs + outputs:
+            if type(view) is Selected:
+                task.reads += tuple(view.indices)
         if run is not None:
             _expect_plain_function(run, "stream.task run")
-            task.body = _RunOnArrays(run) if runtime.values else None
+            task.body = _RunOnArrays(run, len(inputs)) if runtime.values else None
         if worker.destroyed:
             expect_alive(worker, "stream.task")
         with runtime.lock:  # This is `_launch`, inlined because the path is hot.
@@ -410,7 +414,7 @@ class Stream(Waitable, GraphCalls):
         else:
             event.expect_real_record("stream.wait")
 
-    def _views(self, tensors: Iterable[Tensor]) -> tuple[View, ...]:
+    def _views(self, tensors: Iterable[Tensor | Indexed]) -> tuple[View, ...]:
         """Return the views of some tensors. A lone tensor is accepted in place of a list."""
         if type(tensors) is not list and (
             isinstance(tensors, np.ndarray) or not hasattr(tensors, "__iter__")
@@ -418,8 +422,12 @@ class Stream(Waitable, GraphCalls):
             tensors = (tensors,)  # type: ignore[assignment]
         views: tuple[View, ...] = ()
         for tensor in tensors:
-            is_local = type(tensor) is Tensor and tensor.device is self.device
-            views += (view_of(tensor) if is_local else view_on(self.device, tensor, "stream.task"),)
+            if type(tensor) is Tensor and tensor.device is self.device:
+                views += (view_of(tensor),)
+            elif isinstance(tensor, Indexed):
+                views += (slices_on(self.device, tensor, "stream.task"),)
+            else:
+                views += (view_on(self.device, tensor, "stream.task"),)
         return views
 
     def _usable(self, event: Event | Notify, call: str) -> EventState:
@@ -476,13 +484,15 @@ def _expect_plain_function(function: object, call: str) -> None:
 class _RunOnArrays(Body):
     """The body of an opaque task."""
 
-    __slots__ = ("_run",)
+    __slots__ = ("_inputs", "_run")
 
-    def __init__(self, run: Callable[..., object]) -> None:
+    def __init__(self, run: Callable[..., object], inputs: int) -> None:
         self._run = run
+        self._inputs = inputs
+        """How many of the task's reads the function gets. The rest are indices."""
 
     def compute(self, task: Task) -> None:
-        inputs = [view.array() for view in task.reads]
+        inputs = [view.array() for view in task.reads[: self._inputs]]
         for array in inputs:
             array.flags.writeable = False  # A write that was not declared would go unchecked.
         self._run(*inputs, *(view.array() for view in task.writes))

@@ -1,16 +1,18 @@
 """Tensors: typed, strided views of device or pinned memory."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ...device.dtypes import BLOCKED_FORMATS, Array, Format
-from ...device.errors import ArgumentError, Code, NpuError
+from ...device.errors import ArgumentError, Code, NpuError, whole_number
 from ...device.known import is_small
 from ...device.layout import Layout, Shape
 from ...device.memory import View
+from ...device.selection import along
 from ...device.storage import Storage
 from ..check.checker import Checker
 from ..graph.capture import recordings_of
@@ -145,6 +147,27 @@ class Tensor(Handle):
         """A view with the axes reversed."""
         return self.transpose()
 
+    def indexed(self, indices: "Tensor | Sequence[int]", dim: int = 0) -> "Indexed":
+        """Name some slices of this tensor, for the `reads` or the `writes` of `stream.task`.
+
+        Only those slices are judged. The task's `run` function still gets the whole tensor.
+
+        Args:
+            indices: Whole numbers, or an integer tensor whose values count when the task runs. The
+                task reads that tensor too. An index outside the axis names nothing.
+            dim: The axis that is indexed.
+
+        Raises:
+            ArgumentError: The indices are not integers, or there is no such axis.
+        """
+        whole_number(dim, "tensor.indexed dim", -self.ndim, self.ndim - 1)
+        named = (
+            indices if isinstance(indices, Tensor) else to_array(indices, "tensor.indexed").copy()
+        )
+        if named.size and np.dtype(named.dtype).kind not in "iu":
+            raise ArgumentError(f"tensor.indexed: expected integers, found {indices!r}")
+        return Indexed(self, named, dim)
+
     def _with(self, layout: Layout, reordered: bool = False) -> "Tensor":
         view, format = self._view, self.format
         if format is not _ND and format not in BLOCKED_FORMATS:
@@ -247,6 +270,23 @@ class Tensor(Handle):
         return f"<Tensor {self.name!r} {' '.join(parts)}>"
 
 
+@dataclass(frozen=True)
+class Indexed:
+    """Some slices of a tensor, as `Tensor.indexed` names them."""
+
+    _tensor: Tensor
+    _indices: Tensor | Array
+    _dim: int
+
+
+def slices_on(device: "Device", slices: Indexed, call: str) -> View:
+    """Return the view of some slices, or raise if `device` cannot use them."""
+    indices = slices._indices
+    named = view_on(device, indices, call) if isinstance(indices, Tensor) else indices
+    whole = view_on(device, slices._tensor, call)
+    return along("indices").of(whole, {"indices": named, "dim": slices._dim})
+
+
 view_of: Callable[[Tensor], View] = attrgetter("_view")
 """Returns the view behind a tensor."""
 
@@ -273,9 +313,12 @@ def view_on(device: "Device", tensor: Tensor, call: str, pinned: bool = True) ->
     """
     if not isinstance(tensor, Tensor):
         hint = "; upload it with dev.tensor(array)" if isinstance(tensor, np.ndarray) else ""
-        raise ArgumentError(
-            f"{call}: expected a Tensor, found {type(tensor).__name__}{hint}", Code.INVALID_PARAM
-        )
+        kind = type(tensor)
+        if kind.__module__.partition(".")[0] == "torch":
+            found = f"a torch.Tensor on {getattr(tensor, 'device', 'no device')}"
+        else:
+            found = kind.__name__
+        raise ArgumentError(f"{call}: expected a Tensor, found {found}{hint}", Code.INVALID_PARAM)
     if tensor.device is device:
         return tensor._view
     if tensor._runtime is not runtime_of(device):

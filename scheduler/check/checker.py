@@ -265,7 +265,7 @@ class Checker(Observer):
             slots = buffer.slots
             owned = slots.get(DeferredAccesses)
             if not owned and writes and view.layout is buffer.whole:
-                is_new = History not in slots
+                is_new = History not in slots and not isinstance(view, Partial)
                 if is_new and buffer.device is not None:
                     owned = slots[DeferredAccesses] = DeferredAccesses(actor)
             if type(view) is not View:

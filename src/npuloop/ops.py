@@ -34,8 +34,19 @@ from .kernels.catalogue.elementwise import (
     tanh,
     where,
 )
+from .kernels.catalogue.experts import grouped_matmul, permute_tokens, unpermute_tokens
 from .kernels.catalogue.matmul import batch_matmul, matmul, matmul_nz, quant_matmul
-from .kernels.catalogue.movement import concat, embedding, fill, gather, gather_elements, transpose
+from .kernels.catalogue.movement import (
+    concat,
+    embedding,
+    fill,
+    gather,
+    gather_elements,
+    scatter,
+    transpose,
+)
+from .kernels.catalogue.ordering import cumsum, sort, top_k
+from .kernels.catalogue.paged_cache import write_paged_cache
 from .kernels.catalogue.reductions import (
     add_rms_norm,
     argmax,
@@ -48,6 +59,7 @@ from .kernels.catalogue.reductions import (
     softmax,
     swiglu,
 )
+from .kernels.catalogue.sequence_attention import paged_attention, varlen_attention
 from .kernels.definitions.problem import Tiling
 from .kernels.operators.named import named
 
@@ -63,6 +75,7 @@ __all__ = [
     "concat",
     "copy",
     "cos",
+    "cumsum",
     "div",
     "dynamic_quant",
     "embedding",
@@ -74,6 +87,7 @@ __all__ = [
     "gelu",
     "greater",
     "greater_equal",
+    "grouped_matmul",
     "layer_norm",
     "less",
     "less_equal",
@@ -86,6 +100,8 @@ __all__ = [
     "mul",
     "named",
     "not_equal",
+    "paged_attention",
+    "permute_tokens",
     "quant_matmul",
     "reduce_max",
     "reduce_mean",
@@ -95,14 +111,20 @@ __all__ = [
     "rotary_embedding",
     "rsqrt",
     "scaled_exp",
+    "scatter",
     "sigmoid",
     "silu",
     "sin",
     "softmax",
+    "sort",
     "sqrt",
     "sub",
     "swiglu",
     "tanh",
+    "top_k",
     "transpose",
+    "unpermute_tokens",
+    "varlen_attention",
     "where",
+    "write_paged_cache",
 ]

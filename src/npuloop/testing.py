@@ -1,5 +1,6 @@
-"""Assertions on a trace, for tests of overlap and latency."""
+"""For tests: assertions on a trace, and stand-ins for a project's own torch operators."""
 
+from .tools.pytorch.stand_ins import stand_in
 from .tools.testing.assertions import (
     assert_duration,
     assert_loop_stall,
@@ -14,4 +15,5 @@ __all__ = [
     "assert_no_overlap",
     "assert_order",
     "assert_overlap",
+    "stand_in",
 ]

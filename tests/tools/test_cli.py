@@ -174,3 +174,16 @@ def test_the_kernel_demo(cli):
     out = cli("demo", "kernel")[1]
     assert out.count("vector0.mte2") == 2
     assert float(re.search(r"gives ([\d.]+)x", out)[1]) > 1.1
+
+
+def test_the_server_demo(cli):
+    status, out, _ = cli("demo", "server")
+    right, buggy, large = re.split(
+        "freed before its offload ends|A 7B shape", " ".join(out.split())
+    )
+    assert status == 0
+    assert (
+        "8 clients got numpy's tokens, and 1 of them hung up early. There are 0 findings" in right
+    )
+    assert re.search("race: cache.* read memcpy .* write write_paged_cache", buggy)
+    assert re.search(r"first token is [\d.]+ ms.* takes [\d.]+ ms.* device-side floor", large)

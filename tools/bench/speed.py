@@ -18,7 +18,7 @@ from ...device.dtypes import Array
 from ...kernels import library
 from ...scheduler.api.functions import get_device
 from ...scheduler.api.simulation import Simulation
-from ..demos import llm
+from ..demos import llm, transformer
 from .measure import Figure, Timed, medians, timed
 
 _STREAMS = 8
@@ -134,8 +134,8 @@ def _decoding(rounds: int) -> Iterator[Figure]:
 
     Its kernels are short, so the host's launches decide the simulated time.
     """
-    config = dataclasses.replace(llm.TINY, layers=8, context=_TOKENS)
-    weights = llm.random_weights(config)
+    config = dataclasses.replace(transformer.TINY, layers=8, context=_TOKENS)
+    weights = transformer.random_weights(config)
     simulated = []
 
     def wall_seconds() -> float:

@@ -19,6 +19,7 @@ from ...scheduler.stdlib.patching import Patches
 from .backend.settings import settings
 from .backend.unmodelled import Unmodelled
 from .distributed import vendor
+from .fused.names import OPERATORS
 from .npu import (
     amp,
     devices,
@@ -92,6 +93,8 @@ def module_named(name: str) -> ModuleType:
 
 
 def _value_of(module: str, name: str) -> Any:
+    if module == "torch_npu" and name in OPERATORS:
+        return OPERATORS[name]
     sources = next(each for package, each in _SOURCES.items() if _is_within(module, package))
     defined = (vars(source)[name] for source in sources if name in vars(source))
     return next(defined, Unmodelled(f"{module}.{name}"))

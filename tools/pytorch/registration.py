@@ -10,9 +10,10 @@ import torch
 
 from .backend import private
 from .backend.backward import on_forward_streams
-from .backend.state import current_state
+from .backend.state import current_state, on_new_state
 from .distributed.backend import register_backend
 from .npu import devices, memory
+from .npu.front_end import TorchFrontEnd
 from .operators import allocation, composites, copies, pinned, storages
 from .operators.autocast import register_autocast
 from .operators.launch import launch
@@ -42,6 +43,7 @@ def register_device(module: ModuleType) -> None:
     private.enclose_backward(_backward_pass)
     register_autocast()
     register_backend()
+    on_new_state.append(TorchFrontEnd.add_to)
 
     private.override_composite(private.HAS_COMPATIBLE_SHALLOW_COPY_TYPE, composites.can_share_data)
     private.override_composite(private.LSTM_CELL, composites.lstm_cell)

@@ -49,16 +49,20 @@ class Argument(NamedTuple):
 class Schema(NamedTuple):
     """The parts of an ATen operator's schema that the front end needs."""
 
+    namespace: str
     name: str
     arguments: list[Argument]
     returns: list[int | None]
     """For each result, the position of the argument that it aliases, or None if it is new."""
+    defaults: dict[str, Any]
+    text: str
+    """The arguments and the results, as torch writes them."""
 
 
 @functools.cache
 def schema_of(op: Op) -> Schema:
     schema = op._schema
-    name = schema.name.partition("::")[2]
+    namespace, _, name = schema.name.partition("::")
     arguments = [
         Argument(
             each.name,
@@ -73,7 +77,22 @@ def schema_of(op: Op) -> Schema:
         alias_sets.index(each.alias_info.before_set) if each.alias_info else None
         for each in schema.returns
     ]
-    return Schema(_DISPLAY_NAMES.get(name, name), arguments, returns)
+    defaults = {
+        each.name: each.default_value for each in schema.arguments if each.has_default_value()
+    }
+    text = str(schema)[str(schema).index("(") :]
+    return Schema(namespace, _DISPLAY_NAMES.get(name, name), arguments, returns, defaults, text)
+
+
+def find_operator(name: str) -> Op | None:
+    """Return the operator with a name such as "aten::add.Tensor", if there is one."""
+    namespace, _, rest = name.strip().partition("::")
+    unqualified, _, overload = rest.partition(".")
+    try:
+        _C._dispatch_find_schema_or_throw(f"{namespace}::{unqualified}", overload)
+    except RuntimeError:
+        return None
+    return getattr(getattr(getattr(torch.ops, namespace), unqualified), overload or "default")
 
 
 def register_backend(

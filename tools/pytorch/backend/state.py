@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from ....device.slots import Slots
 from ....scheduler.api.context import current_runtime
 from ....scheduler.api.device import Devices
 from ....scheduler.api.functions import get_device
@@ -186,12 +187,18 @@ def running_task() -> object:
     return asyncio.current_task() if asyncio._get_running_loop() else None
 
 
+on_new_state: list[Callable[[Slots], None]] = []
+"""What the layers above want done when a process of a simulation first uses torch."""
+
+
 def current_state() -> State:
     """Return the state of the current simulation, which is created on first use."""
     runtime = current_runtime()
     slots = runtime.running_process().slots
     if State not in slots:
         slots[State] = State(runtime)
+        for hook in on_new_state:
+            hook(slots)
     return slots[State]
 
 

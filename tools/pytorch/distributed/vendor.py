@@ -14,6 +14,7 @@ from .hccl import HcclGroup
 from .membership import current_membership
 from .work import Work
 
+COMMUNICATOR_PREFIX = "group_name_"
 _make_hccl_premul_sum = private_c10d.make_premul_sum
 _verify_params_across_processes = private_c10d.verify_params_across_processes
 
@@ -62,7 +63,7 @@ class ProcessGroupHCCL:
         return "hccl"
 
     def get_hccl_comm_name(self, rankid: int, init_comm: bool = True) -> str:
-        return f"group_name_{self._group.group_name}"
+        return f"{COMMUNICATOR_PREFIX}{self._group.group_name}"
 
     def supports_tensor_alloc(self, device: object) -> bool:
         return False

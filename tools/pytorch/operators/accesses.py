@@ -1,17 +1,16 @@
 """Which tensors a call of an ATen operator reads and writes, by its schema and its record."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
 from ....device.memory import View
+from ....device.selection import Selector
 from ..backend.memory import view_of
 from ..backend.private import Op, schema_of
 from .arguments import collect, map_nested
 from .records import Arguments, Record
-from .selections import Selected, Selector
-
-SELECTING_ARGUMENTS = "dim", "index", "indices", "mask"
 
 
 class Access(NamedTuple):
@@ -25,14 +24,16 @@ class Access(NamedTuple):
         view = view_of(self.tensor)
         if not self.select:
             return view
-        needed: dict[str, Any] = {
-            name: map_nested(
-                arguments[name], lambda t: t.clone().numpy() if t.is_cpu else view_of(t)
-            )
-            for name in SELECTING_ARGUMENTS
-            if name in arguments
-        }
-        return Selected(view.buffer, view.dtype, view.layout, self.select, needed)
+        return self.select.of(view, self.deciding(arguments, _on_host_or_view))
+
+    def deciding(self, arguments: Arguments, convert: Callable[[torch.Tensor], Any]) -> Arguments:
+        """Return the arguments that select, with each tensor converted."""
+        names = {key.partition(".")[0] for key in self.select.by} if self.select else set()
+        return {name: map_nested(arguments[name], convert) for name in names & arguments.keys()}
+
+
+def _on_host_or_view(tensor: torch.Tensor) -> Any:
+    return tensor.clone().numpy() if tensor.is_cpu else view_of(tensor)
 
 
 class Accesses(NamedTuple):
@@ -46,10 +47,8 @@ def accesses_of(op: Op, record: Record, arguments: Arguments) -> Accesses:
     for name, is_written, is_out, _ in schema_of(op).arguments:
         if not (tensors := collect(arguments.get(name))):
             continue
-        select = None
-        if record.gathers and name == record.gathers[0]:
-            select = record.gathers[1]
-        elif is_written and name == "self":
+        select = record.selects.get(name)
+        if not select and is_written and name == "self":
             select = record.scatters
         found = [Access(name, each, select if each.ndim else None) for each in tensors]
         if is_written or name in also_written:

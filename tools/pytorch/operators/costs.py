@@ -31,10 +31,14 @@ def price(
     outputs = outputs or [Spec((), DataType.FLOAT)]
     call = record.native(arguments, outputs[0]) if record.native else None
     solution = _solve(runtime, call) if call else None
-    if solution and solution.problem.outputs[0].size == outputs[0].size:
+    if solution and (
+        record.is_always_native or solution.problem.outputs[0].size == outputs[0].size
+    ):
         return solution
     operator = ops.named(name.removesuffix("_"))
     problem = Problem(operator, runtime.chip, {"inputs": tuple(inputs)}, None, tuple(outputs))
+    if record.us:
+        return engines_of(runtime).priced(problem, record.us(arguments))
     multiplications = record.multiplications(arguments, outputs[0]) if record.multiplications else 0
     solution = engines_of(runtime).priced(problem, _estimate(problem, multiplications))
     return solution._replace(cost=replace(solution.cost, basis="estimated"))

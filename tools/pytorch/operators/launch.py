@@ -35,7 +35,7 @@ def launch(op: Op, /, *args: Any, **named: Any) -> Any:
     if isinstance(arguments.get("indices"), list):  # torch allows these to be on the host
         moved = map_nested(arguments["indices"], lambda t: t.to(torch.device("npu", device)))
         arguments["indices"] = moved
-    record = record_of(name, arguments)
+    record = record_of(op, arguments)
     with state.runtime.lock:
         stream = state.stream(device)
         if op in _SUMS and (for_sum := state.thread.stream_for_sum):
@@ -48,7 +48,7 @@ def launch(op: Op, /, *args: Any, **named: Any) -> Any:
         needed = record.host_reads(arguments) if record.host_reads else None
         if isinstance(needed, torch.Tensor) and not needed.is_cpu:
             read_on_host(state, stream, name, needed)
-        state.call(f"aten::{name}", state.runtime.chip.operator_call_ns)
+        state.call(f"{schema_of(op).namespace}::{name}", state.runtime.chip.operator_call_ns)
         for access, wanted in zip(accesses.writes, plan.written, strict=True):
             if tuple(access.tensor.shape) != wanted.shape:
                 resize(access.tensor, wanted.shape)

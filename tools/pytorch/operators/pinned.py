@@ -15,10 +15,9 @@ from ....scheduler.check.findings import allow
 from ....scheduler.check.known_values import host_accessed
 from ..backend import private
 from ..backend.memory import as_npuloop, memory_of, new_pinned, view_of
-from .accesses import SELECTING_ARGUMENTS, Access, accesses_of
+from .accesses import Access, accesses_of
 from .arguments import bind, collect, map_nested
 from .records import Arguments, record_of
-from .selections import Selected
 
 _METADATA_ONLY = re.compile(r"\w+_like|new_\w+")
 """The operators that look at a tensor's description, and not at its elements."""
@@ -37,7 +36,7 @@ class Pinned(torch.Tensor):
         arguments = bind(op, args, named)
         name = private.schema_of(op).name
         if _runs_on_host(op, arguments) and not (op.is_view or _METADATA_ONLY.fullmatch(name)):
-            record = record_of(name, arguments)
+            record = record_of(op, arguments)
             reads, writes = accesses_of(op, record, arguments)
             for read in reads:
                 is_moved = read.argument in record.moves
@@ -95,13 +94,8 @@ def _selected(access: Access, arguments: Arguments) -> list[Footprint] | None:
     """Return the bytes that an index or a mask selects in pinned memory, if the access has one."""
     if not (access.select and memory_of(access.tensor)):
         return None
-    arrays = {
-        name: map_nested(arguments[name], lambda tensor: _unwrap(tensor).numpy())
-        for name in SELECTING_ARGUMENTS
-        if name in arguments
-    }
-    view = view_of(access.tensor)
-    return Selected(view.buffer, view.dtype, view.layout, access.select, arrays).footprints(True)
+    arrays = access.deciding(arguments, lambda tensor: _unwrap(tensor).numpy())
+    return access.select.of(view_of(access.tensor), arrays).footprints(True)
 
 
 def report_access(

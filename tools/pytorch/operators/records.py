@@ -6,16 +6,17 @@ An in-place operator shares the record of its plain form.
 """
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 from .... import ops
+from ....device.selection import Selector, along, each_element
 from ....kernels.definitions.spec import Spec
+from ..backend.private import Op, schema_of
 from . import selections
-from .selections import Selector
 
 Arguments = dict[str, Any]
 NativeCall = tuple[Any, ...]
@@ -37,8 +38,8 @@ class Record:
     """Whether the in-place form does not read what it writes."""
     also_writes: Callable[[Arguments], tuple[str, ...]] = _none
     """The arguments that the call writes, although the schema does not say so."""
-    gathers: tuple[str, Selector] | None = None
-    """An input of which only selected elements are read."""
+    selects: Mapping[str, Selector] = field(default_factory=dict)
+    """The arguments of which only selected elements are touched."""
     scatters: Selector | None = None
     """Selects the only elements of `self` that the in-place form touches."""
     moves: tuple[str, ...] = ()
@@ -57,6 +58,10 @@ class Record:
     # Cost. These functions get a `Spec` for each tensor, and then that of the first output.
     native: Callable[[Arguments, Spec], NativeCall | None] | None = None
     """Gives the call of an npuloop operator that takes the same time, if there is one."""
+    is_always_native: bool = False
+    """Whether that call stands even if its first output has another size."""
+    us: Callable[[Arguments], float] | None = None
+    """Gives a duration that the program has stated."""
     multiplications: Callable[[Arguments, Spec], int] | None = None
     """Counts the work of the cube, for an estimate."""
 
@@ -64,8 +69,15 @@ class Record:
 _PLAIN = Record()
 
 
-def record_of(name: str, arguments: Arguments) -> Record:
-    record = _RECORDS.get(name.removesuffix("_"), _PLAIN)
+OWN_RECORDS: dict[Op, Record] = {}
+"""Those of the operators that npuloop defines. Like torch's registry, it serves the process."""
+
+
+def record_of(op: Op, arguments: Arguments) -> Record:
+    schema = schema_of(op)
+    if schema.namespace != "aten":
+        return OWN_RECORDS.get(op, _PLAIN)
+    record = _RECORDS.get(schema.name.removesuffix("_"), _PLAIN)
     if record.moves and (arguments.get("accumulate") or arguments.get("reduce")):
         return replace(record, overwrites=False, moves=())
     if arguments.get("include_self") is False:
@@ -135,7 +147,7 @@ _REARRANGEMENTS = (
 _INDEX_PUT = Record(
     overwrites=True, scatters=selections.advanced, moves=("self", "values"), host_reads=_mask_of_put
 )
-_EMBEDDING_BAG = Record(gathers=("weight", selections.along("indices", 0)), has_true_meta=False)
+_EMBEDDING_BAG = Record(selects={"weight": along("indices", 0)}, has_true_meta=False)
 
 _RECORDS: dict[str, Record] = {
     # Element by element
@@ -167,45 +179,43 @@ _RECORDS: dict[str, Record] = {
     ),
     **{name: Record(moves=("self", "input")) for name in _REARRANGEMENTS},
     # Gathering
-    "index": Record(gathers=("self", selections.advanced), moves=("self",)),
+    "index": Record(selects={"self": selections.advanced}, moves=("self",)),
     "index_select": Record(
-        gathers=("self", selections.along("index")),
+        selects={"self": along("index")},
         moves=("self",),
         native=lambda a, out: (ops.gather, a["self"], a["index"], a["dim"]),
     ),
     "gather": Record(
-        gathers=("self", selections.each_element),
+        selects={"self": each_element("index")},
         moves=("self",),
         native=lambda a, out: (ops.gather_elements, a["self"], a["index"], a["dim"]),
     ),
-    "take": Record(gathers=("self", selections.flat), moves=("self",)),
-    "masked_select": Record(gathers=("self", selections.masked), moves=("self",)),
-    "embedding": Record(gathers=("weight", selections.along("indices", 0)), moves=("weight",)),
+    "take": Record(selects={"self": selections.flat}, moves=("self",)),
+    "masked_select": Record(selects={"self": selections.masked}, moves=("self",)),
+    "embedding": Record(selects={"weight": along("indices", 0)}, moves=("weight",)),
     "_embedding_bag": _EMBEDDING_BAG,
     "_embedding_bag_forward_only": _EMBEDDING_BAG,
     # Scattering
     "index_put": _INDEX_PUT,
     "_index_put_impl": _INDEX_PUT,
-    "index_copy": Record(
-        overwrites=True, scatters=selections.along("index"), moves=("self", "source")
-    ),
+    "index_copy": Record(overwrites=True, scatters=along("index"), moves=("self", "source")),
     "index_fill": Record(
         overwrites=True,
-        scatters=selections.along("index"),
+        scatters=along("index"),
         moves=("self", "value"),
         host_reads=lambda a: a["value"],
     ),
-    "index_add": Record(scatters=selections.along("index")),
-    "index_reduce": Record(scatters=selections.along("index")),
+    "index_add": Record(scatters=along("index")),
+    "index_reduce": Record(scatters=along("index")),
     "scatter": Record(
-        overwrites=True, scatters=selections.each_element, moves=("self", "src", "value")
+        overwrites=True, scatters=each_element("index"), moves=("self", "src", "value")
     ),
-    "scatter_add": Record(scatters=selections.each_element),
-    "scatter_reduce": Record(scatters=selections.each_element),
+    "scatter_add": Record(scatters=each_element("index")),
+    "scatter_reduce": Record(scatters=each_element("index")),
     "put": Record(overwrites=True, scatters=selections.flat, moves=("self", "source")),
     "masked_fill": Record(overwrites=True, scatters=selections.masked, moves=("self", "value")),
     "masked_scatter": Record(overwrites=True, scatters=selections.masked, moves=("self", "source")),
-    "embedding_renorm": Record(scatters=selections.along("indices", 0)),
+    "embedding_renorm": Record(scatters=along("indices", 0)),
     # Reducing
     "sum": _reduction(ops.reduce_sum),
     "mean": _reduction(ops.reduce_mean),
