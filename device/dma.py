@@ -74,6 +74,8 @@ class Transfer(Struct, frozen=True):
     """The loops that the scalar unit runs around `body`, outermost first."""
     squeeze: bool = False
     """Whether the vector unit must then squeeze the padding out of the rows."""
+    scalar_read: bool = False
+    """Whether the scalar unit then waits for a flag from MTE2, and reads the loaded element."""
 
     def __len__(self) -> int:
         return len(self.body) * math.prod(axis.size for axis in self.software_loops)
@@ -94,6 +96,8 @@ class Transfer(Struct, frozen=True):
         lines += ["  " * len(self.software_loops) + str(each) for each in self.body]
         if self.squeeze:
             lines.append("squeeze the rows")
+        if self.scalar_read:
+            lines.append("set and wait for a flag from mte2 to s, then read the element")
         return "\n".join(lines) or "nothing to copy"
 
 
@@ -113,7 +117,9 @@ def lower(
             gm_offset += axis.gm * (axis.size - 1)
             ub_offset += axis.ub * (axis.size - 1)
     forwards = (Axis(n, -gm, -ub) if ub < 0 else Axis(n, gm, ub) for n, gm, ub in axes if n > 1)
-    row, *outer = _merged([Axis(item, 1, 1), *sorted(forwards, key=lambda axis: axis.ub)])
+    # An axis that re-reads UB goes outermost, so that it does not break up the row.
+    inner_first = sorted(forwards, key=lambda axis: axis.ub or math.inf)
+    row, *outer = _merged([Axis(item, 1, 1), *inner_first])
 
     rows = _row_axis(chip, row.size, outer, store)
     if rows:

@@ -4,6 +4,8 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+from msgspec.structs import replace
+
 from ..device import dma
 from ..device.chip import load_chip
 from ..device.dtypes import fixed_width
@@ -21,7 +23,9 @@ def lower_copy(
     *,
     gm_offset: int = 0,
     ub_offset: int = 0,
+    tile_offset: int = 0,
     store: bool = False,
+    as_scalar: bool = False,
     chip: str | os.PathLike[str] = "910B2",
 ) -> dma.Transfer:
     """Find the DMA instructions that copy a strided view between device memory (GM) and UB.
@@ -33,7 +37,10 @@ def lower_copy(
         ub_strides: The strides in UB, in elements. By default, dense ones.
         gm_offset: Where the view starts in GM, in elements.
         ub_offset: Where the view starts in UB, in elements.
+        tile_offset: How far the loops around the copy have moved in GM, in elements. It is added
+            to `gm_offset`, except in a scalar load: a load in which every axis has size 1.
         store: Whether the copy goes from UB to GM. By default it is a load into UB.
+        as_scalar: Whether the scalar unit then reads the element. Only for a scalar load.
         chip: The name of a built-in chip, or the path of a chip profile.
 
     Returns:
@@ -46,7 +53,15 @@ def lower_copy(
     sizes = to_shape(shape)
     bits = fixed_width(dtype).bits
     gm, ub = (_strides(given, sizes) for given in (gm_strides, ub_strides))
-    offsets = [whole_number(offset, "lower_copy offset") for offset in (gm_offset, ub_offset)]
+    gm_offset, ub_offset, tile_offset = (
+        whole_number(offset, "lower_copy offset") for offset in (gm_offset, ub_offset, tile_offset)
+    )
+    is_scalar_load = not store and all(size == 1 for size in sizes)
+    if as_scalar and not is_scalar_load:
+        found = "a store" if store else f"the shape {sizes}"
+        raise ArgumentError(f"lower_copy: as_scalar expects a load of one element, found {found}")
+    if not is_scalar_load:  # every tile uses the same scalar, wherever the loops are
+        gm_offset += tile_offset
     if any(
         size > 1 and not stride for size, stride in zip(sizes, gm if store else ub, strict=True)
     ):
@@ -56,14 +71,15 @@ def lower_copy(
     axes = [
         (n, a, b) for n, a, b in zip(sizes, gm, ub, strict=True) if not packed or (a, b) != (1, 1)
     ]
-    item, gm_start, ub_start = (_bytes(count, bits) for count in (*(packed or [1]), *offsets))
+    item, gm_start, ub_start = (_bytes(n, bits) for n in (*(packed or [1]), gm_offset, ub_offset))
     in_bytes = [
         dma.Axis(n, _bytes(a, bits), _bytes(b, bits)) if n > 1 else dma.Axis(n, 0, 0)
         for n, a, b in axes
     ]
     if 0 in sizes:  # the empty axis may be the packed one, which `axes` leaves out
         in_bytes.append(dma.Axis(0, 0, 0))
-    return dma.lower(load_chip(chip), in_bytes, item, gm_start, ub_start, store)
+    transfer = dma.lower(load_chip(chip), in_bytes, item, gm_start, ub_start, store)
+    return replace(transfer, scalar_read=bool(as_scalar))
 
 
 def lower_tile(

@@ -169,3 +169,36 @@ def test_bad_arguments(call, message):
 
 def test_an_empty_view_needs_no_instruction():
     assert (len(empty := lower_copy((0, 4), "f4")), str(empty)) == (0, "nothing to copy")
+
+
+@pytest.mark.parametrize("chip", ["910B2", "950PR"])
+@pytest.mark.parametrize(
+    ("shape", "strides", "store", "start"),
+    [
+        ((1, 1), (0, 0), False, 7),
+        ((1,), (1,), False, 7),
+        ((), (), False, 7),
+        ((1, 2), (2, 1), False, 107),
+        ((1, 1), (0, 0), True, 107),
+    ],
+)
+def test_only_a_scalar_load_drops_the_tiles_offset(chip, shape, strides, store, start):
+    offsets = {"gm_offset": 7, "tile_offset": 100}
+    [only] = lower_copy(shape, "f4", strides, strides, **offsets, store=store, chip=chip)
+    assert (only.gm_offset, fields(only)) == (4 * start, (1, 4 * np.prod(shape), 0, 0))
+
+
+def test_the_scalar_unit_can_read_only_a_scalar_load():
+    assert lower_copy((1, 1), "f4", as_scalar=True).scalar_read
+    assert not lower_copy((1, 1), "f4").scalar_read
+    with pytest.raises(npu.ArgumentError, match=r"a load of one element, found the shape \(2,\)"):
+        lower_copy(2, "f4", as_scalar=True)
+    with pytest.raises(npu.ArgumentError, match="found a store"):
+        lower_copy(1, "f4", as_scalar=True, store=True)
+
+
+def test_a_store_can_repeat_a_row_of_ub():
+    transfer = lower_copy((3, 16), "f4", (16, 1), (0, 1), store=True)
+    assert [(each.gm_offset, each.ub_offset, each.row_bytes) for each in transfer] == [
+        (64 * row, 0, 64) for row in range(3)
+    ]
