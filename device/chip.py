@@ -177,6 +177,17 @@ class Chip(Struct, frozen=True, kw_only=True):
     short_copy_factor: Rate
     same_address_factor: Rate
 
+    bt_bytes: Count
+    bt_block_bytes: Count
+    table_bytes_a_cycle: Count
+    vector_gather_lanes: Count
+    vector_gather_mask_cycles: Count
+    vector_sort_lanes: Count
+    vector_merge_pairs: Count
+    vector_has_all_widths: bool
+    cube_has_int4: bool
+    cube_has_more_conversions: bool
+
     launch_call_ns: Extra
     operator_call_ns: Extra
     replay_call_ns: Extra
@@ -197,7 +208,10 @@ class Chip(Struct, frozen=True, kw_only=True):
 
 
 _CONSTANTS = Chip.__struct_fields__[Chip.__struct_fields__.index("cube_cores") :]
-_NETWORK = _CONSTANTS[_CONSTANTS.index("server_cards") : _CONSTANTS.index("dma_block_bytes")]
+_ADDED_LATER = (
+    *_CONSTANTS[_CONSTANTS.index("server_cards") : _CONSTANTS.index("dma_block_bytes")],
+    *_CONSTANTS[_CONSTANTS.index("bt_bytes") : _CONSTANTS.index("launch_call_ns")],
+)
 """A whole profile of version 1 lacks these constants, and takes them from the 910B."""
 
 
@@ -250,7 +264,7 @@ def _load(path: Path, extended_by: tuple[Path, ...]) -> Chip:
         for constant, (value, basis) in _constants_with_basis(table).items():
             fields[constant] = value
             fields["basis"][constant] = basis
-        if lacking := [constant for constant in _NETWORK if constant not in fields]:
+        if lacking := [constant for constant in _ADDED_LATER if constant not in fields]:
             typical = load_chip("base/910B2")
             fields |= {constant: getattr(typical, constant) for constant in lacking}
             fields["basis"] |= dict.fromkeys(lacking, "assumed")

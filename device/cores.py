@@ -66,7 +66,9 @@ def gm_traffic(
     return rows * moved, rows * ceil_div(moved, chip.request_bytes)
 
 
-def vector_cycles(chip: Chip, repeats: int, each: float, dst: int, sources: Iterable[int]) -> float:
+def vector_cycles(
+    chip: Chip, repeats: float, each: float, dst: int, sources: Iterable[int]
+) -> float:
     """The cycles of an instruction of `repeats` vectors, which take `each` cycles each.
 
     `dst` and `sources` are addresses in UB. A bank group serves one block in a cycle, so operands

@@ -5,10 +5,15 @@ A module imports only from the rows below its own:
     launch                      queues a kernel, and times it when its task starts
     run, profile                run all the blocks of one launch; sum up their times
     core                        `Core`, which the kernel's function receives
-    vector_methods, sync        the vector instructions of `Core`; waits between cores
+    cube_methods                the instructions of `Core`, by family: the cube's,
+    copy_methods, bitwise_methods, gather_methods, sort_methods
+    vector_methods              and the arithmetic of the vector unit
+    vector, sync                price and check vector instructions; waits between cores
     block                       the state of one block
-    vector, copies, checks      price and check instructions
+    copies, checks              price copies; find races and uninitialized reads
     local, printing             local tensors and queues; what a block prints
-    pipes                       the pipes of a core, and the flags between them
+    pipes, conversions          the pipes of a core and their flags; fixpipe's scales
     context, instructions       what the blocks share; the table of vector instructions
+    known_values                what is computed in a run with no values
+    bits, picked                reinterpreted views and int4; the elements that a gather reads
 """

@@ -1,9 +1,17 @@
 """The state of one block of a running kernel."""
 
+from collections.abc import Iterable
+
+from ...device.memory import View
+from ...scheduler.api.tensor import Tensor, view_on
 from .context import RunContext
-from .local import Memories
+from .local import Local, Memories, view_of
 from .pipes import AccessCheck, Instruction, Pipes
 from .printing import PrintArea
+
+Operand = Tensor | Local
+Fault = tuple[str, str, str]
+"""The kind of a finding, its text, and its fix."""
 
 
 class BlockState:
@@ -35,6 +43,17 @@ class BlockState:
     def scalar_work(self, cycles: float) -> None:
         self.pipes.issue_scalar(Instruction("scalar", cycles * self.cycle_ns))
 
-    def fault(self, kind: str, what: str, fix: str) -> None:
-        """Report a finding at the kernel's current line."""
-        self.context.fault(kind, f"{self.label}: {what}", [("call", self.context.site())], fix)
+    def fault(self, kind: str, what: str, fix: str, site: int = 0) -> None:
+        """Report a finding at `site`, or else at the kernel's current line."""
+        parties = [("call", site or self.context.site())]
+        self.context.fault(kind, f"{self.label}: {what}", parties, fix)
+
+    def report(self, faults: Iterable[Fault]) -> None:
+        for each in faults:
+            self.fault(*each)
+
+    def operand(self, operand: Operand) -> tuple[View, str]:
+        """The view behind an operand, and its memory. Device memory is "gm"."""
+        if isinstance(operand, Local):
+            return view_of(operand), operand.memory
+        return view_on(self.context.device, operand, "a kernel's operand", False), "gm"

@@ -16,6 +16,7 @@ from ...scheduler.check.index import Access, Index
 from ...scheduler.check.reports import region
 from ...scheduler.core.vector_clock import Actor
 from .context import RunContext
+from .picked import Picked
 from .pipes import Instruction, Pipe
 
 # Instructions such as copies start in order, but may overlap on their pipe. Each is checked as an
@@ -56,13 +57,16 @@ class Checks:
         actor = pipe.actor
         own_slot = actor.index if instruction.in_order else _IN_FLIGHT.index
         for view in instruction.reads:
-            if not self._record_if_safe(view, False, actor, own_slot, id, site):
-                self._check(view, False, actor, instruction, id, site)
+            if type(view) is Picked:
+                if view.picked:
+                    self._check(view.buffer, view.picked, False, actor, instruction, id, site)
+            elif not self._record_if_safe(view, False, actor, own_slot, id, site):
+                self._check(view.buffer, view.footprint(), False, actor, instruction, id, site)
         for view in instruction.writes:
             if view.buffer.address or not self._record_if_safe(
                 view, True, actor, own_slot, id, site
             ):
-                self._check(view, True, actor, instruction, id, site)
+                self._check(view.buffer, view.footprint(), True, actor, instruction, id, site)
         actor.latest_id = id
 
     def _record_if_safe(
@@ -95,11 +99,10 @@ class Checks:
         return True
 
     def _check(
-        self, view: View, writes: bool, actor: Actor, instruction: Instruction, id: int, site: int
-    ) -> None:
+        self, buffer: Buffer, footprint: Footprint, writes: bool, actor: Actor,
+        instruction: Instruction, id: int, site: int,
+    ) -> None:  # fmt: skip
         """The full check: search the buffer's history for unordered accesses, then record."""
-        buffer = view.buffer
-        footprint = view.footprint()
         is_local = not buffer.address
         if not footprint.run:
             return

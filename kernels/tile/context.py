@@ -10,6 +10,7 @@ from ...device.memory import View
 from ...scheduler.api.device import Device
 from ...scheduler.api.handles import runtime_of
 from ...scheduler.check.findings import Finding, Findings
+from ...scheduler.check.known_values import are_known, forget
 from ...scheduler.core.task import Task
 from ...scheduler.debug.dumps.config import KERNEL_DATA
 from ...scheduler.debug.dumps.dumps import Dumper
@@ -63,6 +64,19 @@ class RunContext:
     def has_guessed(self) -> bool:
         """Whether the kernel has taken zero for an unknown number that may steer it."""
         return self.known_values is not None and self.known_values.has_guessed
+
+    def knows(self, views: Sequence[View]) -> bool:
+        """Whether these views hold true values now."""
+        if self.known_values is None:
+            return self.values
+        return not self.has_guessed and are_known(views)
+
+    def guess(self, call: str, unknown: View, written: View) -> None:
+        """`call` returns a count that depends on `unknown`, and writes some part of `written`."""
+        if self.known_values is None:
+            raise NpuError(f"core.{call}: a kernel that is only being timed has no values to count")
+        self.known_values.guess(unknown.buffer, self.site())
+        forget([written])
 
     def count_if_repeated(self, kind: str, first: int, second: int, instruction_id: int) -> bool:
         """If these two sites already have this finding, count it once more and return True."""

@@ -9,9 +9,11 @@ from ...device.chip import Chip
 from ...device.cores import Traffic, gm_traffic
 from ...device.dtypes import DataType
 from ...device.errors import ArgumentError, Code
-from ...device.layout import Shape
+from ...device.layout import Layout, Shape
 from ...device.memory import View
 from ...device.units import round_up
+from . import bits
+from .conversions import Conversion
 from .pipes import Instruction
 
 # For each (source, target) pair of memories: its pipe, and the chip constant that gives its rate.
@@ -21,6 +23,7 @@ _PATHS = {
     ("gm", "l1"): ("mte2", "cube_load_gb_s"),
     ("l1", "l0a"): ("mte1", "l0a_bytes_a_cycle"),
     ("l1", "l0b"): ("mte1", "l0b_bytes_a_cycle"),
+    ("l1", "bt"): ("mte1", "table_bytes_a_cycle"),
     ("l0c", "gm"): ("fix", "cube_store_gb_s"),
     ("l0c", "l1"): ("fix", "cube_store_gb_s"),
 }
@@ -30,13 +33,8 @@ _DIRECT_PATHS = {
     ("gm", "l0b"): ("mte2", "cube_load_gb_s"),
     ("l1", "gm"): ("mte3", "cube_store_gb_s"),
 }
-# For each dtype that the cube multiplies: the dtype of the result in L0C.
-ACCUMULATORS = {
-    **dict.fromkeys((DataType.FLOAT16, DataType.BF16, DataType.FLOAT), DataType.FLOAT),
-    DataType.INT8: DataType.INT32,
-}
 _ATOMICS = {"add": np.add, "max": np.maximum, "min": np.minimum}
-_ATOMIC_TYPES = {*ACCUMULATORS, DataType.INT16, DataType.INT32}
+_ATOMIC_TYPES = set(map(DataType, ("float16", "bfloat16", "float32", "int8", "int16", "int32")))
 
 
 def _path(chip: Chip, source: str, target: str) -> tuple[str, float]:
@@ -60,47 +58,66 @@ class Copier:
 
     def copy(
         self, dst: View, src: View, ends: tuple[str, str], ub_address: int, l2: bool,
-        atomic: str | None, relu: bool,
+        atomic: str | None, conversion: Conversion | None,
     ) -> tuple[str, Instruction]:  # fmt: skip
         """The pipe and the instruction for a copy. `ends` names the source and target memories.
 
         Raises `MisalignedError` if no DMA instruction can make the layout in UB.
         """
         store = ends[1] == "gm"
-        if atomic is not None or dst.dtype is not src.dtype:
-            _check_types(dst.dtype, src.dtype, store, atomic)
+        if atomic is not None:
+            _check_atomic(dst.dtype, store, atomic)
         gm, local = (dst, src) if store else (src, dst)
         item = dst.dtype.stored_bytes
-        layout = gm.layout
+        layout, local_layout = gm.layout, local.layout
+        compute = functools.partial(_move, dst, src, atomic, conversion)
+        if dst.dtype is bits.INT4:
+            layout, local_layout = _byte_layouts(layout, local_layout, "ub" in ends)
+            dst, src = bits.stored(dst), bits.stored(src)
         # An aligned address does not change the cost, so all such copies share a cache entry.
         misaligned_address = ub_address if ub_address % self._block_bytes else 0
         pipe, ns, moved, requests = self._price(
-            ends, layout.shape, layout.strides, local.layout.strides, item,
+            ends, layout.shape, layout.strides, local_layout.strides, item,
             layout.offset * item % self._line_bytes, misaligned_address, l2,
         )  # fmt: skip
         traffic = Traffic(gm, moved, requests, store, l2) if "gm" in ends else None
-        compute = functools.partial(_move, dst, src, atomic, relu)
-        return pipe, Instruction("copy", ns, (src,), (dst,), compute, traffic, atomic)
+        work = Instruction("copy", ns, (src,), (dst,), compute, traffic, atomic)
+        if conversion:
+            work.ns += conversion.ns
+            work.reads += conversion.reads
+        return pipe, work
 
 
 copier_of = functools.lru_cache(maxsize=8)(Copier)
 """The copier of a chip. Call it once per launch: comparing two chips costs more than a copy."""
 
 
-def _check_types(dst: DataType, src: DataType, store: bool, atomic: str | None) -> None:
-    if atomic is not None and (atomic not in _ATOMICS or not store):
+def _check_atomic(dtype: DataType, store: bool, atomic: str) -> None:
+    if atomic not in _ATOMICS or not store:
         raise ArgumentError(f"atomic: expected add, max or min, on a store; found {atomic!r}")
-    if dst is not src and not (src is ACCUMULATORS.get(dst) is DataType.FLOAT):
-        raise ArgumentError(f"fixpipe cannot convert {src} to {dst}", Code.UNSUPPORTED_DATA_TYPE)
-    if atomic and dst not in _ATOMIC_TYPES:
-        raise ArgumentError(f"there is no atomic store of {dst}", Code.UNSUPPORTED_DATA_TYPE)
+    if dtype not in _ATOMIC_TYPES:
+        raise ArgumentError(f"there is no atomic store of {dtype}", Code.UNSUPPORTED_DATA_TYPE)
 
 
-def _move(dst: View, src: View, atomic: str | None, relu: bool) -> None:
-    values = np.maximum(src.array(), 0) if relu else src.array()
+def _byte_layouts(one: Layout, other: Layout, is_with_ub: bool) -> tuple[Layout, Layout]:
+    """The bytes at both ends of a copy of int4. Only the cube's paths can pair elements anew."""
+    (one_bytes, one_axis), (other_bytes, other_axis) = map(bits.byte_layout, (one, other))
+    if is_with_ub and one_axis != other_axis:
+        raise ArgumentError(
+            "copy: DMA moves whole bytes, so it expects int4 to have a stride of 1 on the same "
+            f"axis at both ends; found the strides {one.strides} and {other.strides}",
+            Code.MISALIGNED,
+        )
+    return one_bytes, other_bytes
+
+
+def _move(dst: View, src: View, atomic: str | None, conversion: Conversion | None) -> None:
+    values = bits.read(src)
+    if conversion:
+        values = conversion.function(values)
     if atomic:
         values = _ATOMICS[atomic](dst.array(), values.astype(dst.dtype.stored))
-    dst.array(overwrite=True)[...] = values
+    bits.write(dst, values)
 
 
 def _price(
@@ -109,6 +126,8 @@ def _price(
 ) -> tuple[str, float, int, int]:  # fmt: skip
     """A copy's pipe and duration, and the bytes and requests that it sends to device memory."""
     pipe, rate = _path(chip, *ends)
+    if "bt" in ends:
+        return pipe, round_up(int(np.prod(shape)) * item, chip.bt_block_bytes) / rate, 0, 0
     if "gm" not in ends:
         padded = [*shape[:-2], *(round_up(size, chip.cube_block) for size in shape[-2:])]
         return pipe, int(np.prod(padded)) * item / rate, 0, 0

@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from ...device.known import is_small, mark
-from ...device.memory import View
+from ...device.known import is_known_at, is_small, mark
+from ...device.memory import Buffer, View
 from ...scheduler.check.known_values import advise_on_unknown, are_known, forget
 from ...scheduler.core.task import Task
 from ...scheduler.host.runtime import Runtime
+from .picked import Picked
 
 
 class KnownValues:
@@ -26,7 +27,7 @@ class KnownValues:
     def execute(
         self, reads: Sequence[View], writes: Sequence[View], compute: Callable[[], object]
     ) -> None:
-        if not self._has_read_unknown and are_known(reads) and all(map(is_small, writes)):
+        if not self._has_read_unknown and all(map(_is_known, reads)) and all(map(is_small, writes)):
             compute()
             for view in writes:
                 mark(view, True)
@@ -39,18 +40,24 @@ class KnownValues:
             return element.array()[()]
         self._has_read_unknown = True
         site = self._runtime.sites.caller(2)
-
-        def guess() -> None:
-            if not self.has_guessed and "unknown-value" not in self._task.allowed:
-                advise_on_unknown(self._runtime, element.buffer, self._task.name, site)
-            self.has_guessed = True
-
         if "float" not in str(element.dtype):
-            guess()
+            self.guess(element.buffer, site)
             return element.dtype.stored.type(0)
         zero = _UnknownFloat(0)
-        zero.on_test = guess
+        zero.on_test = lambda: self.guess(element.buffer, site)
         return zero
+
+    def guess(self, buffer: Buffer, site: int) -> None:
+        """Note that zeros stand for unknown values of `buffer`, and may steer the kernel."""
+        if not self.has_guessed and "unknown-value" not in self._task.allowed:
+            advise_on_unknown(self._runtime, buffer, self._task.name, site)
+        self._has_read_unknown = self.has_guessed = True
+
+
+def _is_known(read: View) -> bool:
+    if type(read) is Picked:
+        return read.picked is not None and is_known_at(read.buffer, read.picked)
+    return are_known([read])
 
 
 class _UnknownFloat(np.float32):

@@ -14,10 +14,11 @@ from ...device.errors import ArgumentError, Code
 from ...device.layout import Layout, Shape, ShapeLike, to_shape
 from ...device.memory import Buffer, View
 from ...device.units import round_up, show_bytes
+from .bits import INT4, kernel_dtype, reinterpret
 from .context import RunContext
 from .pipes import Flag, Pipes
 
-_MEMORIES = {"vector": ("ub",), "cube": ("l1", "l0a", "l0b", "l0c")}
+_MEMORIES = {"vector": ("ub",), "cube": ("l1", "l0a", "l0b", "l0c", "bt")}
 # For each position of a queue: its memory, the pipe that fills it, and the pipe that reads it.
 _POSITIONS = {
     "vec_in": ("ub", "mte2", "v"),
@@ -27,6 +28,7 @@ _POSITIONS = {
     "l0a": ("l0a", "mte1", "m"),
     "l0b": ("l0b", "mte1", "m"),
     "l0c": ("l0c", "m", "fix"),
+    "bt": ("bt", "mte1", "m"),
 }
 
 
@@ -36,7 +38,7 @@ class Local:
     `Core.local` and `Queue.alloc` give one. Numpy's basic indexing gives views of it.
 
     Attributes:
-        memory: "ub", "l1", "l0a", "l0b" or "l0c".
+        memory: "ub", "l1", "l0a", "l0b", "l0c" or "bt".
         address: Where the first element lies in that memory, in bytes.
     """
 
@@ -46,7 +48,7 @@ class Local:
         self.memory = memory
         self._base = base
         self._view = view
-        self.address = base + view.layout.offset * view.dtype.stored_bytes
+        self.address = base + view.layout.offset * view.dtype.bits // 8
 
     @property
     def shape(self) -> Shape:
@@ -82,6 +84,36 @@ class Local:
         """
         return self._with_layout(self._view.layout.reshape(*shape))
 
+    def broadcast_to(self, shape: ShapeLike) -> "Local":
+        """View a tensor in UB as repeated, by strides of 0. No element moves.
+
+        The view can be a source of vector instructions and stores. As on the chip, a vector
+        instruction repeats only whole 32-byte blocks, so it refuses a repeated last axis.
+
+        Args:
+            shape: The shape of the view. As in numpy, it may add axes in front, and may lengthen
+                axes of size 1.
+
+        Returns:
+            A view of the same memory, which can only be read.
+
+        Raises:
+            ArgumentError: The tensor is not in UB, or cannot be broadcast to `shape`.
+        """
+        if self.memory != "ub":
+            raise ArgumentError(f"broadcast_to: expected a tensor in UB, found {self!r}")
+        sizes = to_shape(shape)
+        added = len(sizes) - len(self.shape)
+        layout = self._view.layout.index((None,) * added)
+        axes = list(zip(layout.shape, sizes, layout.strides, strict=False))
+        if added < 0 or any(old not in (1, new) for old, new, _ in axes):
+            raise ArgumentError(
+                f"broadcast_to: expected a shape that repeats only the axes of size 1 of {self!r}, "
+                f"or adds axes in front; found {sizes}"
+            )
+        strides = tuple(stride if old == new else 0 for old, new, stride in axes)
+        return self._with_layout(Layout(sizes, strides, layout.offset))
+
     def __getitem__(self, key: Any) -> "Local":
         layout = self._view.layout
         is_prefix = type(key) is slice and key.start is key.step is None and type(key.stop) is int
@@ -105,6 +137,20 @@ def with_view(local: Local, view: View) -> Local:
     return Local(local.memory, local._base, view)
 
 
+def is_broadcast(view: View) -> bool:
+    """Whether a view visits some element more than once, by a stride of 0."""
+    layout = view.layout
+    if 0 not in layout.strides:
+        return False
+    return any(n > 1 and not step for n, step in zip(layout.shape, layout.strides, strict=True))
+
+
+def check_writable(call: str, dst: Local) -> None:
+    if is_broadcast(dst._view):
+        why = f"{call}: expected a destination with no stride of 0, found the broadcast {dst!r}"
+        raise ArgumentError(why)
+
+
 class Memories:
     """Allocates local tensors for one block, one after another in each memory."""
 
@@ -113,18 +159,33 @@ class Memories:
         self._unit = unit
         self._used = dict.fromkeys(_MEMORIES[unit], 0)
         self.locals: list[Local] = []
+        """Every allocation so far. One of int4 is listed as its bytes."""
 
     def allocate(self, memory: str, shape: ShapeLike, dtype: Any, count: int) -> list[Local]:
         """Allocate `count` tensors, named after the variable that the kernel's line assigns."""
         if memory not in self._used:
             raise ArgumentError(f"a {self._unit} core has {', '.join(self._used)}, not {memory!r}")
         sizes = to_shape(shape)
-        kind = DataType(dtype)
-        if kind.numpy is None or kind.bits < 8:
-            raise ArgumentError(f"kernels do not model {kind}", Code.UNSUPPORTED_DATA_TYPE)
+        kind = kernel_dtype(dtype)
+        size = _padded_bytes(self._context.chip, memory, sizes, kind.bits)
+        if kind is not INT4:
+            return self._place(memory, sizes, kind, size, count)
+        # int4 pairs up along the last axis. But L0B holds a [k, n] matrix column by column.
+        by_columns = memory == "l0b" and len(sizes) == 2 and sizes[0] % 2 == 0
+        rows = sizes[::-1] if by_columns else sizes
+        if not rows or rows[-1] % 2:
+            why = f"int4: expected a last axis of even size, found the shape {sizes}"
+            raise ArgumentError(why, Code.MISALIGNED)
+        as_bytes = self._place(memory, (*rows[:-1], rows[-1] // 2), DataType.INT8, size, count)
+        made = [with_view(each, reinterpret(each._view, INT4)) for each in as_bytes]
+        return [each.T for each in made] if by_columns else made
+
+    def _place(
+        self, memory: str, shape: Shape, kind: DataType, size: int, count: int
+    ) -> list[Local]:
+        """Make `count` buffers that take `size` bytes each. If they do not fit, stop the kernel."""
         context = self._context
         site = context.site()
-        size = _padded_bytes(context.chip, memory, sizes, kind.stored_bytes)
         used = self._used[memory]
         capacity = getattr(context.chip, f"{memory}_bytes")
         if used + size * count > capacity:
@@ -139,7 +200,7 @@ class Memories:
         name = context.sites[site].variable or memory
         made = []
         for number in range(count):
-            buffer = Buffer(f"{name}.{number}" if count > 1 else name, None, sizes, kind)
+            buffer = Buffer(f"{name}.{number}" if count > 1 else name, None, shape, kind)
             view = View(buffer, kind, buffer.whole)
             if context.values:
                 buffer.values = view.array()
@@ -154,22 +215,22 @@ class Memories:
                 local._view.buffer.storage = local._view.buffer.values = None
 
 
-def _padded_bytes(chip: Chip, memory: str, shape: Shape, item: int) -> int:
+def _padded_bytes(chip: Chip, memory: str, shape: Shape, bits: int) -> int:
     """The room that a tensor takes.
 
-    UB holds whole blocks. The cube's memories hold whole fractals: 16 rows of one block, or
-    16 x 16 elements in L0C.
+    UB and the bias table hold whole blocks. The cube's other memories hold whole fractals: 16 rows
+    of one block, or 16 x 16 elements in L0C.
     """
-    block = chip.dma_block_bytes
-    if memory == "ub":
-        return round_up(math.prod(shape) * item, block)
+    block = chip.bt_block_bytes if memory == "bt" else chip.dma_block_bytes
+    if memory in ("ub", "bt"):
+        return round_up(math.prod(shape) * bits // 8, block)
     height = chip.cube_block
-    width = height if memory == "l0c" else block // item
+    width = height if memory == "l0c" else block * 8 // bits
     if len(shape) < 2:
-        return round_up(math.prod(shape), height * width) * item
+        return round_up(math.prod(shape), height * width) * bits // 8
     ways = [shape[-2:], shape[:-3:-1]] if memory == "l0b" else [shape[-2:]]  # B, or B transposed
     matrix = min(round_up(rows, height) * round_up(columns, width) for rows, columns in ways)
-    return math.prod(shape[:-2]) * matrix * item
+    return math.prod(shape[:-2]) * matrix * bits // 8
 
 
 class _Slot(Struct):

@@ -295,6 +295,15 @@ class Pipes:
         self._stop_if_blocked(list(self.by_name.values()))
         return [pipe.sync_point() for pipe in self.by_name.values()]
 
+    def wait_for(self, name: str) -> None:
+        """Make the scalar unit issue nothing more until the pipe `name` has finished its work."""
+        self.stop_if_blocked(name)
+        self.resume_after([self.by_name[name].sync_point()])
+
+    def stop_if_blocked(self, name: str) -> None:
+        """Report a deadlock, unless the pipe `name` has executed all that was issued to it."""
+        self._stop_if_blocked([self.by_name[name]])
+
     def resume_after(self, points: list[SyncPoint]) -> None:
         """Make the scalar unit issue nothing more until these points have been reached."""
         for point in points:

@@ -9,6 +9,7 @@ from ...device.cores import Step
 from ...device.errors import ArgumentError, expect
 from ...device.memory import View
 from ...scheduler.check.known_values import are_known
+from . import bits
 from .context import RunContext
 
 _AREA_HEADER_BYTES = 48
@@ -35,8 +36,8 @@ class PrintArea:
             return
         heading = f"{label or view.buffer.name}: {view.dtype}{list(view.layout.shape)} in {memory}"
         values = "(no values)"
-        if self._context.values or (self._context.known_values and are_known([view])):
-            values = np.array2string(view.array(), threshold=view.layout.size)
+        if self._context.values or (self._context.known_values and are_known([bits.stored(view)])):
+            values = np.array2string(bits.read(view), threshold=view.layout.size)
         self._texts.append(f"{heading}\n{values}")
 
     def add_timestamp(self, label: str, step: Step) -> None:

@@ -4,21 +4,27 @@ from typing import Any
 
 import numpy as np
 
+from ...device.errors import ArgumentError, Code
+from ...device.layout import Layout
+from ...device.memory import View
+from ...scheduler.api.copies import to_element
 from . import vector
 from .block import BlockState
-from .instructions import VECTOR, VectorInstruction
+from .instructions import ARANGE_WITH_STEP, VECTOR, VectorInstruction, cast_instruction, cast_modes
 from .local import Local, view_of
 from .pipes import Instruction
 
-Source = Local | float | np.generic
+Number = float | np.generic
+Source = Local | Number
 """A source operand that may be a tensor in UB or a number."""
 
 
 class VectorMethods:
     """The vector instructions of `Core`. They run on the "v" pipe, in the order of issue.
 
-    No operand is broadcast or converted, except that a number takes the dtype of the tensors.
-    A chip whose vector unit has bfloat16, such as the 950PR, accepts it in every instruction.
+    No operand is broadcast or converted by itself, except that a number takes the dtype of the
+    tensors. A source may be a view from `Local.broadcast_to`. A chip whose vector unit has
+    bfloat16, such as the 950PR, accepts it in the place of float16.
 
     Rows that do not start on 32 bytes are a `misaligned` finding. The destination may be exactly
     a source, but a partial overlap is a `pipe-race` finding. The destination of a reduction is
@@ -352,11 +358,32 @@ class VectorMethods:
         """
         self._issue_vector("fill", (dst, value))
 
+    def arange(self, dst: Local, start: Number = 0, step: Number = 1, /) -> None:
+        """Fill `dst` with `start`, `start + step`, and so on, along its rows.
+
+        With a step of 1 this is Ascend C's `CreateVecIndex`. With any other it is the library
+        function `ArithProgression`, whose cost is assumed. Integers wrap around.
+
+        Args:
+            dst: A tensor in UB, of float16, float32, int16 or int32.
+            start: The first element.
+            step: The difference between neighbours, 0 or more.
+
+        Raises:
+            ArgumentError: `dst` is not in UB or has the wrong dtype, the dtype cannot hold a
+                number, or `step` is negative.
+        """
+        difference = to_element(step, np.dtype(float), "arange")
+        if difference < 0:
+            raise ArgumentError(f"arange: expected a step of 0 or more, found {step!r}")
+        instruction = VECTOR["arange"] if difference == 1 else ARANGE_WITH_STEP
+        self._issue_vector("arange", (dst, start, step), instruction)
+
     def broadcast(self, dst: Local, src: Local, /) -> None:
         """Repeat `src` along its axes of size 1, to fill `dst`.
 
         Args:
-            dst: A tensor in UB, of any dtype.
+            dst: A tensor in UB, of any dtype but int4.
             src: A tensor in UB, with the dtype and the number of axes of `dst`. Each axis has size
                 1, or the same size as in `dst`.
 
@@ -369,7 +396,7 @@ class VectorMethods:
         """Write the transpose of the matrix `src` to `dst`.
 
         Args:
-            dst: An [n, m] tensor in UB, of any dtype.
+            dst: An [n, m] tensor in UB, of any dtype but int4.
             src: An [m, n] tensor in UB, with the dtype of `dst`.
 
         Raises:
@@ -413,6 +440,31 @@ class VectorMethods:
         """
         self._issue_vector("reduce_min", (dst, src))
 
+    def cast(self, dst: Local, src: Local, mode: str = "none") -> None:
+        """Convert the elements of `src` to the dtype of `dst`, on the "v" pipe.
+
+        Integers saturate. A cast from float32 to float32 rounds to whole numbers. int4 casts only
+        to and from float16.
+
+        `dst` may lie over `src` if it is narrower and starts where `src` does, or if it is wider
+        and ends where `src` does.
+
+        Args:
+            dst: A tensor in UB.
+            src: A tensor in UB, with the shape of `dst`.
+            mode: How to round: "none", "rint", "floor", "ceil", "round", "trunc" or "odd".
+
+        Raises:
+            ArgumentError: The chip has no such cast or no such mode for it, a tensor is not in
+                UB, or the shapes differ.
+        """
+        target = self._block.operand(dst)[0].dtype
+        source = self._block.operand(src)[0].dtype
+        if mode not in (modes := cast_modes(self._block.context.chip, source, target)):
+            hint = f"takes the modes {sorted(modes)}, not {mode!r}" if modes else "takes two steps"
+            raise ArgumentError(f"cast: {source} to {target} {hint}", Code.UNSUPPORTED_DATA_TYPE)
+        self._issue_vector("cast", (dst, src), cast_instruction(target, mode))
+
     def _issue_vector(
         self, name: str, operands: tuple[Any, ...], instruction: VectorInstruction | None = None
     ) -> None:
@@ -428,7 +480,16 @@ class VectorMethods:
         work = vector.prepare(context.chip, name, instruction, dst, sources)
         block.pipes.issue("v", work, context.caller(3))
         faults = list(vector.faults(context.chip, name, instruction, dst, sources))
-        for kind, what, fix in faults:
-            block.fault(kind, what, fix)
+        block.report(faults)
         if all(key) and not faults:
             self._prepared[key] = work
+
+    def _first_elements(self, name: str, dst: Local, count: int) -> View:
+        """The start of a contiguous destination. If it is too short, stop the kernel."""
+        context = self._block.context
+        if count > dst.size:
+            what = f"{self._block.label}: {name} writes {count} elements to {dst!r}"
+            fix = "give the result room for all that it may get"
+            context.stop("out-of-bounds", what, [("call", context.site())], fix)
+        view = view_of(dst)
+        return View(view.buffer, view.dtype, Layout.dense((count,), view.layout.offset))

@@ -79,7 +79,11 @@ EXPECTED = {
 }  # fmt: skip
 
 
-@pytest.mark.parametrize("name", VECTOR)
+# test_tile_instructions.py has these, whose operands are integers or numbers.
+NOT_OF_FLOAT_TENSORS = ("arange", "bitwise_", "shift_")
+
+
+@pytest.mark.parametrize("name", [n for n in VECTOR if not n.startswith(NOT_OF_FLOAT_TENSORS)])
 def test_every_vector_instruction(dev, name):
     expected = np.asarray(EXPECTED[name])
     inputs = {1: [B if name in ("abs", "relu", "fill") else A], 2: [A, B], 3: [A > B, A, B]}
