@@ -4,12 +4,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..device.units import ceil_div
-from ..scheduler.api.tensor import Tensor
-from .tile.core import Core
-from .tile.launch import kernel
+from ...device.units import ceil_div
+from ...scheduler.api.tensor import Tensor
+from ..tile.core import Core
+from ..tile.launch import kernel
+from .attention import SLOTS, Attention, CubeHalf, VectorHalf
 
-__all__ = ["add", "matmul", "softmax", "total"]
+__all__ = ["add", "flash_attention", "matmul", "softmax", "total"]
 
 
 @kernel
@@ -129,9 +130,9 @@ def matmul(
 
     Args:
         core: The block's core, which the launch supplies.
-        a: A matrix of float16, bfloat16, float32 or int8.
+        a: A matrix of float16, bfloat16, float32, int8, or int4 in rows of even length.
         b: A matrix with the dtype of `a`.
-        c: The result: int32 if `a` is int8, and otherwise float16, bfloat16 or float32.
+        c: The result: int32 if `a` has integers, and otherwise float16, bfloat16 or float32.
         m: The rows of a tile of `c`.
         n: The columns of a tile of `c`.
         k: The length of a step along the inner axis.
@@ -147,10 +148,9 @@ def matmul_tiles(
     """The body of `matmul`. It yields after issuing each tile's store, so fused code can follow."""
     a1, a0 = (core.queue(position, (m, k), a.dtype, buffers) for position in ("l1", "l0a"))
     b1, b0 = (core.queue(position, (k, n), b.dtype, buffers) for position in ("l1", "l0b"))
-    results, across = (
-        core.queue("l0c", (m, n), np.int32 if a.dtype == np.int8 else np.float32, 1),
-        ceil_div(c.shape[1], n),
-    )
+    wide = np.int32 if a.dtype.name in ("int8", "int4") else np.float32
+    results = core.queue("l0c", (m, n), wide, 1)
+    across = ceil_div(c.shape[1], n)
     for part in core.tiles(ceil_div(c.shape[0], m) * across, 1):
         top, left = part.start // across * m, part.start % across * n
         tile = c[top : top + m, left : left + n]
@@ -174,3 +174,44 @@ def matmul_tiles(
         core.fixpipe(tile, results.deque()[: tile.shape[0], : tile.shape[1]])
         results.free(result)
         yield
+
+
+@kernel(unit="mix")
+async def flash_attention(
+    core: Core,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    workspace: Tensor,
+    causal: bool = False,
+    scale: float | None = None,
+    rows: int = 128,
+    keys: int = 128,
+) -> None:
+    """Compute `out = softmax(q @ k.T * scale) @ v` for each head, with an online softmax.
+
+    The cube core multiplies one tile while its vector cores take the softmax of another. The
+    default tiles fit the 910B for a `dim` of up to 128: for 256, halve `rows` and `keys`.
+
+    Args:
+        core: The block's core, which the launch supplies.
+        q: The queries, as [heads, queries, dim], of float16 or bfloat16. Fold a batch into heads.
+        k: The keys, as [key heads, length, dim], with the dtype of `q`. If it has fewer heads than
+            `q`, each serves an equal group of neighbouring heads.
+        v: The values, with the shape and dtype of `k`.
+        out: The result, with the shape and dtype of `q`.
+        workspace: A float32 tensor of [blocks, rows * (3 * keys + 2 * dim)].
+        causal: If true, the last query sees every key, and each earlier one sees one fewer.
+        scale: What the scores are multiplied by. By default, `dim ** -0.5`.
+        rows: The queries in a tile, a multiple of 16.
+        keys: The keys in a tile, a multiple of 32.
+    """
+    problem = Attention(q, k, v, out, workspace, causal, scale, rows, keys)
+    half = CubeHalf(core, problem) if core.unit == "cube" else VectorHalf(core, problem)
+    steps = list(problem.steps(half.block))
+    for at in range(len(steps) + 1):
+        if at < len(steps):
+            await half.begin(steps[at], at % SLOTS)
+        if at > 0:
+            await half.finish(steps[at - 1], (at - 1) % SLOTS)
