@@ -146,6 +146,8 @@ class Executor(Handle):
             return _spec(argument)
         if type(argument := plain(argument)) is tuple:
             return tuple(map(self._bind_argument, argument))
+        if hasattr(argument, "__dlpack__"):  # This refuses a framework's tensor on the CPU.
+            view_on(self._device, argument, self._definition.call_name)
         try:
             hash(argument)
         except TypeError as error:

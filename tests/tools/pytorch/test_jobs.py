@@ -92,6 +92,20 @@ def test_the_buckets_of_ddp_overlap_its_backward_pass(job, tmp_path):
     assert buckets.overlap(trace.select(name="mm", device=1)) > 0.4
 
 
+@slow
+def test_matmuls_that_are_fused_with_a_collective(job):
+    body = """
+        import torch_npu
+        name = dist.group.WORLD._get_backend(torch.device("npu")).get_hccl_comm_name(rank)
+        rows, weight = torch.full((2, 3), rank + 1.0).npu(), torch.ones(3, 1).npu()
+        assert torch_npu.npu_mm_all_reduce_base(rows, weight, name).tolist() == [[9], [9]]
+        assert torch_npu.npu_mm_reduce_scatter_base(rows, weight, name, 2).tolist() == [[9]]
+        product, gathered = torch_npu.npu_all_gather_base_mm(rows, weight, name, 2)
+        assert (product.tolist(), gathered.shape) == ([[3], [3], [6], [6]], (4, 3))
+    """
+    expect(job(body), 0)
+
+
 RACE = """
     work = dist.all_reduce(x, async_op=True)
     x.mul_(2)

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import os
+import re
 import warnings
 from collections.abc import Callable, Iterator
 from types import ModuleType
@@ -55,6 +56,8 @@ class Schema(NamedTuple):
     returns: list[int | None]
     """For each result, the position of the argument that it aliases, or None if it is new."""
     defaults: dict[str, Any]
+    keywords: list[str]
+    """The arguments that can be given only by name."""
     text: str
     """The arguments and the results, as torch writes them."""
 
@@ -80,8 +83,11 @@ def schema_of(op: Op) -> Schema:
     defaults = {
         each.name: each.default_value for each in schema.arguments if each.has_default_value()
     }
-    text = str(schema)[str(schema).index("(") :]
-    return Schema(namespace, _DISPLAY_NAMES.get(name, name), arguments, returns, defaults, text)
+    # torch writes the short form `Tensor!` in a way that it cannot read back.
+    text = re.sub(r"\(\$\d+! -> \)", "!", str(schema)[str(schema).index("(") :])
+    keywords = [each.name for each in schema.arguments if each.kwarg_only]
+    shown = _DISPLAY_NAMES.get(name, name)
+    return Schema(namespace, shown, arguments, returns, defaults, keywords, text)
 
 
 def find_operator(name: str) -> Op | None:

@@ -108,27 +108,32 @@ def npu_gather_pa_kv_cache(
     read_paged_cache(caches, block_tables, seq_lens, seq_offset, is_seq_lens_cumsum, [key, value])
 
 
-def _latent_and_rope(kv: Tensor, gamma: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    return kv[..., len(gamma) :].contiguous(), kv[..., : len(gamma)].contiguous()
-
-
-@kernel(_latent_and_rope, selects={"caches": NAMED_SLOTS})
+@kernel(selects={"caches": NAMED_SLOTS})
 def kv_rmsnorm_rope_cache(
-    kv: Tensor, gamma: Tensor, cos: Tensor, sin: Tensor, slots: Tensor, epsilon: float,
-    rope_scale: Tensor | None, latent_scale: Tensor | None, caches: list[Written],
+    kv: Tensor, value: Tensor | None, gamma: Tensor, cos: Tensor, sin: Tensor, slots: Tensor,
+    epsilon: float, first_scale: Tensor | None, second_scale: Tensor | None, caches: list[Written],
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    rope, latent = _latent_and_rope(kv, gamma)
-    results = rotated(pairs_to_halves(rope), cos, sin), normalized(latent, gamma, epsilon)[0]
-    for rows, scale, cache in zip(results, (rope_scale, latent_scale), caches, strict=True):
-        _write(rounded(rows if scale is None else rows * scale, cache.dtype), cache, slots)
+    """`kv` has a part to normalize and then a part to rotate, and each goes to its own cache.
+
+    With `value`, all of `kv` is normalized, its start is rotated, and `value` has the second cache.
+    """
+    normal, rope = normalized(kv[..., : len(gamma)], gamma, epsilon)[0], kv[..., len(gamma) :]
+    if value is None:
+        results = rotated(pairs_to_halves(rope), cos, sin), normal
+    else:
+        rope, rest = normal.tensor_split([cos.shape[-1]], -1)
+        results = torch.cat([rotated(pairs_to_halves(rope), cos, sin), rest], -1), value.float()
+    for rows, scale, cache in zip(results, (first_scale, second_scale), caches, strict=True):
+        if not cache.is_meta:
+            _write(rounded(rows if scale is None else rows * scale, cache.dtype), cache, slots)
     return results[0].to(kv.dtype), results[1].to(kv.dtype)
 
 
-@vendor_call(refuses="k_rope_offset c_kv_offset v", ignores="bool:is_output_kv=False")
+@vendor_call(refuses="k_rope_offset c_kv_offset", ignores="bool:is_output_kv=False")
 def npu_kv_rmsnorm_rope_cache(
     kv: Tensor, gamma: Tensor, cos: Tensor, sin: Tensor, index: Tensor, k_cache: Tensor,
     ckv_cache: Tensor, *, k_rope_scale: Tensor | None = None, c_kv_scale: Tensor | None = None,
-    epsilon: float = 1e-5, cache_mode: str = "Norm",
+    v: Tensor | None = None, epsilon: float = 1e-5, cache_mode: str = "Norm",
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
     modes = {"PA": False, "PA_BNSD": False, "PA_NZ": True}
     caches = [k_cache, ckv_cache]
@@ -139,7 +144,7 @@ def npu_kv_rmsnorm_rope_cache(
         ]
     scales = k_rope_scale, c_kv_scale
     rope, latent = kv_rmsnorm_rope_cache(
-        kv, gamma, cos, sin, index.view(-1), epsilon, *scales, caches
+        kv, v, gamma, cos, sin, index.view(-1), epsilon, *scales, caches
     )
     return k_cache, ckv_cache, rope, latent
 

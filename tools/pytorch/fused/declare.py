@@ -64,16 +64,24 @@ def serve_by_function(op: Op, function: Function, record: Record) -> None:
     schema = schema_of(op)
     own = define(f"npuloop_{len(OWN_RECORDS)}::{schema.name}{schema.text}")
 
+    def complete(args: Any, named: dict[str, Any]) -> dict[str, Any]:
+        """torch leaves out each argument that has its default."""
+        given = schema.defaults | bind(op, args, named)
+        return {each.name: given[each.name] for each in schema.arguments}
+
+    def values(*args: Any, **named: Any) -> Any:
+        arguments = complete(args, named)
+        keywords = {name: arguments.pop(name) for name in schema.keywords}
+        return function(*arguments.values(), **keywords)
+
     def shapes(*args: Any, **named: Any) -> Any:
         try:
-            return function(*args, **named)
+            return values(*args, **named)
         except RuntimeError as error:  # It may need values, and so it is tried on zeros.
             raise NotImplementedError from error
 
-    _register(own, function, shapes, record)
-    serve_on_device(
-        op, lambda *args, **named: launch(own, **schema.defaults | bind(op, args, named))
-    )
+    _register(own, values, shapes, record)
+    serve_on_device(op, lambda *args, **named: launch(own, **complete(args, named)))
 
 
 def _register(op: Op, function: Function, shapes: Function, record: Record) -> None:
@@ -87,6 +95,8 @@ def _type_name(annotation: Any) -> str:
     origin, members = typing.get_origin(annotation), typing.get_args(annotation)
     if origin is tuple:
         return f"({', '.join(map(_type_name, members))})"
+    if annotation == list[int]:
+        return "SymInt[]"  # This also accepts a tensor of integers, which the host then reads.
     if origin is list:
         return f"{_type_name(members[0])}[]"
     return _TYPE_NAMES.get(annotation) or f"{_type_name(members[0])}?"

@@ -1,6 +1,5 @@
 """The vendor's attention calls for inference. Their lengths are numbers on the host."""
 
-import functools
 import inspect
 from typing import Any
 
@@ -128,6 +127,10 @@ def _infer(
     return result, lse
 
 
+def _infer_output(query: Tensor, value: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
+    return _infer(query, value, value, **options, only_allocates=True)
+
+
 def _new_workspace(query: Tensor, *args: Any, **options: Any) -> Tensor:
     return query.new_empty(_WORKSPACE_BYTES, dtype=torch.uint8)
 
@@ -160,8 +163,8 @@ def _declare_forms(name: str, renamed: dict[str, str], refuses: str, ignores: st
         (f"_{name}_get_max_workspace", _new_workspace, "workspace out", Tensor),
         (
             f"_{name}_infer_output",
-            functools.partial(_infer, only_allocates=True),
-            "workspace out",
+            _infer_output,
+            "key workspace out",
             pair,
         ),
     ):
