@@ -16,7 +16,7 @@ from ....device.units import ceil_div
 from ....kernels.definitions.spec import Spec
 from ..operators.records import Arguments, NativeCall
 from .declare import choose, kernel, vendor_call
-from .matmuls import OUTPUT_TYPES, dequantized_product, weights_as_floats
+from .matmuls import OUTPUT_TYPES, dequantized_product, expect_quantized, weights_as_floats
 
 _CALL = "npu_grouped_matmul"
 _REFUSES = """
@@ -155,10 +155,13 @@ def npu_grouped_matmul(
     if groups is not None:
         choose(_CALL, "split_item with a group_list on the device", split_item, {2: None, 3: None})
     dtype = output_dtype or x[0].dtype
-    if not x[0].is_floating_point():
+    if x[0].itemsize == 1 or not x[0].is_floating_point():
+        expect_quantized(_CALL, x[0], weight[0])
         dtype = choose(_CALL, "output_dtype", output_dtype, OUTPUT_TYPES)
-    if x[0].itemsize == 1 and x[0].is_floating_point():
-        choose(_CALL, "the dtype of x", x[0].dtype, {})
+    if groups is None and len(x) != len(weight):
+        raise RuntimeError(
+            f"{_CALL}: expected a group_list, or {len(x)} weights; found {len(weight)}"
+        )
     lists = (
         each or [] for each in (bias, scale, per_token_scale, antiquant_scale, antiquant_offset)
     )

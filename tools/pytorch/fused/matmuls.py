@@ -22,6 +22,11 @@ def integers(x: Tensor) -> Tensor:
     return (unpack_int4(x) if x.dtype is torch.int32 else x).double()
 
 
+def expect_quantized(call: str, x: Tensor, weight: Tensor) -> None:
+    pairs = dict.fromkeys([(torch.int8, torch.int8), (torch.int32, torch.int32)])
+    choose(call, "the dtypes of the operands", (x.dtype, weight.dtype), pairs)
+
+
 def dequantized_product(
     x: Tensor, weight: Tensor, scale: Tensor | None, token_scale: Tensor | None,
     bias: Tensor | None, offset: Tensor | None, dtype: torch.dtype,
@@ -42,14 +47,15 @@ def dequantized_product(
 
 def weights_as_floats(weight: Tensor, scale: Tensor, offset: Tensor | None, like: Tensor) -> Tensor:
     """Each row of `scale` and `offset` serves an equal group of the weight's rows."""
-    values = integers(weight).to(like.dtype)
+    values = integers(weight).to(torch.float32 if like.dtype is torch.bfloat16 else like.dtype)
     rows = values.shape[-2]
 
     def spread(x: Tensor) -> Tensor:
         groups = x.shape[-2] if x.ndim > 1 else 1
         return x.repeat_interleave(-(-rows // groups), -2)[..., :rows, :] if groups > 1 else x
 
-    return ((values if offset is None else values + spread(offset)) * spread(scale)).float()
+    shifted = values if offset is None else values + spread(offset)
+    return (shifted * spread(scale)).to(like.dtype).float()
 
 
 def unpacked_specs(x: Spec, weight: Spec, out: Spec, dtype: DataType) -> tuple[Spec, Spec]:
@@ -68,11 +74,7 @@ def quant_matmul(
     x: Tensor, weight: Tensor, scale: Tensor | None, token_scale: Tensor | None,
     bias: Tensor | None, offset: Tensor | None, dtype: torch.dtype,
 ) -> Tensor:  # fmt: skip
-    if not x.dtype == weight.dtype or x.dtype not in (torch.int8, torch.int32):
-        raise RuntimeError(
-            f"quant_matmul: only int8, or int4 in int32, is modelled; found {x.dtype} and "
-            f"{weight.dtype}"
-        )
+    expect_quantized("npu_quant_matmul", x, weight)
     return dequantized_product(x, weight, scale, token_scale, bias, offset, dtype)
 
 
@@ -132,6 +134,9 @@ def npu_transpose_batchmatmul(
     perm_x2: list[int] | None = None, perm_y: list[int] | None = None,
     batch_split_factor: int | None = 1,
 ) -> Tensor:  # fmt: skip
+    if not (input.is_floating_point() and weight.dtype is input.dtype):
+        found = f"{input.dtype} and {weight.dtype}"
+        raise RuntimeError(f"npu_transpose_batchmatmul: expected one float dtype, found {found}")
     same, swapped = [0, 1, 2], [1, 0, 2]
     for name, given, allowed in (
         ("perm_x1", perm_x1, [same, swapped]),

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from .... import ops
+from ..backend.unmodelled import not_modelled
+from ..npu.formats import Format, get_npu_format
 from .declare import choose, kernel, vendor_call
 
 INT4 = torch.quint4x2
@@ -102,6 +104,8 @@ def npu_quantize(
         return values.view(-1, *[1] * (self.ndim - 1 - axis % self.ndim))
 
     stored = choose("npu_quantize", "dtype", dtype, _STORED)
+    if stored is INT4 and not self.is_meta and get_npu_format(self) is Format.FRACTAL_NZ:
+        raise not_modelled("npu_quantize of FRACTAL_NZ to int4")
     return quantize(self, on_axis(scales), on_axis(zero_points), div_mode, stored)
 
 

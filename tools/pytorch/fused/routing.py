@@ -146,7 +146,7 @@ def moe_init_routing_v2(
     counts = ends if counting == "ends" else ends.diff(prepend=ends.new_zeros(1))
     moved, row_scale = x[tokens], x.new_zeros(len(tokens), dtype=torch.float32)
     if quantization == "dynamic":
-        smooth = 1 if scale is None else scale[local[:rows].clamp(max=len(scale) - 1)]
+        smooth = 1 if scale is None or not rows else scale[local[:rows].clamp(max=len(scale) - 1)]
         moved, row_scale = quantize_rows(moved.float() * smooth)
     elif quantization == "static" and scale is not None and offset is not None:
         moved = rounded(moved.half() * scale.half() + offset.half(), torch.int8)
