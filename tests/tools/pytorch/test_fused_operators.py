@@ -98,6 +98,13 @@ def test_values_and_gradients(found, fused, plain, shapes):
     assert set(found()) <= {"lost-overlap"}
 
 
+def test_the_backward_pass_keeps_no_tensor_that_it_does_not_need():
+    x, experts = torch.ones(3, 4096, device="npu", requires_grad=True), EXPERTS.npu()
+    before = torch.npu.memory_allocated()
+    result = torch_npu.npu_moe_token_unpermute(*torch_npu.npu_moe_token_permute(x * 2, experts))
+    assert torch.npu.memory_allocated() - before == result.nbytes + 512
+
+
 def test_dropout_in_attention_uses_one_mask_in_both_passes():
     q, v = torch.zeros(1, 64, 4, 64, device="npu"), torch.eye(64, device="npu").requires_grad_()
     weights = fusion(q, q, v[None, :, None].expand(1, 64, 4, 64), "BSND", keep_prob=0.75)

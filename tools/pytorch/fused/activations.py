@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .... import ops
 from .declare import kernel, vendor_call
+from .gradients import Gradient, arguments
 
 _GELU_SLOPE = 1.702
 
@@ -34,7 +35,7 @@ def swiglu_backward(grad: Tensor, x: Tensor, dim: int) -> Tensor:
     return torch.cat([grad.float() * slope for slope in slopes], dim).to(x.dtype)
 
 
-swiglu.gradient(lambda grad, results, x, dim: [swiglu_backward(grad, x, dim)])
+swiglu.gradient = Gradient(arguments, lambda *args: [swiglu_backward(*args)])
 
 
 @vendor_call()
@@ -77,7 +78,7 @@ def fast_gelu_backward(grad: Tensor, x: Tensor) -> Tensor:
     return (grad.float() * _silu_slope(_GELU_SLOPE * x.float())).to(x.dtype)
 
 
-fast_gelu.gradient(lambda grad, results, x: [fast_gelu_backward(grad, x)])
+fast_gelu.gradient = Gradient(arguments, lambda *args: [fast_gelu_backward(*args)])
 
 
 @vendor_call()

@@ -21,6 +21,7 @@ from ..backend.unmodelled import not_modelled
 from ..operators.arguments import bind, collect, map_nested
 from ..operators.launch import launch
 from ..operators.records import OWN_RECORDS, Record
+from .gradients import Gradient
 
 Written = Annotated[Tensor, "written"]
 Function = Callable[..., Any]
@@ -126,7 +127,7 @@ class Kernel:
     ) -> None:
         self.function = function
         self._op = define(f"npuloop::{name}{_schema(function, [])}")
-        self._gradient: Function | None = None
+        self.gradient: Gradient | None = None
         returns = bool(schema_of(self._op).returns)
 
         def dense(*args: Any) -> Any:
@@ -134,46 +135,8 @@ class Kernel:
 
         _register(self._op, dense, shapes or (dense if returns else lambda *_: None), record)
 
-    def gradient(self, function: Function) -> Function:
-        """Declare the backward pass. It gets the gradient of the first result, the results, and
-        the arguments. It returns the gradients of the first arguments."""
-        self._gradient = function
-        return function
-
     def __call__(self, *args: Any) -> Any:
-        if self._gradient:
-            return with_gradient(self._op, self._gradient, *args)
-        return self._op(*args)
-
-
-class _Differentiable(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, function: Function, gradient: Function, *args: Any) -> Any:
-        results = function(*args)
-        tensors = collect(results)
-        context.gradient = gradient
-        context.others = [None if torch.is_tensor(each) else each for each in args]
-        context.save_for_backward(
-            *(each if torch.is_tensor(each) else None for each in args), *tensors
-        )
-        context.mark_non_differentiable(*tensors[1:])
-        context.set_materialize_grads(False)
-        return results
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable  # type: ignore[untyped-decorator]
-    def backward(context: Any, grad: Tensor, *_: Any) -> Any:
-        count, saved = len(context.others), context.saved_tensors
-        args = [other if each is None else each for other, each in zip(context.others, saved)]  # noqa: B905
-        found = list(context.gradient(grad, saved[count:], *args)) if grad is not None else []
-        return None, None, *found, *[None] * (count - len(found))
-
-
-def with_gradient(function: Function, gradient: Function, *args: Any) -> Any:
-    """Call `function`, and let `gradient` serve its backward pass as for `Kernel.gradient`."""
-    if torch.is_grad_enabled() and any(each.requires_grad for each in collect(args)):
-        return _Differentiable.apply(function, gradient, *args)
-    return function(*args)
+        return self.gradient.around(self._op, *args) if self.gradient else self._op(*args)
 
 
 def kernel(shapes: Function | None = None, name: str = "", **record: Any) -> Callable[..., Kernel]:

@@ -1,7 +1,5 @@
 """The RMS norms. `gamma` covers the last axes, and `rstd` is the reciprocal root mean square."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -9,6 +7,7 @@ from .... import ops
 from ....kernels.definitions.spec import Spec
 from ..operators.records import Arguments, NativeCall
 from .declare import choose, kernel, vendor_call
+from .gradients import Gradient
 from .quantization import quantize_by, quantize_rows, rounded
 
 
@@ -44,9 +43,12 @@ def rms_norm_backward(
     return dx.to(x.dtype), (grad.float() * unit).sum_to_size(gamma.shape)
 
 
-@rms_norm.gradient
-def _(grad: Tensor, results: Any, x: Tensor, gamma: Tensor, epsilon: float, shift: float) -> Any:
-    return rms_norm_backward(grad, x, gamma + shift if shift else gamma, results[1])
+rms_norm.gradient = Gradient(
+    lambda results, x, gamma, epsilon, shift: (x, gamma, shift, results[1]),
+    lambda grad, x, gamma, shift, rstd: rms_norm_backward(
+        grad, x, gamma + shift if shift else gamma, rstd
+    ),
+)
 
 
 @vendor_call()

@@ -8,6 +8,7 @@ from ....device.selection import along
 from ....kernels.definitions.spec import Spec
 from ..operators.records import Arguments, NativeCall
 from .declare import Written, choose, kernel, vendor_call
+from .gradients import Gradient, arguments
 
 _IS_INTERLEAVED = {None: False, "half": False, "interleave": True}
 
@@ -55,7 +56,7 @@ def rotary_mul_backward(
     return dx.to(x.dtype), dcos.to(cos.dtype), dsin.to(sin.dtype)
 
 
-rotary_mul.gradient(lambda grad, results, *args: rotary_mul_backward(grad, *args))
+rotary_mul.gradient = Gradient(arguments, rotary_mul_backward)
 
 
 @vendor_call(refuses="rotate")

@@ -11,6 +11,7 @@ from ....device.selection import Selector
 from ....kernels.definitions.spec import Spec
 from ..operators.records import Arguments, NativeCall
 from .declare import choose, kernel, vendor_call
+from .gradients import Gradient
 from .quantization import quantize_rows, rounded
 
 
@@ -41,14 +42,10 @@ def _unpermute_as_native(a: Arguments, out: Spec) -> NativeCall:
 _PLACED_ROWS = Selector(("places",), lambda a, shape: {0: a["places"][a["places"] >= 0]})
 
 
-def _is_placed(places: Tensor, rows: Tensor) -> Tensor:
-    return (places >= 0) & (places < len(rows))
-
-
 def _rows_at(rows: Tensor, places: Tensor) -> Tensor:
     """Return float32, with zeros for a copy that was dropped."""
     padded = torch.cat([rows, rows.new_zeros(1, rows.shape[1])])
-    return padded[places.where(_is_placed(places, rows), len(rows))].float()
+    return padded[places.where((places >= 0) & (places < len(rows)), len(rows))].float()
 
 
 @kernel(native=_unpermute_as_native, selects={"rows": _PLACED_ROWS})
@@ -59,25 +56,38 @@ def unpermute_tokens(rows: Tensor, places: Tensor, weights: Tensor | None) -> Te
 
 @kernel(selects={"rows": _PLACED_ROWS})
 def unpermute_tokens_backward(
-    grad: Tensor, rows: Tensor, places: Tensor, weights: Tensor | None
+    grad: Tensor, count: int, places: Tensor, rows: Tensor | None, weights: Tensor | None
 ) -> tuple[Tensor, Tensor]:
+    """Return the gradients of the `count` rows, and of the weights. Only the weights need `rows`."""
     wide = grad.float()[:, None].expand(*places.shape, -1)
     each = wide if weights is None else wide * weights[..., None]
-    targets = places.where(_is_placed(places, rows), len(rows)).flatten()
-    drows = wide.new_zeros(len(rows) + 1, rows.shape[1]).index_add(0, targets, each.flatten(0, 1))
-    dweights = (wide * _rows_at(rows, places)).sum(-1)
-    return drows[:-1].to(rows.dtype), dweights.to(rows.dtype if weights is None else weights.dtype)
+    targets = places.where((places >= 0) & (places < count), count).flatten()
+    drows = wide.new_zeros(count + 1, grad.shape[1]).index_add(0, targets, each.flatten(0, 1))
+    if rows is None or weights is None:
+        return drows[:-1].to(grad.dtype), grad.new_zeros(places.shape)
+    return drows[:-1].to(grad.dtype), (wide * _rows_at(rows, places)).sum(-1).to(weights.dtype)
 
 
-@permute_tokens.gradient
-def _(grad: Tensor, results: Any, x: Tensor, experts: Tensor, rows: int) -> Any:
-    return [unpermute_tokens(grad, results[1].view(experts.shape), None)]
-
-
-@unpermute_tokens.gradient
-def _(grad: Tensor, results: Any, rows: Tensor, places: Tensor, weights: Tensor | None) -> Any:
-    drows, dweights = unpermute_tokens_backward(grad, rows, places, weights)
+def _unpermute_gradients(
+    grad: Tensor, count: int, places: Tensor, rows: Tensor | None, weights: Tensor | None
+) -> Any:
+    drows, dweights = unpermute_tokens_backward(grad, count, places, rows, weights)
     return drows, None, None if weights is None else dweights
+
+
+permute_tokens.gradient = Gradient(
+    lambda results, x, experts, rows: (results[1], experts.shape),
+    lambda grad, places, shape: [unpermute_tokens(grad, places.view(shape), None)],
+)
+unpermute_tokens.gradient = Gradient(
+    lambda _, rows, places, weights: (
+        len(rows),
+        places,
+        None if weights is None else rows,
+        weights,
+    ),
+    _unpermute_gradients,
+)
 
 
 @vendor_call(refuses="padded_mode")
@@ -111,7 +121,9 @@ def npu_moe_token_unpermute_grad(
     probs: Tensor | None = None, padded_mode: bool = False, restore_shape: list[int] | None = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     places = sorted_indices.view((-1, 1) if probs is None else probs.shape)
-    return unpermute_tokens_backward(grad_unpermuted_tokens, permuted_tokens, places, probs)
+    return unpermute_tokens_backward(
+        grad_unpermuted_tokens, len(permuted_tokens), places, permuted_tokens, probs
+    )
 
 
 @kernel(native=_permute_as_native)

@@ -19,7 +19,8 @@ from .attention import (
     lengths_from_ends,
     window_of,
 )
-from .declare import Written, kernel, vendor_call, with_gradient
+from .declare import Written, kernel, vendor_call
+from .gradients import Gradient
 
 _CALL = "npu_fusion_attention"
 _LANES = 8
@@ -121,10 +122,11 @@ def npu_fusion_attention(
         )  # fmt: skip
         return out, *statistics
 
-    def backward(grad: Tensor, saved: Any, *inputs: Tensor) -> Any:
-        return _gradients(layout, grad, inputs, (atten_mask, kept, list(saved), *options))
+    def backward(grad: Tensor, *saved: Tensor) -> Any:
+        return _gradients(layout, grad, saved[:3], (atten_mask, kept, list(saved[3:]), *options))
 
-    out, row_max, row_sum = with_gradient(forward, backward, query, key, value)
+    gradient = Gradient(lambda results, *inputs: (*inputs, *results), backward)
+    out, row_max, row_sum = gradient.around(forward, query, key, value)
     return out, row_max, row_sum, query.new_empty(0), seed, offset, layout.scores
 
 
