@@ -62,6 +62,8 @@ def check_argument(name: str, value: Any, annotation: Any) -> Any:
         if not isinstance(value, kinds):
             raise ValueError(f"expected {name} to be {expected}, found {value!r}")
         return value
+    if isinstance(value, Spec):
+        raise ValueError(f"expected {name} to be on the host, as a number or a list; found {value}")
     try:
         return msgspec.convert(value, annotation)
     except msgspec.ValidationError as error:

@@ -335,5 +335,5 @@ def to_array(values: Any, call: str) -> Array:
     """Turn an argument into an ndarray. If it is pinned memory, this counts as a host read."""
     try:
         return np.asarray(as_read(values, call))
-    except ValueError as error:
+    except (TypeError, ValueError) as error:
         raise ArgumentError(f"{call}: expected an array ({error})", Code.INVALID_PARAM) from None

@@ -42,6 +42,8 @@ class Checker(Observer):
         self._baton = runtime.baton
         self._has_bystanders = False
         """Whether any strand has queued work without knowing of another strand's wait."""
+        self.finds_unwritten = True
+        """Whether a read of unwritten bytes is an error."""
         self.broad_waits = BroadWaits(runtime, findings)
         self._new_indexes = itertools.count(HOST + 1)
         self._spare_indexes: dict[Process, list[int]] = {}
@@ -340,7 +342,7 @@ class Checker(Observer):
         else:
             index = history.reads
             missing = history.written.missing(footprint)
-            if missing and is_surely_unwritten(buffer, history, missing):
+            if missing and self.finds_unwritten and is_surely_unwritten(buffer, history, missing):
                 access.unwritten = (
                     spread.note_source(buffer, access)
                     if spread

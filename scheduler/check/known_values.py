@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from ...device.dtypes import Array
+from ...device.dtypes import Array, DataType
 from ...device.footprint import Footprint
 from ...device.known import (
     MAX_BUFFER_BYTES,
@@ -140,10 +140,17 @@ def advise_on_unknown(runtime: Runtime, buffer: Buffer, reader: str, site: int) 
 
 def task_read_for_host(runtime: Runtime, task: Task, views: Iterable[View]) -> None:
     """A task hands the values of `views` to the host."""
-    if "unknown-value" not in task.allowed:
-        for view in views:
-            if view.layout.size and not are_known([view]):
+    for view in views:
+        if view.layout.size and not are_known([view]):
+            _host_read_unknown(runtime, view.dtype)
+            if "unknown-value" not in task.allowed:
                 advise_on_unknown(runtime, view.buffer, task.name, task.site)
+
+
+def _host_read_unknown(runtime: Runtime, dtype: DataType) -> None:
+    """Zeros in place of counts or flags can make the program skip the writes that it would make."""
+    if "float" not in str(dtype) and (checker := runtime.slots.get(Checker)):
+        checker.finds_unwritten = False
 
 
 def host_accessed(
@@ -159,4 +166,5 @@ def host_accessed(
         if writes and buffer.storage and buffer.storage.bytes.flags.writeable:
             mark_known_at(buffer, footprint)
         elif not writes and not is_known_at(buffer, footprint):
+            _host_read_unknown(runtime, buffer.dtype)
             advise_on_unknown(runtime, buffer, name, runtime.sites.caller(2))

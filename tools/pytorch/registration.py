@@ -30,6 +30,7 @@ def register_device(module: ModuleType) -> None:
         aten.resize_.default: allocation.resize,
         aten.set_.source_Storage_storage_offset: allocation.set_,
         aten.set_.default: allocation.set_to_nothing,
+        aten.histc.default: composites.histc,
         aten.record_stream.default: memory.record_stream,
         private.TO_COPY: copies.to_copy,
         private.COPY_FROM: copies.copy,

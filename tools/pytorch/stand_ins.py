@@ -16,8 +16,9 @@ def stand_in(
     """Make a decorator that serves one of `torch.ops` on the NPU, for the rest of the process.
 
     On a function, each call becomes one task on the current stream. The function gets CPU tensors
-    when the task ends, and it is also run on meta tensors to find the shapes. The task reads every
-    tensor, and writes those that the schema marks with `!`.
+    when the task ends. The shapes of its results come from the operator's fake implementation, or
+    else from running the function on meta tensors. The task reads every tensor, and writes those
+    that the schema marks with `!`. It must return only tensors.
 
     On a tile kernel, each call launches the kernel with the operator's arguments. The kernel then
     decides the time and the accesses, so the operator must write to its arguments and return `()`.

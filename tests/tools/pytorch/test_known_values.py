@@ -59,6 +59,14 @@ def test_an_index_is_judged_if_it_is_known(found, row, expected):
     assert found() == expected
 
 
+def test_writes_that_an_unknown_count_has_skipped_are_no_error(found):
+    experts, rows = unknown(4), torch.empty(4, device="npu")
+    rows[(experts == 1).nonzero()] = 1
+    rows[(experts != 1).nonzero()] = 2
+    rows.sum()
+    assert set(found()) == {"unknown-value"}
+
+
 def test_a_graph_draws_the_same_numbers_after_a_replay_that_was_not_computed():
     def last_draw(first_input):
         torch.manual_seed(0)

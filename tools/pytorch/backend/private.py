@@ -90,6 +90,14 @@ def schema_of(op: Op) -> Schema:
     return Schema(namespace, shown, arguments, returns, defaults, keywords, text)
 
 
+def returns_only_tensors(op: Op) -> bool:
+    return all("Tensor" in str(each.type) for each in op._schema.returns)
+
+
+def has_kernel(op: Op, key: str) -> bool:
+    return bool(_C._dispatch_has_kernel_for_dispatch_key(op.name(), key))
+
+
 def find_operator(name: str) -> Op | None:
     """Return the operator with a name such as "aten::add.Tensor", if there is one."""
     namespace, _, rest = name.strip().partition("::")

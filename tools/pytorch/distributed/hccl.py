@@ -150,7 +150,8 @@ class HcclGroup:
             with on_stream:
                 self._queue(communicator, dataclasses.replace(request, op="sum"), stream)
                 for tensor in outputs:
-                    tensor.div_(communicator.size)
+                    rounding = None if tensor.is_floating_point() else "trunc"
+                    tensor.div_(communicator.size, rounding_mode=rounding)
         else:
             self._queue_task(communicator, request, stream)
 

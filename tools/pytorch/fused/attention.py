@@ -23,6 +23,7 @@ from .declare import Written, choose, kernel
 
 ALL = 2**31 - 1
 """The vendor's number for a window with no limit."""
+_CHECKED_CORNER = 128
 
 
 class Window(NamedTuple):
@@ -60,11 +61,22 @@ def by_token(call: str, x: Tensor, layout: str, heads: int) -> Tensor:
         raise RuntimeError(
             f"{call}: expected a tensor with the axes {layout}, found {list(x.shape)}"
         )
-    return (x.unflatten(-1, (heads, -1)) if layout.endswith("H") else x).permute(order)
+    split = x.unflatten(-1, (heads, x.shape[-1] // heads)) if layout.endswith("H") else x
+    return with_heads(call, split.permute(order), heads)
 
 
-def lengths_from_ends(ends: Sequence[int]) -> list[int]:
-    return [max(end - start, 0) for start, end in itertools.pairwise([0, *ends])]
+def with_heads(call: str, x: Tensor, heads: int) -> Tensor:
+    if x.shape[-2] != heads:
+        raise RuntimeError(f"{call}: expected {heads} heads, found {x.shape[-2]}")
+    return x
+
+
+def lengths_from_ends(call: str, ends: Sequence[int]) -> list[int]:
+    """Zeros at the end are sequences that are not there."""
+    lengths = [end and end - start for start, end in itertools.pairwise([0, *ends])]
+    if min(lengths, default=0) < 0 or sum(lengths) != max(ends, default=0):
+        raise RuntimeError(f"{call}: expected running sums of lengths, found {list(ends)}")
+    return lengths
 
 
 def _sequences(x: Tensor, lengths: Sequence[int]) -> Sequence[Tensor]:
@@ -92,7 +104,7 @@ _QUERIES = Selector(("query_lengths",), lambda a, shape: _used_tokens(a["query_l
 _KEYS = Selector(("block_table", "lengths"), _used_keys)
 _SELECTS = {
     "query": _QUERIES, "query_rope": _QUERIES, "grad": _QUERIES, "key_cache": _KEYS,
-    "value": _KEYS, "key_rope": _KEYS, "block_table": USED_ENTRIES,
+    "key": _KEYS, "value": _KEYS, "key_rope": _KEYS, "block_table": USED_ENTRIES,
 }  # fmt: skip
 
 
@@ -115,6 +127,10 @@ def _softmaxes(
     bits = (
         None if kept is None else torch.from_numpy(np.unpackbits(kept.numpy(), bitorder="little"))
     )
+    if mask is not None and not window.applies_mask and window.after != ALL:
+        corner = mask[..., :_CHECKED_CORNER, :_CHECKED_CORNER] != 0
+        if (corner != torch.ones_like(corner).triu(1)).any():
+            raise ValueError("expected this sparse_mode's mask to be true only above the diagonal")
     for number, (q, k) in enumerate(zip(queries, keys, strict=True)):
         scores = q.float() @ _for_each_head(k, len(q)).mT * scale
         rows, columns = scores.shape[1:]
@@ -184,9 +200,12 @@ def _attend(
 
 def _check_shapes(
     query: Tensor, key: Tensor, value: Tensor, query_rope: Any, key_rope: Any, table: Tensor | None,
-    mask: Any, kept: Any, query_lengths: list[int], lengths: list[int], *_: Any,
+    mask: Tensor | None, kept: Any, query_lengths: list[int], lengths: list[int], scale: float,
+    keep_prob: float, window: list[int], out: Tensor, *_: Any,
 ) -> None:  # fmt: skip
     def holds(x: Tensor, sizes: list[int]) -> bool:
+        if min(sizes, default=0) < 0:
+            return False
         if x.ndim == 3:
             return sum(sizes) <= len(x)
         return len(sizes) == len(x) and max(sizes, default=0) <= x.shape[1]
@@ -213,6 +232,20 @@ def _check_shapes(
         raise RuntimeError(
             f"attention: expected lengths that fit {shapes} and any block table, found "
             f"{query_lengths} queries and {lengths} keys"
+        )
+    if not query.is_floating_point() or out.shape != (*query.shape[:-1], value.shape[-1]):
+        raise RuntimeError(
+            f"attention: expected floats, and an output with the query's tokens and heads and the "
+            f"value's width; found {query.dtype}, and {list(out.shape)} for {shapes}"
+        )
+    if (query_rope is None) != (key_rope is None):
+        raise RuntimeError("attention: expected both query_rope and key_rope, found only one")
+    rows, columns = max(query_lengths, default=0), max(lengths, default=0)
+    if mask is None or not Window._make(window).applies_mask:
+        return
+    if mask.ndim < 2 or 1 != mask.shape[-2] < rows or mask.shape[-1] < columns:
+        raise RuntimeError(
+            f"attention: expected a mask of at least {rows} by {columns}, found {list(mask.shape)}"
         )
 
 
@@ -251,7 +284,7 @@ def _backward_multiplications(a: Arguments, out: Spec) -> int:
     return int(5 * seen * a["query"].shape[-2] * a["query"].shape[-1])
 
 
-@kernel(multiplications=_backward_multiplications)
+@kernel(multiplications=_backward_multiplications, selects=_SELECTS)
 def fused_attention_backward(
     grad: Tensor, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None,
     kept: Tensor | None, saved: list[Tensor], query_lengths: list[int], lengths: list[int],

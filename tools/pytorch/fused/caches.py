@@ -1,5 +1,6 @@
 """Writing to a KV cache, and reading from one."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -35,7 +36,17 @@ def _as_native(a: Arguments, out: Spec) -> NativeCall:
     return ops.write_paged_cache, *rows, *caches, Spec((a["slots"].size,), DataType.INT32)
 
 
-@kernel(native=_as_native, selects={"caches": NAMED_SLOTS, "rows": _TOKENS_WITH_SLOTS})
+def _check_rows(rows: list[Tensor], caches: list[Tensor], slots: Tensor) -> None:
+    for each, cache in zip(rows, caches, strict=True):
+        fits = cache.ndim == 4 and math.prod(each.shape[1:]) == math.prod(cache.shape[2:])
+        if not fits or each.dtype is not cache.dtype or len(each) < len(slots):
+            raise RuntimeError(
+                f"write_paged_cache: expected {len(slots)} rows that fit a cache of {cache.dtype}"
+                f"{list(cache.shape)}, found {each.dtype}{list(each.shape)}"
+            )
+
+
+@kernel(_check_rows, native=_as_native, selects={"caches": NAMED_SLOTS, "rows": _TOKENS_WITH_SLOTS})
 def write_paged_cache(rows: list[Tensor], caches: list[Written], slots: Tensor) -> None:
     for each, cache in zip(rows, caches, strict=True):
         _write(each, cache, slots)

@@ -5,6 +5,7 @@ and the time. A *vendor call* has the name and the arguments of torch_npu's oper
 host, where it checks the options, makes views and calls kernels.
 """
 
+import contextlib
 import functools
 import inspect
 import json
@@ -16,8 +17,9 @@ import torch
 from torch import Tensor
 
 from ....device.errors import ArgumentError
-from ..backend.private import Op, find_operator, schema_of
-from ..backend.unmodelled import not_modelled
+from ....scheduler.check.findings import allow
+from ..backend.private import Op, find_operator, has_kernel, returns_only_tensors, schema_of
+from ..backend.unmodelled import Unmodelled, not_modelled
 from ..operators.arguments import bind, collect, map_nested
 from ..operators.launch import launch
 from ..operators.records import OWN_RECORDS, Record
@@ -63,6 +65,10 @@ def serve_on_device(op: Op, function: Function) -> None:
 def serve_by_function(op: Op, function: Function, record: Record) -> None:
     """Make each call of `op` a task, whose shapes and values come from `function`."""
     schema = schema_of(op)
+    if not returns_only_tensors(op):
+        raise ArgumentError(
+            f"expected an operator that returns only tensors, found {op}{schema.text}"
+        )
     own = define(f"npuloop_{len(OWN_RECORDS)}::{schema.name}{schema.text}")
 
     def complete(args: Any, named: dict[str, Any]) -> dict[str, Any]:
@@ -76,13 +82,25 @@ def serve_by_function(op: Op, function: Function, record: Record) -> None:
         return function(*arguments.values(), **keywords)
 
     def shapes(*args: Any, **named: Any) -> Any:
+        if not schema.returns:
+            return None
         try:
-            return values(*args, **named)
-        except RuntimeError as error:  # It may need values, and so it is tried on zeros.
-            raise NotImplementedError from error
+            return (op if has_kernel(op, "Meta") else values)(*args, **named)
+        except Exception as error:
+            name = f"{schema.namespace}::{schema.name}"
+            raise ArgumentError(
+                f"{name}: its stand-in cannot find the shapes of its results from meta tensors "
+                f"({error}); give them with torch.library.register_fake({name!r})"
+            ) from error
 
+    def run(*args: Any, **named: Any) -> Any:
+        with allow("uninitialized") if writes_in_place else contextlib.nullcontext():
+            return launch(own, **complete(args, named))
+
+    # The schema does not say whether a written argument is also read.
+    writes_in_place = any(each.is_written for each in schema.arguments)
     _register(own, values, shapes, record)
-    serve_on_device(op, lambda *args, **named: launch(own, **complete(args, named)))
+    serve_on_device(op, run)
 
 
 def _register(op: Op, function: Function, shapes: Function, record: Record) -> None:
@@ -128,6 +146,8 @@ class Kernel:
         self.function = function
         self._op = define(f"npuloop::{name}{_schema(function, [])}")
         self.gradient: Gradient | None = None
+        if schema_of(self._op).returns:
+            self.gradient = Gradient(lambda *_: (), Unmodelled(f"the gradient of {name}"))
         returns = bool(schema_of(self._op).returns)
 
         def dense(*args: Any) -> Any:

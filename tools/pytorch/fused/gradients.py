@@ -35,7 +35,8 @@ class _Differentiable(torch.autograd.Function):
         context.gradient = gradient
         context.others = [None if torch.is_tensor(each) else each for each in saved]
         context.save_for_backward(*(each if torch.is_tensor(each) else None for each in saved))
-        context.mark_non_differentiable(*collect(results)[1:])
+        if type(results) is tuple:
+            context.mark_non_differentiable(*results[1:])
         context.set_materialize_grads(False)
         return results
 

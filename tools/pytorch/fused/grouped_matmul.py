@@ -121,6 +121,10 @@ def grouped_matmul(
 @kernel(
     lambda x, weight, groups, *_: x.new_empty((len(groups), len(x), weight.shape[1])),
     native=lambda a, out: (ops.matmul, a["x"], a["weight"]),
+    selects={
+        "x": Selector(_BY, lambda a, shape: {1: _used_rows(a, shape)[0]}),
+        "weight": Selector(_BY, _used_rows),
+    },
 )
 def grouped_matmul_by_depth(
     x: Tensor, weight: Tensor, groups: Tensor, is_cumulative: bool
@@ -162,6 +166,10 @@ def npu_grouped_matmul(
         raise RuntimeError(
             f"{_CALL}: expected a group_list, or {len(x)} weights; found {len(weight)}"
         )
+    for rows, matrix in zip(x, weight, strict=False):
+        if rows.dtype is not torch.int32 is not matrix.dtype and rows.shape[-1] != matrix.shape[-2]:
+            found = f"{list(rows.shape)} and {list(matrix.shape)}"
+            raise RuntimeError(f"{_CALL}: expected the inner sizes to agree, found {found}")
     lists = (
         each or [] for each in (bias, scale, per_token_scale, antiquant_scale, antiquant_offset)
     )
@@ -181,9 +189,14 @@ def _with_groups_on_host(
     )
     sizes = _sizes(np.array(group_list or []), not group_list_type).tolist()
 
+    if sizes and len(x) == 1 and sum(sizes) != len(x[0]):
+        raise RuntimeError(
+            f"{_CALL}: expected a group_list of all {len(x[0])} rows, found {group_list}"
+        )
+
     def split(tensors: Any) -> Any:
         is_whole = tensors and len(tensors) == 1 and sizes
-        return list(tensors[0][: sum(sizes)].split(sizes)) if is_whole else tensors
+        return list(tensors[0].split(sizes)) if is_whole else tensors
 
     return npu_grouped_matmul(
         split(x), weight, bias=bias, scale=scale, antiquant_scale=antiquant_scale,

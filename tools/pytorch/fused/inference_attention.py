@@ -16,6 +16,7 @@ from .attention import (
     lengths_from_ends,
     paged_attention,
     window_of,
+    with_heads,
 )
 from .declare import Function, Written, choose, kernel, vendor_call
 
@@ -29,7 +30,7 @@ _FIRST_REFUSES = """
     int[]?:actual_shared_prefix_len=None key_rope_antiquant_scale
 """
 _FIRST_IGNORES = """
-    int:inner_precise=0 int:block_size=0 int:antiquant_mode=0 int:key_antiquant_mode=0
+    int:inner_precise=0 int:antiquant_mode=0 int:key_antiquant_mode=0
     int:value_antiquant_mode=0
 """
 _TYPED = """
@@ -42,7 +43,7 @@ _SECOND_REFUSES = """
     learnable_sink
 """ + " ".join(f"ScalarType?:{name}_dtype=None" for name in _TYPED.split())
 _SECOND_IGNORES = """
-    int:inner_precise=0 int:block_size=0 int:query_quant_mode=0 int:key_quant_mode=0
+    int:inner_precise=0 int:query_quant_mode=0 int:key_quant_mode=0
     int:value_quant_mode=0
 """
 _SECOND_NAMES = {
@@ -53,10 +54,13 @@ _SECOND_NAMES = {
 """The options that the second version has renamed."""
 
 
-def _as_cache(cache: Tensor, heads: int) -> Tensor:
+def _as_cache(cache: Tensor, heads: int, block_size: int) -> Tensor:
     """A cache has the axes [blocks, tokens, heads * width] or [blocks, heads, tokens, width]."""
     choose(_CALL, "the axes of a paged key", cache.ndim, {3: None, 4: None})
-    return cache.unflatten(-1, (heads, -1)) if cache.ndim == 3 else cache.transpose(1, 2)
+    view = cache.unflatten(-1, (heads, -1)) if cache.ndim == 3 else cache.transpose(1, 2)
+    if block_size not in (0, view.shape[1]):
+        raise RuntimeError(f"{_CALL}: expected blocks of {block_size}, found {list(cache.shape)}")
+    return with_heads(_CALL, view, heads)
 
 
 def _padded_lengths(given: list[int] | None, sequences: int, longest: int) -> list[int]:
@@ -79,8 +83,8 @@ def _infer(
     block_table: Tensor | None = None, query_rope: Tensor | None = None,
     key_rope: Tensor | None = None, num_heads: int = 1, scale: float = 1.0, pre_tokens: int = ALL,
     next_tokens: int = ALL, input_layout: str = "BSH", num_key_value_heads: int = 0,
-    sparse_mode: int = 0, softmax_lse_flag: bool = False, workspace: Tensor | None = None,
-    out: list[Written] | None = None, only_allocates: bool = False,
+    sparse_mode: int = 0, block_size: int = 0, softmax_lse_flag: bool = False,
+    workspace: Tensor | None = None, out: list[Written] | None = None, only_allocates: bool = False,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     layout, _, out_layout = input_layout.partition("_")
     key_heads = num_key_value_heads or num_heads
@@ -90,7 +94,7 @@ def _infer(
 
     def keys(x: Any) -> Any:
         if x is not None and block_table is not None:
-            return _as_cache(x, key_heads)
+            return _as_cache(x, key_heads, block_size)
         return x if x is None else by_token(_CALL, x, layout, key_heads)
 
     q, k, v = queries(query), keys(key), keys(value)
@@ -103,19 +107,20 @@ def _infer(
         raise RuntimeError(f"{_CALL}: TND and a block table need the actual lengths")
     window = window_of(_CALL, atten_mask, sparse_mode, pre_tokens, next_tokens)
     if q.ndim == 3:
-        query_lengths = lengths_from_ends(actual_seq_lengths or [])
-    elif (
-        q.shape[1] == 1
-    ):  # In decoding, a mask has a row for each sequence, and there is no window.
+        query_lengths = lengths_from_ends(_CALL, actual_seq_lengths or [])
+    elif q.shape[1] == 1:
+        # In decoding, a mask has a row for each sequence, and there is no window without rope.
         query_lengths = [1] * len(q)
+        if query_rope is None:
+            window = Window(applies_mask=window.applies_mask)
         if atten_mask is not None and window.applies_mask:
-            atten_mask, window = atten_mask.view(-1, 1, 1, atten_mask.shape[-1]), Window()
+            atten_mask = atten_mask.view(-1, 1, 1, atten_mask.shape[-1])
     else:
         query_lengths = _padded_lengths(actual_seq_lengths, len(q), q.shape[1])
     if atten_mask is not None and atten_mask.ndim == 3:
         atten_mask = atten_mask[:, None]
     if k.ndim == 3:
-        lengths = lengths_from_ends(actual_seq_lengths_kv or [])
+        lengths = lengths_from_ends(_CALL, actual_seq_lengths_kv or [])
     else:
         lengths = _padded_lengths(actual_seq_lengths_kv, len(query_lengths), k.shape[1])
     statistics = [lse if q.ndim == 3 else lse.transpose(1, 2)] if softmax_lse_flag else []
@@ -180,10 +185,17 @@ vendor_call(
     _with_options(
         lambda **named: _infer(next_tokens=named.pop("next_tokens", 0), **named)[0],
         {"scale": "scale_value"},
-        "block_table query_rope key_rope softmax_lse_flag workspace out",
+        "block_table block_size query_rope key_rope softmax_lse_flag workspace out",
         Tensor,
     )
 )
+
+
+def _in_heads(x: Tensor, heads: int) -> Tensor:
+    """Return tokens with the axes [tokens, heads, width]. They may come with two axes."""
+    return with_heads(
+        "attention", x.unflatten(1, (heads, x.shape[1] // heads)) if x.ndim == 2 else x, heads
+    )
 
 
 def _on_host(call: str, lengths: Tensor) -> list[int]:
@@ -200,7 +212,7 @@ def _npu_paged_attention(
     workspace: Tensor | None = None,
 ) -> None:  # fmt: skip
     lengths = _on_host("_npu_paged_attention", context_lens)[: len(query)]
-    q, result = (each.view(len(each), num_heads, -1) for each in (query, out))
+    q, result = (_in_heads(each, num_heads) for each in (query, out))
     paged_attention(
         q, key_cache, value_cache, None, None, block_table, None, None, [1] * len(lengths), lengths,
         scale_value, 1.0, Window(), result, [], False, workspace,
@@ -224,8 +236,8 @@ def _prefill(
     window = Window(after=0, applies_mask=False) if is_short else Window()
     if mask is not None and mask.ndim == 3:
         mask = mask[:, None]
-    q, result = (each.view(len(each), heads, -1) for each in (query, out))
-    k, v = (each.view(len(each), key_heads, -1) for each in (key, value))
+    q, result = (_in_heads(each, heads) for each in (query, out))
+    k, v = (_in_heads(each, key_heads) for each in (key, value))
     attention(
         q, k, v, None, None, None, mask, None, lengths, lengths, scale, 1.0, window, result, [],
         False, None,

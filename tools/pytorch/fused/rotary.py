@@ -118,10 +118,10 @@ def rotary_embedding(
         chosen = chosen[sources * 2, :, torch.arange(angles.shape[1], device="cpu")].T
     cos, sin = (
         half.repeat_interleave(2, -1) if interleaved else half.repeat(1, 1, 2)
-        for half in chosen.reshape(-1, 1, angles.shape[1]).chunk(2, -1)
+        for half in chosen.flatten(0, -2)[:, None].chunk(2, -1)
     )
     for x, result in zip((query, key), results, strict=True):
-        heads = x.reshape(len(cos), -1, width).clone()
+        heads = x.reshape(len(cos), x.numel() // max(len(cos) * width, 1), width).clone()
         heads[..., : cos.shape[-1]] = rotated(heads[..., : cos.shape[-1]], cos, sin, interleaved)
         result.copy_(heads.view(x.shape))
 

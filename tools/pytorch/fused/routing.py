@@ -58,7 +58,7 @@ def unpermute_tokens(rows: Tensor, places: Tensor, weights: Tensor | None) -> Te
 def unpermute_tokens_backward(
     grad: Tensor, count: int, places: Tensor, rows: Tensor | None, weights: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """Return the gradients of the `count` rows, and of the weights. Only the weights need `rows`."""
+    """Return the gradients of the `count` rows and of the weights, which alone needs `rows`."""
     wide = grad.float()[:, None].expand(*places.shape, -1)
     each = wide if weights is None else wide * weights[..., None]
     targets = places.where((places >= 0) & (places < count), count).flatten()

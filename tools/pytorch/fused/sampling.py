@@ -7,10 +7,13 @@ from .... import ops
 from ....kernels.definitions.spec import Spec
 from ..operators.records import Arguments, NativeCall
 from .declare import choose, kernel, vendor_call
+from .gradients import Gradient
 
 
 def _best(scores: Tensor, k: int) -> Tensor:
     """Among equals, the first wins."""
+    if not 0 < k <= scores.shape[-1]:
+        raise RuntimeError(f"expected to keep from 1 to {scores.shape[-1]}, found {k}")
     return scores.argsort(dim=-1, descending=True, stable=True)[..., :k]
 
 
@@ -51,6 +54,25 @@ def moe_gating_top_k(
     if is_sigmoid:
         chosen = chosen / (chosen.sum(-1, keepdim=True) + epsilon)
     return (chosen * factor).to(x.dtype), experts.int(), weights
+
+
+@kernel()
+def moe_gating_top_k_backward(
+    grad: Tensor, experts: Tensor, weights: Tensor, is_sigmoid: bool, factor: float, epsilon: float
+) -> Tensor:
+    chosen, dchosen = weights.gather(-1, experts.long()), grad.float() * factor
+    if is_sigmoid:
+        total = chosen.sum(-1, keepdim=True) + epsilon
+        dchosen = (dchosen - (dchosen * chosen).sum(-1, keepdim=True) / total) / total
+    dweights = torch.zeros_like(weights).scatter(-1, experts.long(), dchosen)
+    shared = dweights * weights if is_sigmoid else (dweights * weights).sum(-1, keepdim=True)
+    return (weights * (dweights - shared)).to(grad.dtype)
+
+
+moe_gating_top_k.gradient = Gradient(
+    lambda results, *args: (*results[1:], *args[-3:]),
+    lambda *saved: [moe_gating_top_k_backward(*saved)],
+)
 
 
 @vendor_call(refuses="input_ids tid2eid int:renorm=0", ignores="bool:out_flag=False")

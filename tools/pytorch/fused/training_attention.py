@@ -57,15 +57,18 @@ class _Layout:
     ) -> None:  # fmt: skip
         self._heads = heads
         self._layout = layout = layout.upper()
-        self._key_heads = max(key.shape[-1] * heads // max(query.shape[-1], 1), 1)
+        if "N" in layout[: key.ndim]:
+            self._key_heads = key.shape[layout.index("N")]
+        else:
+            self._key_heads = max(key.shape[-1] * heads // max(query.shape[-1], 1), 1)
         q, k = self.queries(query), self.keys(key)
         if q.ndim == 3 and not (query_ends and key_ends):
             raise RuntimeError(f"{_CALL}: TND needs actual_seq_qlen and actual_seq_kvlen")
         self.lengths = [
-            [x.shape[1]] * len(x) if x.ndim == 4 else lengths_from_ends(ends or [])
+            [x.shape[1]] * len(x) if x.ndim == 4 else lengths_from_ends(_CALL, ends or [])
             for x, ends in ((q, query_ends), (k, key_ends))
         ]
-        self.scores = q.shape[-2] * sum(map(math.prod, zip(*self.lengths, strict=True)))
+        self.scores = q.shape[-2] * sum(map(math.prod, zip(*self.lengths, strict=False)))
 
     def queries(self, x: Tensor) -> Tensor:
         return by_token(_CALL, x, self._layout, self._heads)

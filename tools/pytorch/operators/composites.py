@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..backend import private
+from .launch import launch
 
 
 def attention(
@@ -44,6 +45,12 @@ def attention(
             ~attn_mask, -torch.inf
         )
     return private.fused_attention(*tensors, 0.0, is_causal, attn_mask=attn_mask, scale=scale)
+
+
+def histc(tensor: Tensor, *args: Any) -> Any:
+    """torch_npu counts integers too, which the CPU's kernel refuses."""
+    floats = tensor if tensor.is_floating_point() else tensor.float()
+    return launch(torch.ops.aten.histc.default, floats, *args).to(tensor.dtype)
 
 
 def can_share_data(*tensors: Tensor) -> bool:

@@ -33,6 +33,8 @@ def empty(count):
 
 
 def test_reductions():
+    dist.all_reduce(count := torch.tensor([-(dist.get_rank() ** 2)]).npu(), ReduceOp.AVG)
+    assert count.item() == -1  # The average of integers is truncated.
     for op, reference in [
         (ReduceOp.SUM, torch.sum),
         (ReduceOp.AVG, torch.mean),
