@@ -62,7 +62,7 @@ def check_argument(name: str, value: Any, annotation: Any) -> Any:
         if not isinstance(value, kinds):
             raise ValueError(f"expected {name} to be {expected}, found {value!r}")
         return value
-    if isinstance(value, Spec):
+    if isinstance(value, Spec) and annotation is not Any:
         raise ValueError(f"expected {name} to be on the host, as a number or a list; found {value}")
     try:
         return msgspec.convert(value, annotation)

@@ -29,19 +29,21 @@ class KnownValues(Observer):
     def task_ended(self, task: Task, ready_ns: int, predecessors: Sequence[Task]) -> None:
         body = task.body
         if isinstance(body, Computation):
-            if not task.error and _is_worth_computing(task, body):
+            has_known_input = not task.reads
+            for view in task.reads:  # This loop makes no call, since nearly every task ends in it.
+                if view.buffer.known is not False or 0 in view.layout.shape:
+                    has_known_input = True
+            if has_known_input and not task.error and _can_be_computed(task, body):
                 task.body = _Tracked(body)
                 return
             body.skip()
             task.body = None
-        if not (body and body.marks_known):
+        if task.writes and not (body and body.marks_known):
             forget(task.writes)
 
 
-def _is_worth_computing(task: Task, body: Computation) -> bool:
+def _can_be_computed(task: Task, body: Computation) -> bool:
     reads = task.reads
-    if reads and all(view.buffer.known is False and view.layout.size for view in reads):
-        return False
     if not all(map(is_small, task.writes + reads)):
         return False
     traced = body.traced_inputs(task)
