@@ -174,7 +174,8 @@ def test_sockets_that_all_end_on_the_loop_still_skip_idle_time(nagle):
             writer.close()
             return npu.current().now_ns
 
-    assert npu.run(main) == 3600e9
+    # A child process left by an earlier test could be a client, and gets this long to connect.
+    assert npu.run(main, watchdog_s=0.2) == 3600e9
 
 
 def test_the_loop_serves_a_blocking_client_in_a_thread():

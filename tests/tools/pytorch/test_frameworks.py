@@ -33,6 +33,7 @@ for precision in ("bf16", "fp16"):
 """
 
 
+@pytest.mark.slow
 def test_trainer_saves_and_resumes_in_half_precision(pytester):
     pytest.importorskip("transformers")
     pytest.importorskip("accelerate")
