@@ -21,6 +21,7 @@ from ....scheduler.job.communicator import JobCommunicator
 from ....scheduler.job.host_meetings import HostMeeting
 from ....scheduler.job.messages import Venue
 from ....scheduler.job.rank import Rank
+from ..backend import private
 from ..backend.memory import view_of
 from ..backend.state import current_state
 from ..backend.streams import Kind, next_stream
@@ -114,7 +115,8 @@ class HcclGroup:
         main = connection.stream
         is_batch = all(request.peer is not None for request in requests)
         sides = self._side_streams(connection, len(requests) - 1 if is_batch else 0)
-        with state.runtime.lock, allow("broad-wait"), torch.no_grad():
+        allowed = ["broad-wait", "race"] if _is_pipelines_greeting(tensors) else ["broad-wait"]
+        with state.runtime.lock, allow(*allowed), torch.no_grad():
             main.wait(state.stream(index))
             if sides:
                 forked = main.record()
@@ -230,6 +232,15 @@ class HcclGroup:
 
 
 _WIDENED = torch.bool, torch.uint8
+
+
+def _is_pipelines_greeting(tensors: Sequence[torch.Tensor]) -> bool:
+    """In torch 2.10, a stage greets both its neighbours through one element that nobody reads."""
+    if len(tensors) < 2 or any(tensor.numel() != 1 for tensor in tensors):
+        return False
+    sites = current_state().runtime.sites
+    line = sites.library_line(sites.with_library(1))
+    return line is not None and private.is_in_torch(line, "distributed", "pipelining")
 
 
 def _in_hccl_terms(stream: Stream) -> Stream:

@@ -74,7 +74,7 @@ def _counterparts(cuda: ModuleType, npu: ModuleType) -> list[tuple[Any, str, Any
         value = getattr(npu, name)
         if not (name.startswith("_") or isinstance(value, ModuleType)) and hasattr(cuda, name):
             takes_device = callable(value) and not isinstance(value, type)
-            found.append(
-                (cuda, name, functools.partial(call_on_npu, value) if takes_device else value)
-            )
+            if takes_device:
+                value = functools.update_wrapper(functools.partial(call_on_npu, value), value)
+            found.append((cuda, name, value))
     return found
