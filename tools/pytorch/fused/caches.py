@@ -52,9 +52,14 @@ def write_paged_cache(rows: list[Tensor], caches: list[Written], slots: Tensor) 
         _write(each, cache, slots)
 
 
-def _by_token(cache: Tensor) -> Tensor:
-    """In the NZ format, a block has the axes [strips of 32 bytes, tokens, elements]."""
-    is_nz = not cache.is_meta and get_npu_format(cache) is Format.FRACTAL_NZ
+def _by_token(cache: Tensor, rows: Tensor) -> Tensor:
+    """In the NZ format, a block has the axes [strips of 32 bytes, tokens, elements].
+
+    A cache may have that shape and no label, since private formats are off by default.
+    """
+    is_labelled = not cache.is_meta and get_npu_format(cache) is Format.FRACTAL_NZ
+    has_strips = cache.ndim == 4 and cache.shape[3] * cache.itemsize == _BLOCK_BYTES
+    is_nz = is_labelled or (has_strips and cache.shape[2:] != rows.shape[1:])
     return cache.transpose(1, 2) if is_nz else cache
 
 
@@ -62,7 +67,9 @@ def _by_token(cache: Tensor) -> Tensor:
 def _npu_reshape_and_cache(
     key: Tensor, value: Tensor, key_cache: Written, value_cache: Written, slot_indices: Tensor
 ) -> None:
-    write_paged_cache([key, value], [_by_token(key_cache), _by_token(value_cache)], slot_indices)
+    write_paged_cache(
+        [key, value], [_by_token(key_cache, key), _by_token(value_cache, value)], slot_indices
+    )
 
 
 @vendor_call(refuses="compress_lens compress_seq_offsets seq_lens")
@@ -70,15 +77,10 @@ def npu_scatter_pa_kv_cache(
     key: Tensor, value: Tensor, key_cache: Written, value_cache: Written, slot_mapping: Tensor, *,
     cache_mode: str | None = "PA_NZ",
 ) -> None:  # fmt: skip
-    modes = {None: False, "Norm": False, "PA_NZ": True}
-    may_be_nz = choose("npu_scatter_pa_kv_cache", "cache_mode", cache_mode, modes)
-    caches = [
-        cache.transpose(1, 2)
-        if may_be_nz and cache.shape[2:] != rows.shape[1:]
-        else _by_token(cache)
-        for rows, cache in ((key, key_cache), (value, value_cache))
-    ]
-    write_paged_cache([key, value], caches, slot_mapping)
+    choose(
+        "npu_scatter_pa_kv_cache", "cache_mode", cache_mode, dict.fromkeys([None, "Norm", "PA_NZ"])
+    )
+    _npu_reshape_and_cache(key, value, key_cache, value_cache, slot_mapping)
 
 
 @vendor_call(refuses="compress_lens compress_seq_offsets seq_lens")
@@ -115,7 +117,7 @@ def npu_gather_pa_kv_cache(
     key_cache: Tensor, value_cache: Tensor, block_tables: Tensor, seq_lens: Tensor, key: Written,
     value: Written, *, seq_offset: Tensor | None = None, is_seq_lens_cumsum: bool = False,
 ) -> None:  # fmt: skip
-    caches = [_by_token(key_cache), _by_token(value_cache)]
+    caches = [_by_token(key_cache, key), _by_token(value_cache, value)]
     read_paged_cache(caches, block_tables, seq_lens, seq_offset, is_seq_lens_cumsum, [key, value])
 
 
