@@ -292,7 +292,7 @@ def write(key):
         (lambda: cached(2, 4, 2, 8), "expected 2 heads"),
         (lambda: cached(2, 4, 16, block_size=128), "expected blocks of 128"),
         (lambda: cached(2, 4, 16, query_rope=ones(1, 1, 16)), "query_rope and key_rope"),
-        (lambda: write(ones(1, 4, 8)), "rows that fit"),
+        (lambda: write(ones(1, 3, 8)), "rows that fit"),
         (lambda: write(ones(1, 2, 8).half()), "rows that fit"),
         (lambda: torch_npu.npu_moe_gating_top_k_softmax(ones(1, 4), k=6), "from 1 to 4, found 6"),
         (
