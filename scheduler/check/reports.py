@@ -75,11 +75,13 @@ class Reporter:
         commute = first.name == second.name and first.name in _ATOMICS
         if commute or kind in first.allowed or kind in second.allowed:
             return
-        if found := self._known_races.get((kind, first.site, second.site)):
+        # Two lines can race both on a tensor and on a reused block, and each needs its own fix.
+        is_reuse = first.tenant != second.tenant
+        if found := self._known_races.get(key := (kind, first.site, second.site, is_reuse)):
             self._findings.repeat(found, other.id)
             return
         parties = [self._party(first), self._party(second)]
-        if first.tenant != second.tenant:
+        if is_reuse:
             headline, fix = self._reuse(buffer, first, second)
         else:
             headline = (
@@ -91,7 +93,7 @@ class Reporter:
         parties = self._with_library_lines(parties, first, second)
         found = self._findings.add(kind, headline, parties, fix, other.id)
         self._findings.add_fix(found, fix)  # A loop can race both ways, and each way needs a wait.
-        self._known_races[kind, first.site, second.site] = found
+        self._known_races[key] = found
 
     def hidden_race(
         self, buffer: Buffer, first: Access, second: Access, clock: VectorClock
