@@ -32,8 +32,8 @@ class Job(Struct, frozen=True):
 
     def describe_stand_ins(self) -> str:
         return (
-            f"Only {len(self.ranks)} of {self.size} ranks ran. The rest are taken to keep pace, so "
-            "no time here includes a wait for them, and to send what the first rank sends."
+            f"Only {len(self.ranks)} of {self.size} ranks ran. The rest are taken to keep pace and "
+            "to send what the first one sends, so no time here includes a wait for them."
         )
 
 
