@@ -55,7 +55,7 @@ class _{name}(Operator[{result}]):
     def plan(
 {plan_parameters}
     ) -> Plan:
-        """Check the arguments of `{name}`, and return its workspace size and executor."""
+        """Check the arguments of `{name}`, and return its `Plan`."""
 
 @_instance_of(_{name})
 def {name}(

@@ -95,7 +95,7 @@ class _abs(Operator[Tensor]):
     def plan(
         self, x: Tensor, *, out: Tensor | None = None, tiling: Tiling | None = None,
     ) -> Plan:
-        """Check the arguments of `abs`, and return its workspace size and executor."""
+        """Check the arguments of `abs`, and return its `Plan`."""
 
 @_instance_of(_abs)
 def abs(
@@ -137,7 +137,7 @@ class _add(Operator[Tensor]):
         self, x: Tensor | float, y: Tensor | float, *, alpha: int | float | None = None,
         out: Tensor | None = None, tiling: Tiling | None = None,
     ) -> Plan:
-        """Check the arguments of `add`, and return its workspace size and executor."""
+        """Check the arguments of `add`, and return its `Plan`."""
 
 @_instance_of(_add)
 def add(
@@ -182,7 +182,7 @@ class _add_rms_norm(Operator[tuple[Tensor, Tensor]]):
         self, x: Tensor, residual: Tensor, weight: Tensor | None = None, eps: float = 1e-06, *,
         out: Tensor | Sequence[Tensor] | None = None, tiling: Tiling | None = None,
     ) -> Plan:
-        """Check the arguments of `add_rms_norm`, and return its workspace size and executor."""
+        """Check the arguments of `add_rms_norm`, and return its `Plan`."""
 
 @_instance_of(_add_rms_norm)
 def add_rms_norm(
@@ -229,7 +229,7 @@ class _argmax(Operator[Tensor]):
         self, x: Tensor, dim: int | None = None, keepdims: bool = False, *,
         out: Tensor | None = None, tiling: Tiling | None = None,
     ) -> Plan:
-        """Check the arguments of `argmax`, and return its workspace size and executor."""
+        """Check the arguments of `argmax`, and return its `Plan`."""
 
 @_instance_of(_argmax)
 def argmax(
@@ -275,7 +275,7 @@ class _attention(Operator[Tensor]):
         layout: Literal['BSND', 'BNSD'] = 'BSND', mask: Tensor | None = None, *,
         out: Tensor | None = None, tiling: Tiling | None = None,
     ) -> Plan:
-        """Check the arguments of `attention`, and return its workspace size and executor."""
+        """Check the arguments of `attention`, and return its `Plan`."""
 
 @_instance_of(_attention)
 def attention(
@@ -327,7 +327,7 @@ class _batch_matmul(Operator[Tensor]):
         self, a: Tensor, b: Tensor, bias: Tensor | None = None, *, out: Tensor | None = None,
         tiling: Tiling | None = None,
     ) -> Plan:
-        """Check the arguments of `batch_matmul`, and return its workspace size and executor."""
+        """Check the arguments of `batch_matmul`, and return its `Plan`."""
 
 @_instance_of(_batch_matmul)
 def batch_matmul(
@@ -371,7 +371,7 @@ class _cast(Operator[Tensor]):
         self, x: Tensor, dtype: DataType | numpy.dtype[Any] | type | str | int, *,
         out: Tensor | None = None, tiling: Tiling | None = None,
     ) -> Plan:
-        """Check the arguments of `cast`, and return its workspace size and executor."""
+        """Check the arguments of `cast`, and return its `Plan`."""
 
 @_instance_of(_cast)
 def cast(
@@ -414,7 +414,7 @@ class _concat(Operator[Tensor]):
         self, tensors: Sequence[Tensor], dim: int = 0, *, out: Tensor | None = None,
         tiling: Tiling | None = None,
     ) -> Plan:
-        """Check the arguments of `concat`, and return its workspace size and executor."""
+        """Check the arguments of `concat`, and return its `Plan`."""
 
 @_instance_of(_concat)
 def concat(
@@ -456,7 +456,7 @@ class _copy(Operator[Tensor]):
     def plan(
         self, x: Tensor, *, out: Tensor | None = None, tiling: Tiling | None = None,
     ) -> Plan:
-        """Check the arguments of `copy`, and return its workspace size and executor."""
+        """Check the arguments of `copy`, and return its `Plan`."""
 
 @_instance_of(_copy)
 def copy(
@@ -497,7 +497,7 @@ class _cos(Operator[Tensor]):
     def plan(
         self, x: Tensor, *, out: Tensor | None = None, tiling: Tiling | None = None,
     ) -> Plan:
-        """Check the arguments of `cos`, and return its workspace size and executor."""
+        """Check the arguments of `cos`, and return its `Plan`."""
 
 @_instance_of(_cos)
 def cos(
@@ -538,7 +538,7 @@ class _cumsum(Operator[Tensor]):
     def plan(
         self, x: Tensor, dim: int = -1, *, out: Tensor | None = None, tiling: Tiling | None = None,
     ) -> Plan:
-        """Check the arguments of `cumsum`, and return its workspace size and executor."""
+        """Check the arguments of `cumsum`, and return its `Plan`."""
 
 @_instance_of(_cumsum)
 def cumsum(
@@ -581,7 +581,7 @@ class _div(Operator[Tensor]):
         self, x: Tensor | float, y: Tensor | float, *, out: Tensor | None = None,
         tiling: Tiling | None = None,
     ) -> Plan:
-        """Check the arguments of `div`, and return its workspace size and executor."""
+        """Check the arguments of `div`, and return its `Plan`."""
 
 @_instance_of(_div)
 def div(
@@ -624,7 +624,7 @@ class _dynamic_quant(Operator[tuple[Tensor, Tensor]]):
         self, x: Tensor, *, out: Tensor | Sequence[Tensor] | None = None,
         tiling: Tiling | None = None,
     ) -> Plan:
-        """Check the arguments of `dynamic_quant`, and return its workspace size and executor."""
+        """Check the arguments of `dynamic_quant`, and return its `Plan`."""
 
 @_instance_of(_dynamic_quant)
 def dynamic_quant(
@@ -666,7 +666,7 @@ class _embedding(Operator[Tensor]):
         self, weight: Tensor, indices: Tensor, *, out: Tensor | None = None,
         tiling: Tiling | None = None,
     ) -> Plan:
-        """Check the arguments of `embedding`, and return its workspace size and executor."""
+        """Check the arguments of `embedding`, and return its `Plan`."""
 
 @_instance_of(_embedding)
 def embedding(
@@ -709,7 +709,7 @@ class _equal(Operator[Tensor]):
         self, x: Tensor | float, y: Tensor | float, *, out: Tensor | None = None,
         tiling: Tiling | None = None,
     ) -> Plan:
-        """Check the arguments of `equal`, and return its workspace size and executor."""
+        """Check the arguments of `equal`, and return its `Plan`."""
 
 @_instance_of(_equal)
 def equal(
@@ -751,7 +751,7 @@ class _exp(Operator[Tensor]):
     def plan(
         self, x: Tensor, *, out: Tensor | None = None, tiling: Tiling | None = None,
     ) -> Plan:
-        """Check the arguments of `exp`, and return its workspace size and executor."""
+        """Check the arguments of `exp`, and return its `Plan`."""
 
 @_instance_of(_exp)
 def exp(
@@ -793,7 +793,7 @@ class _fill(Operator[Tensor]):
         self, x: Tensor, value: bool | int | float = 0, *, out: Tensor | None = None,
         tiling: Tiling | None = None,
     ) -> Plan:
-        """Check the arguments of `fill`, and return its workspace size and executor."""
+        """Check the arguments of `fill`, and return its `Plan`."""
 
 @_instance_of(_fill)
 def fill(
@@ -836,7 +836,7 @@ class _gather(Operator[Tensor]):
         self, x: Tensor, indices: Tensor, dim: int = 0, *, out: Tensor | None = None,
         tiling: Tiling | None = None,
     ) -> Plan:
-        """Check the arguments of `gather`, and return its workspace size and executor."""
+        """Check the arguments of `gather`, and return its `Plan`."""
 
 @_instance_of(_gather)
 def gather(
@@ -880,7 +880,7 @@ class _gather_elements(Operator[Tensor]):
         self, x: Tensor, indices: Tensor, dim: int = 0, *, out: Tensor | None = None,
         tiling: Tiling | None = None,
     ) -> Plan:
-        """Check the arguments of `gather_elements`, and return its workspace size and executor."""
+        """Check the arguments of `gather_elements`, and return its `Plan`."""
 
 @_instance_of(_gather_elements)
 def gather_elements(
@@ -927,7 +927,7 @@ class _gelu(Operator[Tensor]):
         self, x: Tensor, approximate: Literal['none', 'tanh', 'sigmoid'] = 'none', *,
         out: Tensor | None = None, tiling: Tiling | None = None,
     ) -> Plan:
-        """Check the arguments of `gelu`, and return its workspace size and executor."""
+        """Check the arguments of `gelu`, and return its `Plan`."""
 
 @_instance_of(_gelu)
 def gelu(
@@ -970,7 +970,7 @@ class _greater(Operator[Tensor]):
         self, x: Tensor | float, y: Tensor | float, *, out: Tensor | None = None,
         tiling: Tiling | None = None,
     ) -> Plan:
-        """Check the arguments of `greater`, and return its workspace size and executor."""
+        """Check the arguments of `greater`, and return its `Plan`."""
 
 @_instance_of(_greater)
 def greater(
@@ -1013,7 +1013,7 @@ class _greater_equal(Operator[Tensor]):
         self, x: Tensor | float, y: Tensor | float, *, out: Tensor | None = None,
         tiling: Tiling | None = None,
     ) -> Plan:
-        """Check the arguments of `greater_equal`, and return its workspace size and executor."""
+        """Check the arguments of `greater_equal`, and return its `Plan`."""
 
 @_instance_of(_greater_equal)
 def greater_equal(
@@ -1056,7 +1056,7 @@ class _grouped_matmul(Operator[Tensor]):
         self, x: Tensor, weight: Tensor, group_sizes: Tensor, bias: Tensor | None = None, *,
         out: Tensor | None = None, tiling: Tiling | None = None,
     ) -> Plan:
-        """Check the arguments of `grouped_matmul`, and return its workspace size and executor."""
+        """Check the arguments of `grouped_matmul`, and return its `Plan`."""
 
 @_instance_of(_grouped_matmul)
 def grouped_matmul(
@@ -1102,7 +1102,7 @@ class _layer_norm(Operator[Tensor]):
         self, x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None,
         eps: float = 1e-05, *, out: Tensor | None = None, tiling: Tiling | None = None,
     ) -> Plan:
-        """Check the arguments of `layer_norm`, and return its workspace size and executor."""
+        """Check the arguments of `layer_norm`, and return its `Plan`."""
 
 @_instance_of(_layer_norm)
 def layer_norm(
@@ -1147,7 +1147,7 @@ class _less(Operator[Tensor]):
         self, x: Tensor | float, y: Tensor | float, *, out: Tensor | None = None,
         tiling: Tiling | None = None,
     ) -> Plan:
-        """Check the arguments of `less`, and return its workspace size and executor."""
+        """Check the arguments of `less`, and return its `Plan`."""
 
 @_instance_of(_less)
 def less(
@@ -1190,7 +1190,7 @@ class _less_equal(Operator[Tensor]):
         self, x: Tensor | float, y: Tensor | float, *, out: Tensor | None = None,
         tiling: Tiling | None = None,
     ) -> Plan:
-        """Check the arguments of `less_equal`, and return its workspace size and executor."""
+        """Check the arguments of `less_equal`, and return its `Plan`."""
 
 @_instance_of(_less_equal)
 def less_equal(
@@ -1232,7 +1232,7 @@ class _log(Operator[Tensor]):
     def plan(
         self, x: Tensor, *, out: Tensor | None = None, tiling: Tiling | None = None,
     ) -> Plan:
-        """Check the arguments of `log`, and return its workspace size and executor."""
+        """Check the arguments of `log`, and return its `Plan`."""
 
 @_instance_of(_log)
 def log(
@@ -1274,7 +1274,7 @@ class _matmul(Operator[Tensor]):
         self, a: Tensor, b: Tensor, bias: Tensor | None = None, *, out: Tensor | None = None,
         tiling: Tiling | None = None,
     ) -> Plan:
-        """Check the arguments of `matmul`, and return its workspace size and executor."""
+        """Check the arguments of `matmul`, and return its `Plan`."""
 
 @_instance_of(_matmul)
 def matmul(
@@ -1320,7 +1320,7 @@ class _matmul_nz(Operator[Tensor]):
         self, a: Tensor, b: Tensor, bias: Tensor | None = None, *, out: Tensor | None = None,
         tiling: Tiling | None = None,
     ) -> Plan:
-        """Check the arguments of `matmul_nz`, and return its workspace size and executor."""
+        """Check the arguments of `matmul_nz`, and return its `Plan`."""
 
 @_instance_of(_matmul_nz)
 def matmul_nz(
@@ -1366,7 +1366,7 @@ class _maximum(Operator[Tensor]):
         self, x: Tensor | float, y: Tensor | float, *, out: Tensor | None = None,
         tiling: Tiling | None = None,
     ) -> Plan:
-        """Check the arguments of `maximum`, and return its workspace size and executor."""
+        """Check the arguments of `maximum`, and return its `Plan`."""
 
 @_instance_of(_maximum)
 def maximum(
@@ -1409,7 +1409,7 @@ class _minimum(Operator[Tensor]):
         self, x: Tensor | float, y: Tensor | float, *, out: Tensor | None = None,
         tiling: Tiling | None = None,
     ) -> Plan:
-        """Check the arguments of `minimum`, and return its workspace size and executor."""
+        """Check the arguments of `minimum`, and return its `Plan`."""
 
 @_instance_of(_minimum)
 def minimum(
@@ -1451,7 +1451,7 @@ class _mish(Operator[Tensor]):
     def plan(
         self, x: Tensor, *, out: Tensor | None = None, tiling: Tiling | None = None,
     ) -> Plan:
-        """Check the arguments of `mish`, and return its workspace size and executor."""
+        """Check the arguments of `mish`, and return its `Plan`."""
 
 @_instance_of(_mish)
 def mish(
@@ -1493,7 +1493,7 @@ class _mul(Operator[Tensor]):
         self, x: Tensor | float, y: Tensor | float, *, out: Tensor | None = None,
         tiling: Tiling | None = None,
     ) -> Plan:
-        """Check the arguments of `mul`, and return its workspace size and executor."""
+        """Check the arguments of `mul`, and return its `Plan`."""
 
 @_instance_of(_mul)
 def mul(
@@ -1536,7 +1536,7 @@ class _not_equal(Operator[Tensor]):
         self, x: Tensor | float, y: Tensor | float, *, out: Tensor | None = None,
         tiling: Tiling | None = None,
     ) -> Plan:
-        """Check the arguments of `not_equal`, and return its workspace size and executor."""
+        """Check the arguments of `not_equal`, and return its `Plan`."""
 
 @_instance_of(_not_equal)
 def not_equal(
@@ -1583,7 +1583,7 @@ class _paged_attention(Operator[Tensor]):
         scale: float | None = None, mask: Tensor | None = None, *, out: Tensor | None = None,
         tiling: Tiling | None = None,
     ) -> Plan:
-        """Check the arguments of `paged_attention`, and return its workspace size and executor."""
+        """Check the arguments of `paged_attention`, and return its `Plan`."""
 
 @_instance_of(_paged_attention)
 def paged_attention(
@@ -1639,7 +1639,7 @@ class _permute_tokens(Operator[tuple[Tensor, Tensor, Tensor]]):
         self, x: Tensor, experts: Tensor, count: int, *,
         out: Tensor | Sequence[Tensor] | None = None, tiling: Tiling | None = None,
     ) -> Plan:
-        """Check the arguments of `permute_tokens`, and return its workspace size and executor."""
+        """Check the arguments of `permute_tokens`, and return its `Plan`."""
 
 @_instance_of(_permute_tokens)
 def permute_tokens(
@@ -1687,7 +1687,7 @@ class _quant_matmul(Operator[Tensor]):
         dtype: DataType | numpy.dtype[Any] | type | str | int = DataType.FLOAT16, *,
         out: Tensor | None = None, tiling: Tiling | None = None,
     ) -> Plan:
-        """Check the arguments of `quant_matmul`, and return its workspace size and executor."""
+        """Check the arguments of `quant_matmul`, and return its `Plan`."""
 
 @_instance_of(_quant_matmul)
 def quant_matmul(
@@ -1738,7 +1738,7 @@ class _reduce_max(Operator[Tensor]):
         self, x: Tensor, dims: int | Sequence[int] | None = None, keepdims: bool = False, *,
         out: Tensor | None = None, tiling: Tiling | None = None,
     ) -> Plan:
-        """Check the arguments of `reduce_max`, and return its workspace size and executor."""
+        """Check the arguments of `reduce_max`, and return its `Plan`."""
 
 @_instance_of(_reduce_max)
 def reduce_max(
@@ -1782,7 +1782,7 @@ class _reduce_mean(Operator[Tensor]):
         self, x: Tensor, dims: int | Sequence[int] | None = None, keepdims: bool = False, *,
         out: Tensor | None = None, tiling: Tiling | None = None,
     ) -> Plan:
-        """Check the arguments of `reduce_mean`, and return its workspace size and executor."""
+        """Check the arguments of `reduce_mean`, and return its `Plan`."""
 
 @_instance_of(_reduce_mean)
 def reduce_mean(
@@ -1826,7 +1826,7 @@ class _reduce_sum(Operator[Tensor]):
         self, x: Tensor, dims: int | Sequence[int] | None = None, keepdims: bool = False, *,
         out: Tensor | None = None, tiling: Tiling | None = None,
     ) -> Plan:
-        """Check the arguments of `reduce_sum`, and return its workspace size and executor."""
+        """Check the arguments of `reduce_sum`, and return its `Plan`."""
 
 @_instance_of(_reduce_sum)
 def reduce_sum(
@@ -1869,7 +1869,7 @@ class _relu(Operator[Tensor]):
     def plan(
         self, x: Tensor, *, out: Tensor | None = None, tiling: Tiling | None = None,
     ) -> Plan:
-        """Check the arguments of `relu`, and return its workspace size and executor."""
+        """Check the arguments of `relu`, and return its `Plan`."""
 
 @_instance_of(_relu)
 def relu(
@@ -1911,7 +1911,7 @@ class _rms_norm(Operator[Tensor]):
         self, x: Tensor, weight: Tensor | None = None, eps: float = 1e-06, *,
         out: Tensor | None = None, tiling: Tiling | None = None,
     ) -> Plan:
-        """Check the arguments of `rms_norm`, and return its workspace size and executor."""
+        """Check the arguments of `rms_norm`, and return its `Plan`."""
 
 @_instance_of(_rms_norm)
 def rms_norm(
@@ -1955,7 +1955,7 @@ class _rotary_embedding(Operator[Tensor]):
         self, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False, *,
         out: Tensor | None = None, tiling: Tiling | None = None,
     ) -> Plan:
-        """Check the arguments of `rotary_embedding`, and return its workspace size and executor."""
+        """Check the arguments of `rotary_embedding`, and return its `Plan`."""
 
 @_instance_of(_rotary_embedding)
 def rotary_embedding(
@@ -1999,7 +1999,7 @@ class _rsqrt(Operator[Tensor]):
     def plan(
         self, x: Tensor, *, out: Tensor | None = None, tiling: Tiling | None = None,
     ) -> Plan:
-        """Check the arguments of `rsqrt`, and return its workspace size and executor."""
+        """Check the arguments of `rsqrt`, and return its `Plan`."""
 
 @_instance_of(_rsqrt)
 def rsqrt(
@@ -2041,7 +2041,7 @@ class _scaled_exp(Operator[Tensor]):
         self, x: Tensor, scale: float = 1, shift: float = 0, base: float = 2.718281828459045, *,
         out: Tensor | None = None, tiling: Tiling | None = None,
     ) -> Plan:
-        """Check the arguments of `scaled_exp`, and return its workspace size and executor."""
+        """Check the arguments of `scaled_exp`, and return its `Plan`."""
 
 @_instance_of(_scaled_exp)
 def scaled_exp(
@@ -2081,12 +2081,12 @@ class _scatter(Operator[Tensor]):
         self, x: Tensor, indices: Tensor, updates: Tensor, dim: int = 0, *,
         stream: Stream | None = None, tiling: Tiling | None = None,
     ) -> Tensor:
-        """Replace the slices of `x` along `dim` that `indices` name, in place. It undoes `gather`."""
+        """Replace the slices of `x` along `dim` that `indices` name, in place."""
     def plan(
         self, x: Tensor, indices: Tensor, updates: Tensor, dim: int = 0, *,
         tiling: Tiling | None = None,
     ) -> Plan:
-        """Check the arguments of `scatter`, and return its workspace size and executor."""
+        """Check the arguments of `scatter`, and return its `Plan`."""
 
 @_instance_of(_scatter)
 def scatter(
@@ -2100,7 +2100,7 @@ def scatter(
     ) -> Tensor
     ```
 
-    Replace the slices of `x` along `dim` that `indices` name, in place. It undoes `gather`.
+    Replace the slices of `x` along `dim` that `indices` name, in place.
 
     Args:
         x: The tensor to write to.
@@ -2130,7 +2130,7 @@ class _sigmoid(Operator[Tensor]):
     def plan(
         self, x: Tensor, *, out: Tensor | None = None, tiling: Tiling | None = None,
     ) -> Plan:
-        """Check the arguments of `sigmoid`, and return its workspace size and executor."""
+        """Check the arguments of `sigmoid`, and return its `Plan`."""
 
 @_instance_of(_sigmoid)
 def sigmoid(
@@ -2171,7 +2171,7 @@ class _silu(Operator[Tensor]):
     def plan(
         self, x: Tensor, *, out: Tensor | None = None, tiling: Tiling | None = None,
     ) -> Plan:
-        """Check the arguments of `silu`, and return its workspace size and executor."""
+        """Check the arguments of `silu`, and return its `Plan`."""
 
 @_instance_of(_silu)
 def silu(
@@ -2212,7 +2212,7 @@ class _sin(Operator[Tensor]):
     def plan(
         self, x: Tensor, *, out: Tensor | None = None, tiling: Tiling | None = None,
     ) -> Plan:
-        """Check the arguments of `sin`, and return its workspace size and executor."""
+        """Check the arguments of `sin`, and return its `Plan`."""
 
 @_instance_of(_sin)
 def sin(
@@ -2253,7 +2253,7 @@ class _softmax(Operator[Tensor]):
     def plan(
         self, x: Tensor, dim: int = -1, *, out: Tensor | None = None, tiling: Tiling | None = None,
     ) -> Plan:
-        """Check the arguments of `softmax`, and return its workspace size and executor."""
+        """Check the arguments of `softmax`, and return its `Plan`."""
 
 @_instance_of(_softmax)
 def softmax(
@@ -2297,7 +2297,7 @@ class _sort(Operator[tuple[Tensor, Tensor]]):
         self, x: Tensor, dim: int = -1, descending: bool = False, *,
         out: Tensor | Sequence[Tensor] | None = None, tiling: Tiling | None = None,
     ) -> Plan:
-        """Check the arguments of `sort`, and return its workspace size and executor."""
+        """Check the arguments of `sort`, and return its `Plan`."""
 
 @_instance_of(_sort)
 def sort(
@@ -2342,7 +2342,7 @@ class _sqrt(Operator[Tensor]):
     def plan(
         self, x: Tensor, *, out: Tensor | None = None, tiling: Tiling | None = None,
     ) -> Plan:
-        """Check the arguments of `sqrt`, and return its workspace size and executor."""
+        """Check the arguments of `sqrt`, and return its `Plan`."""
 
 @_instance_of(_sqrt)
 def sqrt(
@@ -2384,7 +2384,7 @@ class _sub(Operator[Tensor]):
         self, x: Tensor | float, y: Tensor | float, *, alpha: int | float | None = None,
         out: Tensor | None = None, tiling: Tiling | None = None,
     ) -> Plan:
-        """Check the arguments of `sub`, and return its workspace size and executor."""
+        """Check the arguments of `sub`, and return its `Plan`."""
 
 @_instance_of(_sub)
 def sub(
@@ -2427,7 +2427,7 @@ class _swiglu(Operator[Tensor]):
     def plan(
         self, x: Tensor, dim: int = -1, *, out: Tensor | None = None, tiling: Tiling | None = None,
     ) -> Plan:
-        """Check the arguments of `swiglu`, and return its workspace size and executor."""
+        """Check the arguments of `swiglu`, and return its `Plan`."""
 
 @_instance_of(_swiglu)
 def swiglu(
@@ -2469,7 +2469,7 @@ class _tanh(Operator[Tensor]):
     def plan(
         self, x: Tensor, *, out: Tensor | None = None, tiling: Tiling | None = None,
     ) -> Plan:
-        """Check the arguments of `tanh`, and return its workspace size and executor."""
+        """Check the arguments of `tanh`, and return its `Plan`."""
 
 @_instance_of(_tanh)
 def tanh(
@@ -2506,12 +2506,12 @@ class _top_k(Operator[tuple[Tensor, Tensor]]):
         self, x: Tensor, k: int, dim: int = -1, *, out: Tensor | Sequence[Tensor] | None = None,
         stream: Stream | None = None, tiling: Tiling | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """Find the `k` largest elements along an axis, the largest first. Among equals, the first wins."""
+        """Find the `k` largest elements along an axis, in falling order."""
     def plan(
         self, x: Tensor, k: int, dim: int = -1, *, out: Tensor | Sequence[Tensor] | None = None,
         tiling: Tiling | None = None,
     ) -> Plan:
-        """Check the arguments of `top_k`, and return its workspace size and executor."""
+        """Check the arguments of `top_k`, and return its `Plan`."""
 
 @_instance_of(_top_k)
 def top_k(
@@ -2525,7 +2525,7 @@ def top_k(
     ) -> tuple[Tensor, Tensor]
     ```
 
-    Find the `k` largest elements along an axis, the largest first. Among equals, the first wins.
+    Find the `k` largest elements along an axis, in falling order.
 
     Args:
         x: The input tensor.
@@ -2536,7 +2536,7 @@ def top_k(
         tiling: A layout by which to time the operator, in place of the vendor's kernel.
 
     Returns:
-        Those elements, and the int64 index of each in `x`.
+        Those elements, of which equal ones keep their order, and the int64 index of each in `x`.
         The call returns at once, with `out` if that is given. The task writes the values later.
 
     Raises:
@@ -2555,7 +2555,7 @@ class _transpose(Operator[Tensor]):
         self, x: Tensor, perm: Sequence[int] | None = None, *, out: Tensor | None = None,
         tiling: Tiling | None = None,
     ) -> Plan:
-        """Check the arguments of `transpose`, and return its workspace size and executor."""
+        """Check the arguments of `transpose`, and return its `Plan`."""
 
 @_instance_of(_transpose)
 def transpose(
@@ -2598,7 +2598,7 @@ class _unpermute_tokens(Operator[Tensor]):
         self, rows: Tensor, places: Tensor, weights: Tensor | None = None, *,
         out: Tensor | None = None, tiling: Tiling | None = None,
     ) -> Plan:
-        """Check the arguments of `unpermute_tokens`, and return its workspace size and executor."""
+        """Check the arguments of `unpermute_tokens`, and return its `Plan`."""
 
 @_instance_of(_unpermute_tokens)
 def unpermute_tokens(
@@ -2644,7 +2644,7 @@ class _varlen_attention(Operator[Tensor]):
         causal: bool = False, scale: float | None = None, mask: Tensor | None = None, *,
         out: Tensor | None = None, tiling: Tiling | None = None,
     ) -> Plan:
-        """Check the arguments of `varlen_attention`, and return its workspace size and executor."""
+        """Check the arguments of `varlen_attention`, and return its `Plan`."""
 
 @_instance_of(_varlen_attention)
 def varlen_attention(
@@ -2695,7 +2695,7 @@ class _where(Operator[Tensor]):
         self, condition: Tensor, x: Tensor | float, y: Tensor | float, *, out: Tensor | None = None,
         tiling: Tiling | None = None,
     ) -> Plan:
-        """Check the arguments of `where`, and return its workspace size and executor."""
+        """Check the arguments of `where`, and return its `Plan`."""
 
 @_instance_of(_where)
 def where(
@@ -2739,7 +2739,7 @@ class _write_paged_cache(Operator[tuple[Tensor, Tensor]]):
         self, key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor, *,
         tiling: Tiling | None = None,
     ) -> Plan:
-        """Check the arguments of `write_paged_cache`, and return its workspace size and executor."""
+        """Check the arguments of `write_paged_cache`, and return its `Plan`."""
 
 @_instance_of(_write_paged_cache)
 def write_paged_cache(

@@ -178,7 +178,7 @@ def _scatter_rule(problem: Problem) -> Spec:
     updates=("x",),
 )
 def scatter(x: Array, indices: Array, updates: Array, dim: int = 0) -> Any:
-    """Replace the slices of `x` along `dim` that `indices` name, in place. It undoes `gather`.
+    """Replace the slices of `x` along `dim` that `indices` name, in place.
 
     Args:
         x: The tensor to write to.

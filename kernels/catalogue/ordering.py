@@ -60,7 +60,7 @@ def sort(x: Array, dim: int = -1, descending: bool = False) -> tuple[Array, Arra
 
 @built_in(_sort_rule, _sort_plan)
 def top_k(x: Array, k: int, dim: int = -1) -> tuple[Array, Array]:
-    """Find the `k` largest elements along an axis, the largest first. Among equals, the first wins.
+    """Find the `k` largest elements along an axis, in falling order.
 
     Args:
         x: The input tensor.
@@ -68,7 +68,7 @@ def top_k(x: Array, k: int, dim: int = -1) -> tuple[Array, Array]:
         dim: The axis to choose along.
 
     Returns:
-        Those elements, and the int64 index of each in `x`.
+        Those elements, of which equal ones keep their order, and the int64 index of each in `x`.
     """
     order = np.take(_order(x, dim, descending=True), np.arange(k), dim)
     return np.take_along_axis(x, order, dim), order

@@ -44,7 +44,10 @@ def stand_in(
         return us(**arguments) if callable(us) else us or 0
 
     def decorate(served_by: _StandIn) -> _StandIn:
-        from .backend.private import schema_of  # torch is an extra
+        # torch is an extra. It comes first, since importing it may load the modules below.
+        import torch  # noqa: F401
+
+        from .backend.private import schema_of
         from .fused.declare import define, serve_by_function, serve_on_device
         from .operators.records import Record
 

@@ -12,6 +12,17 @@ def race():
 """
 
 
+@pytest.mark.slow
+def test_a_stand_in_may_be_the_first_to_import_torch(run):
+    script = """
+        from npuloop.testing import stand_in
+        stand_in("ours::twice(Tensor x) -> Tensor")(lambda x: 2 * x)
+        import torch
+        assert torch.ops.ours.twice(torch.ones(1, device="npu")) == 2
+    """
+    assert run("script.py", script=script)[0] == 0
+
+
 def test_a_cuda_script_runs_after_transfer_to_npu(run):
     script = """
         import torch
