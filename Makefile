@@ -19,7 +19,7 @@ endif
 BIN := $(VENV)/bin
 OLDEST := .venv-$(VERSION)-oldest
 INSTALL := pip install -q --disable-pip-version-check
-PYTEST := pytest -q -n auto --maxprocesses 4
+PYTEST := pytest -q -n auto --maxprocesses 4 --dist worksteal
 
 .PHONY: demo test test-all test-torch test-oldest lint bench bench-job calibrate
 

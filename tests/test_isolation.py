@@ -141,6 +141,7 @@ def resources(older):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="lists /dev/fd")
+@pytest.mark.slow
 def test_a_thousand_simulations_leak_nothing():
     def run(program, rounds):
         for seed in range(rounds):

@@ -150,6 +150,7 @@ def body(core: Core) -> None:
 """
 
 
+@pytest.mark.slow
 def test_a_type_checker_refuses_a_wrong_vector_instruction(tmp_path, monkeypatch):
     """In strict mode, each `type: ignore` is itself an error unless its line has that error."""
     mypy = pytest.importorskip("mypy.api")

@@ -87,6 +87,7 @@ def run_pytest(pytester):
     ],
     ids=["alone", "strict", "auto and xdist", "anyio"],
 )
+@pytest.mark.slow
 def test_with_other_plugins(run_pytest, pytester, fixture, mark, own_mark, arguments):
     source = SUITE.replace("FIXTURE", fixture).replace("OWN_MARK", own_mark).replace("MARK", mark)
     result = run_pytest(source, *arguments.split())

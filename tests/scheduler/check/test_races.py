@@ -260,6 +260,7 @@ def test_reading_a_growing_prefix_misses_nothing(kinds, late_write):
     assert kinds(program) == ["race"] * late_write
 
 
+@pytest.mark.slow
 def test_memory_is_flat_in_a_steady_loop_without_a_trace(simulate):
     used = []
 

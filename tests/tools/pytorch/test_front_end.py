@@ -100,6 +100,7 @@ def test_a_prefetcher_gives_the_cpus_losses_and_overlaps(sim):
 
 @pytest.mark.skipif(not importlib.util.find_spec("transformers"), reason="needs transformers")
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.slow
 def test_generation_with_a_tiny_random_model(sim):
     from transformers import GPT2Config, GPT2LMHeadModel
 

@@ -23,6 +23,7 @@ def test_a_stand_in_may_be_the_first_to_import_torch(run):
     assert run("script.py", script=script)[0] == 0
 
 
+@pytest.mark.slow
 def test_a_cuda_script_runs_after_transfer_to_npu(run):
     script = """
         import torch
@@ -43,6 +44,7 @@ def test_a_cuda_script_runs_after_transfer_to_npu(run):
     assert (status, "it ran" in output) == (0, True), output
 
 
+@pytest.mark.slow
 def test_the_findings_of_child_processes_fail_the_run_and_appear_once(run):
     script = """
         import multiprocessing, subprocess, sys
