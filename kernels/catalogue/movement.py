@@ -129,9 +129,9 @@ def _gather_plan(problem: Problem) -> StagePlan:
     return streamed(problem, 0, rows=rows, bursts=rows, read_bytes=read_bytes, setups=2)
 
 
-def checked_indices(indices: Array, size: int) -> Array:
+def checked_indices(indices: Array, size: int, what: str = "indices") -> Array:
     if (wrong := indices[(indices < 0) | (indices >= size)]).size:
-        raise IndexError(f"expected indices from 0 to {size - 1}, found {wrong[0]}")
+        raise IndexError(f"expected {what} from 0 to {size - 1}, found {wrong[0]}")
     return indices
 
 

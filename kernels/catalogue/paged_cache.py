@@ -13,10 +13,12 @@ from ...device.dtypes import Array
 from ...device.layout import Shape
 from ...device.selection import Coordinates, Selector
 from ...device.stages import StagePlan
+from ...device.units import ceil_div
 from ..definitions.problem import Problem
 from ..definitions.spec import INDICES, Spec
 from ..definitions.vector_plan import streamed
 from .declare import built_in_movement
+from .movement import checked_indices
 
 
 def positions(lengths: Sequence[int]) -> tuple[Array, Array]:
@@ -29,9 +31,7 @@ def positions(lengths: Sequence[int]) -> tuple[Array, Array]:
 def places_in_cache(table: Array, lengths: Sequence[int], shape: Shape) -> tuple[Array, Array]:
     """For each token of some sequences, return its block and its place in that block."""
     sequences, position = positions(lengths)
-    blocks = table[sequences, position // shape[1]]
-    if (wrong := blocks[(blocks < 0) | (blocks >= shape[0])]).size:
-        raise IndexError(f"expected blocks from 0 to {shape[0] - 1}, found {wrong[0]}")
+    blocks = checked_indices(table[sequences, position // shape[1]], shape[0], "blocks")
     return blocks, position % shape[1]
 
 
@@ -41,7 +41,7 @@ def _named_slots(a: dict[str, Any], shape: Shape) -> Coordinates:
 
 def _used_entries(a: dict[str, Any], shape: Shape) -> Coordinates:
     block_size = a["key_cache.shape"][1]
-    return dict(enumerate(positions([-(-length // block_size) for length in a["lengths"]])))
+    return dict(enumerate(positions([ceil_div(length, block_size) for length in a["lengths"]])))
 
 
 NAMED_SLOTS = Selector(("slots",), _named_slots)

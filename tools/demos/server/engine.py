@@ -9,6 +9,7 @@ import numpy as np
 
 import npuloop as npu
 
+from ....device.units import ceil_div
 from .shard import Shard
 
 
@@ -71,7 +72,7 @@ class Engine:
             self._waiting.popleft()
         if not self._waiting or len(self._running) == self._limits.batch:
             return None
-        needed = -(-(self._waiting[0].final_length - 1) // self._limits.block_size)
+        needed = ceil_div(self._waiting[0].final_length - 1, self._limits.block_size)
         if needed > self._free_blocks.qsize():
             return None
         self._running.append(request := self._waiting.popleft())

@@ -94,8 +94,8 @@ def returns_only_tensors(op: Op) -> bool:
     return all("Tensor" in str(each.type) for each in op._schema.returns)
 
 
-def has_kernel(op: Op, key: str) -> bool:
-    return bool(_C._dispatch_has_kernel_for_dispatch_key(op.name(), key))
+def has_kernel(name: str, key: str) -> bool:
+    return bool(_C._dispatch_has_kernel_for_dispatch_key(name, key))
 
 
 def find_operator(name: str) -> Op | None:
@@ -142,7 +142,7 @@ def register_backend(
 def _is_explicit_composite(name: str) -> bool:
     """Whether torch has a generic kernel for an operator, which it would prefer to our fallback."""
     keys = "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"
-    return any(_C._dispatch_has_kernel_for_dispatch_key(name, key) for key in keys)
+    return any(has_kernel(name, key) for key in keys)
 
 
 def enclose_backward(scope: Callable[..., contextlib.AbstractContextManager[None]]) -> None:

@@ -16,7 +16,12 @@ from torch import Tensor
 from .... import ops
 from ....device.layout import Shape
 from ....device.selection import Coordinates, Selector
-from ....kernels.catalogue.paged_cache import USED_ENTRIES, places_in_cache, positions
+from ....kernels.catalogue.paged_cache import (
+    CACHED_TOKENS,
+    USED_ENTRIES,
+    places_in_cache,
+    positions,
+)
 from ....kernels.definitions.spec import Spec
 from ..operators.records import Arguments, NativeCall
 from .declare import Written, choose, kernel
@@ -97,11 +102,11 @@ def _used_tokens(lengths: Sequence[int], shape: Shape) -> Coordinates:
 def _used_keys(a: dict[str, Any], shape: Shape) -> Coordinates:
     if a.get("block_table") is None:
         return _used_tokens(a["lengths"], shape)
-    return dict(enumerate(places_in_cache(a["block_table"], a["lengths"], shape)))
+    return CACHED_TOKENS.coordinates(a, shape)
 
 
 _QUERIES = Selector(("query_lengths",), lambda a, shape: _used_tokens(a["query_lengths"], shape))
-_KEYS = Selector(("block_table", "lengths"), _used_keys)
+_KEYS = Selector(CACHED_TOKENS.by, _used_keys)
 _SELECTS = {
     "query": _QUERIES, "query_rope": _QUERIES, "grad": _QUERIES, "key_cache": _KEYS,
     "key": _KEYS, "value": _KEYS, "key_rope": _KEYS, "block_table": USED_ENTRIES,

@@ -85,7 +85,7 @@ def serve_by_function(op: Op, function: Function, record: Record) -> None:
         if not schema.returns:
             return None
         try:
-            return (op if has_kernel(op, "Meta") else values)(*args, **named)
+            return (op if has_kernel(op.name(), "Meta") else values)(*args, **named)
         except Exception as error:
             name = f"{schema.namespace}::{schema.name}"
             raise ArgumentError(

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .... import ops
 from ....device.dtypes import DataType
+from ....device.units import ceil_div
 from ....kernels.definitions.spec import Spec
 from ..operators.records import Arguments, NativeCall
 from .declare import choose, kernel, vendor_call
@@ -52,7 +53,7 @@ def weights_as_floats(weight: Tensor, scale: Tensor, offset: Tensor | None, like
 
     def spread(x: Tensor) -> Tensor:
         groups = x.shape[-2] if x.ndim > 1 else 1
-        return x.repeat_interleave(-(-rows // groups), -2)[..., :rows, :] if groups > 1 else x
+        return x.repeat_interleave(ceil_div(rows, groups), -2)[..., :rows, :] if groups > 1 else x
 
     shifted = values if offset is None else values + spread(offset)
     return (shifted * spread(scale)).to(like.dtype).float()
