@@ -11,6 +11,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import anyio
+
 from .random_programs import VIEWS, read, write
 
 TASK, THREAD = "task", "thread"
@@ -414,6 +416,8 @@ class CallersProgram:
         self._step(giver, f"flags.add({flag}); {name}.notify(); {name}.release()", name, gives=True)
         self._step(taker, f"{_await(taker)}{name}.acquire()", name, takes=kind)
         wait = f"{_await(taker)}{name}.wait_for(lambda: {flag} in flags)"
+        if kind == "anyio.Condition" and not hasattr(anyio.Condition, "wait_for"):  # an old anyio
+            wait = f"{flag} in flags or await {name}.wait()"
         self._step(taker, wait, name, gives=True, takes=kind)
         self._step(taker, f"{name}.release()", name, gives=True)
 

@@ -5,6 +5,7 @@ is compared with really running the program with those factors.
 """
 
 import asyncio
+import inspect
 import itertools
 import math
 import queue
@@ -251,7 +252,7 @@ SERVERS = [
 
 def run(program, *args, **options):
     sim = npu.Simulation(values=False, check="off", patch_time=True, **options)
-    if asyncio.iscoroutinefunction(program):
+    if inspect.iscoroutinefunction(program):
         sim.run(program, *args)
     else:
         with sim:
