@@ -64,6 +64,29 @@ class Lane(Struct, frozen=True, array_like=True):
     loop: int = 0
 
 
+class VendorFacts(Struct, frozen=True, array_like=True, gc=False):
+    """What a real profiler says about a task, beyond its times and shapes.
+
+    Attributes:
+        type: The vendor's type of kernel, such as "MatMulV2".
+        dtypes: The data types of the inputs and outputs, written as `Span.detail` is.
+        formats: Their memory formats, written in the same way.
+        step: The profiler's step that the task belongs to, if a table names it.
+        group: The communication group of a collective.
+        absent_wait_ns: The part of a collective's cost in which it waited for ranks that are not
+            in the profile.
+        absent_rank: The rank that it waited for in that time, if the profile names it.
+    """
+
+    type: str = ""
+    dtypes: str = ""
+    formats: str = ""
+    step: int | None = None
+    group: str = ""
+    absent_wait_ns: int = 0
+    absent_rank: int | None = None
+
+
 class Span(Struct, frozen=True, array_like=True, gc=False):
     """An interval of time on a lane: a device task, a host call, a wait or a range.
 
@@ -83,11 +106,14 @@ class Span(Struct, frozen=True, array_like=True, gc=False):
             wait fired.
         cause: What the span last waited for, such as "event" or "cores".
         after: The ids of the spans behind that cause.
-        parent: The id of the host call that queued a task, or of the task that a pipe works for.
+        parent: The id of the host call that queued a task, or of the task that a pipe or a
+            collective's part works for.
         cost: What a task asks of the chip. Every device task has a cost, and no other span has.
         detail: An operator's inputs and outputs.
         inferred: Whether `after` is a guess from the times in a profile.
         turns: For an await, the turns of the event loop that its wake-up took beyond the first.
+        operator: In a real profile, the framework's operator behind a task, such as "aten::mm".
+        vendor: In a real profile, what else the profiler says about a task.
     """
 
     id: int
@@ -107,6 +133,8 @@ class Span(Struct, frozen=True, array_like=True, gc=False):
     detail: str = ""
     inferred: bool = False
     turns: int = 0
+    operator: str = ""
+    vendor: VendorFacts | None = None
 
     @property
     def duration_ns(self) -> int:
@@ -130,6 +158,43 @@ class MemoryChange(Struct, frozen=True, array_like=True, gc=False):
     name: str
 
 
+class StepTotals(Struct, frozen=True):
+    """The totals that a profiler wrote for one step of one rank, in nanoseconds, by its names."""
+
+    rank: int
+    step: int | None
+    totals: dict[str, int]
+
+
+class LinkUse(Struct, frozen=True):
+    """What one communication group moved over one link.
+
+    Attributes:
+        rank: The rank at this end of the link.
+        peer: The rank at the other end, or None if the profile does not name it.
+        kind: The kind of link, such as "HCCS" or "RDMA".
+        group: The name of the communication group.
+        step: The profiler's step, if the profile has steps.
+        collectives: How many collectives used the link.
+        bytes: The bytes that the link carried.
+        ns: The time in which it carried them.
+    """
+
+    rank: int
+    peer: int | None
+    kind: str
+    group: str
+    step: int | None
+    collectives: int
+    bytes: int
+    ns: int
+
+    @property
+    def gb_s(self) -> float:
+        """The link's bandwidth while it carried data."""
+        return self.bytes / max(self.ns, 1)
+
+
 class Header(Struct, frozen=True):
     """The facts about a whole run, which a trace file holds in its first frame."""
 
@@ -150,6 +215,9 @@ class Header(Struct, frozen=True):
     cut_short: bool = False
     has_hand_overs: bool = False
     """Whether the run recorded the hand-overs that did not have to wait."""
+    steps: list[StepTotals] = []
+    links: list[LinkUse] = []
+    """The links' traffic, as a profiler measured it."""
 
 
 class Report(Struct, frozen=True):

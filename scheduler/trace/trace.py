@@ -95,14 +95,15 @@ class Trace:
         """Open a saved trace, or import the output of a real profiler.
 
         Args:
-            path: A file that npuloop wrote, or a profiler's timeline, table or folder.
+            path: A file that npuloop wrote, or a profiler's timeline, database, table or folder.
+                A folder of several ranks becomes one trace.
 
         Returns:
             The trace. A saved trace that was cut short opens up to its last whole block.
 
         Raises:
             TraceError: The file cannot be read, is damaged or has an unknown format, or the
-                folder does not hold exactly one profile.
+                folder holds no profile, or two of one rank.
         """
         if file.is_npuloop_trace(Path(path)):
             return Trace(*file.read(Path(path)))
@@ -195,15 +196,25 @@ class Trace:
         selection.trace = self
         return selection
 
-    def summary(self) -> "Summary":
+    def summary(
+        self, *, step: int | None = None, start_ns: int | None = None, end_ns: int | None = None
+    ) -> "Summary":
         """Add up where the time went, as `npuloop summary` does.
+
+        Args:
+            step: Count only this step: a profiler's, or a range named "step".
+            start_ns: Count only the time from this instant on.
+            end_ns: Count only the time up to this instant.
 
         Returns:
             The overlap figures, and the totals for each stream, engine and name of task.
+
+        Raises:
+            ArgumentError: The trace has no such step or window, or both were given.
         """
         from ...tools.traces.methods import summarize
 
-        return summarize(self)
+        return summarize(self, step, start_ns, end_ns)
 
     def at(self, ns: int) -> "Moment":
         """Describe one instant of the run, as `npuloop replay --at` does.
@@ -222,18 +233,32 @@ class Trace:
 
         return moment_at(self, ns)
 
-    def explain(self) -> "Explanation":
+    def explain(
+        self,
+        *,
+        step: int | None = None,
+        start_ns: int | None = None,
+        end_ns: int | None = None,
+        range: str | None = None,
+    ) -> "Explanation":
         """Explain why the run took as long as it did, as `npuloop explain` does.
+
+        Args:
+            step: Explain only this step: a profiler's, or a range named "step".
+            start_ns: Explain only the time from this instant on.
+            end_ns: Explain only the time up to this instant.
+            range: Explain the latency of the ranges of this name, and not the run's duration.
 
         Returns:
             The critical path, the cause of each idle gap, and the changes that would gain most.
 
         Raises:
-            TraceError: The trace is an imported profile with no tasks on streams.
+            ArgumentError: The trace has no such step, window or range.
+            TraceError: The trace is a profiler's table of totals, which has no timeline.
         """
         from ...tools.traces.methods import explain
 
-        return explain(self)
+        return explain(self, step, start_ns, end_ns, range)
 
     def what_if(self, scale: Mapping[str, float] | None = None, host_scale: float = 1) -> "Trace":
         """Schedule the recorded work again, with some durations multiplied.
@@ -249,8 +274,8 @@ class Trace:
         Raises:
             ArgumentError: `scale` is not a mapping with strings as keys, a factor is out of
                 range, or a key matches nothing that takes time.
-            TraceError: The trace has no timeline, its dependencies are incomplete, or its chip
-                profile is damaged.
+            TraceError: The trace has no timeline, its dependencies are incomplete, its chip
+                profile is damaged, or the host is scaled in a profile that does not show it.
         """
         from ...tools.traces.methods import what_if
 
@@ -313,8 +338,7 @@ class Trace:
         an imported profile covers only its device tasks.
         """
         if not self._body.spans:
-            totals = self._header.totals
-            return 0, totals.get("Stage", 0) + totals.get("Bubble", 0)
+            return 0, reported_duration_ns(self._header.totals)
         if self._header.source and (tasks := [span for span in self._body.spans if span.cost]):
             return _first_start_and_last_end(tasks)
         return self._extent
@@ -327,6 +351,14 @@ def _first_start_and_last_end(spans: list[Span]) -> tuple[int, int]:
     starts = map(attrgetter("start_ns"), spans)
     ends = map(attrgetter("end_ns"), spans)
     return min(starts, default=0), max(ends, default=0)
+
+
+def reported_duration_ns(totals: Mapping[str, int]) -> int:
+    """Return the time that a profiler's totals cover."""
+    names: tuple[str, ...] = ("Stage", "Bubble")
+    if not all(name in totals for name in names):
+        names = ("Computing", "Communication(Not Overlapped)", "Free")
+    return sum(totals.get(name, 0) for name in names)
 
 
 def header_of(trace: Trace) -> Header:

@@ -56,14 +56,14 @@ class Pricing:
                 raise ArgumentError(f"{row.where}: {error}; or give --chip") from None
             self._engines[chip] = Engines(self.chips[chip], (), {}, self._closing)
         try:
-            operator, inputs, named, unused = row.call()
-            values = plain((*inputs, *named.values()))
-            solution = self._engines[chip].solve(operator, values, tuple(named))
+            if not row.call:
+                raise ArgumentError(row.unreadable)
+            solution, unused = row.call.solve(self._engines[chip])
         except ArgumentError as error:
             self.remarks[f"not priced: {error}"].append(row.where)
             return Priced(row, chip, None)
         for name in unused:
-            self.remarks[f"ignored: {row.op} has no attribute {name!r}"].append(row.where)
+            self.remarks[f"ignored: {row.call.op} has no attribute {name!r}"].append(row.where)
         return Priced(row, chip, solution)
 
 

@@ -10,20 +10,20 @@ import msgspec
 
 from ... import ops
 from ...device.dtypes import DataType, Format
-from ...device.errors import ArgumentError
+from ...device.errors import ArgumentError, TraceError
 from ...device.layout import Layout
 from ...kernels.definitions.problem import definition_of
 from ...kernels.definitions.spec import Spec
 from ...kernels.operators.operator import Operator
-from ...scheduler.io.csvs import key, read_csv
+from ...scheduler.io.csvs import Record, key, read_csv
 from ...scheduler.io.files import read_unzipped
-from ..traces.imports.opening import TABLES, choose_files
+from ..traces.imports.folders import KERNEL_TABLES, Profile, files_in, several_profiles
 from ..traces.imports.tables import cell
-from . import profiled
+from ..prices import profiled
+from ..prices.call import Call
 
 _REQUIRED_COLUMNS = ("op", "input_shapes", "input_dtypes")
 _AXIS_LIST_ATTRIBUTES = ("dims", "perm")
-_MAX_ELEMENTS = 2**63
 _MIN_US, _MAX_US = 1e-6, 1e15  # so that a ratio of two durations stays finite
 
 
@@ -36,50 +36,10 @@ class Row:
     cells: list[str]
     """The row's cells, as they were written."""
     chip: str
-    op: str = ""
-    inputs: list[Spec] = field(default_factory=list)
-    attributes: dict[str, Any] = field(default_factory=dict)
+    call: Call | None = None
     duration_us: float | None = None
     unreadable: str = ""
     """Why a profiler's row cannot be read as a call. Empty if it can."""
-
-    def call(self) -> tuple[Operator[Any], list[Any], dict[str, Any], list[str]]:
-        """Return the operator, its inputs, its keyword arguments, and the attributes it ignores.
-
-        Raises ArgumentError if the row is not a call of one of `npuloop.ops`.
-        """
-        if self.unreadable:
-            raise ArgumentError(self.unreadable)
-        for spec in self.inputs:
-            if math.prod(filter(None, spec.shape)) > _MAX_ELEMENTS:
-                raise ArgumentError(f"expected at most {_MAX_ELEMENTS} elements, found {spec}")
-        named = dict(self.attributes)
-        inputs: list[Any] = list(self.inputs)
-        name = "scaled_exp" if named.pop("fused_affine", 0) and self.op == "exp" else self.op
-        if not isinstance(operator := getattr(ops, name, None), Operator):
-            raise ArgumentError(f"there is no operator {self.op!r}")
-        for at, flag in enumerate(("trans_a", "trans_b")):
-            if named.pop(flag, 0) and at < len(inputs) and (rank := len(inputs[at].shape)) > 1:
-                layout = Layout.dense(inputs[at].shape).transpose([*range(rank - 2), -1, -2])
-                inputs[at] = Spec(layout.shape, inputs[at].dtype, layout.strides, inputs[at].format)
-        # "extra" names the last inputs, such as "weight+bias", which are then passed by keyword.
-        extras = [each for each in str(named.pop("extra", "")).split("+") if each]
-        named |= dict(zip(extras[::-1], inputs[::-1], strict=False))
-        inputs = inputs[: len(inputs) - len(extras)]
-        if named.pop("scalar_operand", 0):
-            inputs.append(1.5)  # a table does not give the number
-        parameters = definition_of(operator).signature.parameters
-        out = named.pop("out", self.inputs[0].dtype)
-        if "dtype" in parameters:
-            named.setdefault("dtype", out)
-        for each, parameter in parameters.items():
-            if parameter.annotation is bool and each in named:
-                named[each] = bool(named[each])
-        if named.get("base") == "e":
-            del named["base"]
-        unused = [key for key in named if key not in parameters]
-        named = {key: value for key, value in named.items() if key in parameters}
-        return operator, [inputs] if name == "concat" else inputs, named, unused
 
 
 @dataclass
@@ -90,7 +50,12 @@ class Table:
 
 def read_table(path: Path) -> Table:
     """Read npuloop's own table, or a profiler's kernel_details or op_summary, or their folder."""
-    [path] = choose_files(path, TABLES)
+    if path.is_dir():
+        if not (found := Profile(path, files_in(path)).find(*KERNEL_TABLES)):
+            raise TraceError(f"cannot read {path}: expected kernel_details.csv or op_summary*.csv")
+        if len(found) > 1:
+            raise several_profiles(path, found)
+        path = found[0]
     try:
         columns, records = read_csv(read_unzipped(path, "a table"))
         keys = set(map(key, columns))
@@ -114,9 +79,7 @@ def read_table(path: Path) -> Table:
             row.duration_us = None if text.upper() in ("", "N/A") else _duration(text, is_profile)
             if record.fields.get("npuloopbasis", "measured") != "measured":
                 row.duration_us = None  # npuloop exported this row, so it is no measurement
-            row.op, row.inputs, row.attributes = (
-                profiled.parse(record) if is_profile else _parse(record.fields)
-            )
+            row.call = profiled.parse(_kernel(record)) if is_profile else _parse(record.fields)
         except ValueError as error:
             if not (is_profile and isinstance(error, ArgumentError)):
                 raise ArgumentError(f"{row.where}: {error}") from None
@@ -125,8 +88,16 @@ def read_table(path: Path) -> Table:
     return Table(columns, rows)
 
 
-def _parse(fields: dict[str, str]) -> tuple[str, list[Spec], dict[str, Any]]:
-    """Return the operator, inputs and attributes of a row in npuloop's format."""
+def _kernel(record: Record) -> profiled.Kernel:
+    shapes, dtypes, formats = (
+        " -> ".join(record.fields.get(side + column, "").strip('"') for side in ("input", "output"))
+        for column in ("shapes", "datatypes", "formats")
+    )
+    return cell(record, "type") or "", shapes, dtypes, formats
+
+
+def _parse(fields: dict[str, str]) -> Call:
+    """Read a row in npuloop's format."""
     shapes, dtypes = (fields[key(name)].lower().split(";") for name in _REQUIRED_COLUMNS[1:])
     if len(shapes) != len(dtypes):
         raise ValueError(f"expected a dtype for each of {len(shapes)} shapes, found {len(dtypes)}")
@@ -145,7 +116,7 @@ def _parse(fields: dict[str, str]) -> tuple[str, list[Spec], dict[str, Any]]:
     attributes = {
         key.strip().lower(): _attribute(key.strip().lower(), text.strip()) for key, _, text in pairs
     }
-    return op, inputs, attributes
+    return Call(op, inputs, attributes)
 
 
 def _shape(text: str) -> tuple[int, ...]:

@@ -15,6 +15,8 @@ from ...device.errors import ArgumentError
 from ...device.units import show_time
 from ...scheduler.trace.model import Span
 from ...scheduler.trace.trace import Trace, extent_of, require_timeline
+from ..traces.analysis.summary import summarize_window
+from ..traces.analysis.windows import Window
 from ..traces.exports.formats import default_format
 from ..views import reports
 from ..views.player import Player
@@ -23,7 +25,7 @@ from ..views.timeline import Timeline, kernel_named
 
 app = typer.Typer()
 
-_ANY_TRACE = "A file that a run saved, or a real profiler's timeline, table or folder."
+_ANY_TRACE = "A file that a run saved, or a real profiler's timeline, database, table or folder."
 TracePath = Annotated[Path, Argument(metavar="TRACE", help=_ANY_TRACE)]
 Output = Annotated[Path | None, Option("-o", "--output", help="Where to save the trace.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
@@ -34,13 +36,16 @@ def _time_option(name: str, help: str) -> Any:
     return Option(name, metavar="TIME", help=help)
 
 
+Step = Annotated[int | None, Option(metavar="N", help="Only this step.")]
+From = Annotated[str | None, _time_option("--from", "Only from then: 1.5ms, or a number of us.")]
+To = Annotated[str | None, _time_option("--to", "Only until then.")]
+
+
 @app.command()
 def replay(
     path: TracePath,
-    start: Annotated[
-        str | None, _time_option("--from", "Zoom: such as 1.5ms, or a number of us.")
-    ] = None,
-    end: Annotated[str | None, _time_option("--to", "Where the zoom ends.")] = None,
+    start: From = None,
+    end: To = None,
     lane: Annotated[
         list[str] | None, Option(metavar="GLOB", help="Only these; repeatable.")
     ] = None,
@@ -89,20 +94,33 @@ def replay(
 
 
 @app.command()
-def summary(path: TracePath, json: Json = False) -> None:
+def summary(
+    path: TracePath, step: Step = None, start: From = None, end: To = None, json: Json = False
+) -> None:
     """Show where a trace's time went."""
-    trace = Trace.load(path)
-    figures = trace.summary()
+    times = _parse_time(start), _parse_time(end)
+    window = Window(Trace.load(path), step, *times)
+    figures = summarize_window(window)
     if json:
         print_json(figures)
     else:
-        console().print(reports.summary_report(trace.title, figures))
+        console().print(reports.summary_report(window.title, figures))
 
 
 @app.command()
-def explain(path: TracePath, json: Json = False) -> None:
+def explain(
+    path: TracePath,
+    step: Step = None,
+    start: From = None,
+    end: To = None,
+    range: Annotated[
+        str | None, Option(metavar="NAME", help="Aim at the latency of the ranges of this name.")
+    ] = None,
+    json: Json = False,
+) -> None:
     """Show the critical path, why streams sat idle, and which changes would gain most."""
-    explanation = Trace.load(path).explain()
+    start_ns, end_ns = _parse_time(start), _parse_time(end)
+    explanation = Trace.load(path).explain(step=step, start_ns=start_ns, end_ns=end_ns, range=range)
     if json:
         print_json(explanation)
     else:

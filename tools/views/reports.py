@@ -1,15 +1,20 @@
 """The analyses of a trace, as text."""
 
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
+from msgspec.structs import astuple
 from rich.console import Group, RenderableType
 from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
 from ...device.units import show_bytes, show_time
+from ...scheduler.trace.model import LinkUse
 from ..traces.analysis.diff import Diff, Shift
-from ..traces.analysis.explain import Explanation, Idle
+from ..traces.analysis.explain import Explanation, Idle, KnownCause
+from ..traces.analysis.meetings import CollectiveUse
+from ..traces.analysis.pipes import bound
 from ..traces.analysis.moment import Moment
 from ..traces.analysis.summary import EngineUse, Overlap, StreamUse, Summary, TaskTotal
 from .terminal import percent, printable, table
@@ -31,17 +36,20 @@ def summary_report(title: str, summary: Summary) -> RenderableType:
             grid.add_row(
                 "  with no kernel running", *time_and_share(figures.communication_exposed_ns)
             )
-        grid.add_row("free, as the vendor counts it", *time_and_share(figures.free_ns))
-        if summary.devices:
+        if summary.devices or not summary.pipes:
+            grid.add_row("free, as the vendor counts it", *time_and_share(figures.free_ns))
+        if summary.streams:
             grid.add_row("copying", *time_and_share(figures.copy_ns))
             grid.add_row("  with no kernel running", *time_and_share(figures.copy_exposed_ns))
         return grid
 
     if len(summary.devices) > 1:
-        totals = [overlap(f"device {index}", each) for index, each in summary.devices.items()]
+        totals = [_devices_table(summary)]
     else:
         totals = [overlap("", summary)]
     if summary.host_ns:
+        if len(summary.devices) > 1:
+            totals.append(table("", ">time", ">share"))
         totals[-1].add_row("host in calls and host_work", *time_and_share(summary.host_ns))
     reported = _table(
         ("as the profiler reported it", ">time"),
@@ -76,7 +84,52 @@ def summary_report(title: str, summary: Summary) -> RenderableType:
     )
     if summary.peak_memory_bytes is not None:
         title += f", with at most {show_bytes(summary.peak_memory_bytes)} of device memory"
-    return _page(title, [*totals, reported, streams, engines, tasks], summary.notes)
+    parts = [*totals, reported, streams, engines, tasks, _collectives_table(summary.collectives)]
+    parts += _links_table(summary.links), _pipes_table(summary)
+    verdict = [bound(summary.pipes)] if summary.pipes and not summary.devices else []
+    return _page(title, [*parts, *map(Text, map(printable, verdict))], summary.notes)
+
+
+def _devices_table(summary: Summary) -> Table:
+    columns = ("device", ">computing", ">communicating", ">with no kernel", ">free", ">copying")
+    rows = [
+        (index, *map(show_time, astuple(figures)[: len(columns) - 1]))
+        for index, figures in summary.devices.items()
+    ]
+    return _table(columns, rows, most=64)
+
+
+def _collectives_table(uses: list[CollectiveUse]) -> Table:
+    rows = [
+        (use.name, use.device, use.count, show_time(use.waiting_ns), show_time(use.transfer_ns),
+         show_bytes(use.bytes) if use.bytes else "")
+        for use in sorted(uses, key=lambda use: -use.waiting_ns - use.transfer_ns)
+    ]  # fmt: skip
+    return _table(("collective", ">rank", ">count", ">waiting", ">transfer", ">size"), rows, 16)
+
+
+def _links_table(links: list[LinkUse]) -> Table:
+    """Add up each link's groups and steps. The slowest link comes first."""
+    sizes, times = Counter[tuple[str, str]](), Counter[tuple[str, str]]()
+    for link in links:
+        ends = f"rank {link.rank} and {'its peers' if link.peer is None else link.peer}"
+        sizes[ends, link.kind] += link.bytes
+        times[ends, link.kind] += link.ns
+    rates = {key: size / max(times[key], 1) for key, size in sizes.items()}
+    rows = [
+        (*key, show_bytes(sizes[key]), f"{rates[key]:.3g}")
+        for key in sorted(rates, key=lambda key: (sizes[key] < 2**20, rates[key]))
+    ]
+    return _table(("link", "kind", ">moved", ">GB/s"), rows, 16)
+
+
+def _pipes_table(summary: Summary) -> Table:
+    rows = [
+        (use.core, use.pipe, use.instructions, show_time(use.busy_ns),
+         percent(use.busy_ns, summary.duration_ns), show_time(use.waiting_ns))
+        for use in summary.pipes
+    ]  # fmt: skip
+    return _table(("core", "pipe", ">instructions", ">busy", ">share", ">in waits"), rows, 16)
 
 
 def moment_report(moment: Moment) -> RenderableType:
@@ -104,8 +157,13 @@ def moment_report(moment: Moment) -> RenderableType:
 
 
 def explanation_report(explanation: Explanation) -> RenderableType:
-    whole = explanation.duration_ns
-
+    whole = sum(share.ns for share in explanation.shares)
+    title = explanation.title
+    if latency := explanation.latency:
+        title += (
+            f". {latency.count} ranges {latency.name!r} take {show_time(latency.median_ns)} at "
+            f"the median, and {show_time(latency.p99_ns)} at p99"
+        )
     path = _table(
         ("critical path", "kind", "line", ">count", ">time", ">share", "time is"),
         [
@@ -113,37 +171,83 @@ def explanation_report(explanation: Explanation) -> RenderableType:
             for s in explanation.shares
         ],
     )
-    changes = table("changes that would gain most", ">gain, by a what-if")
+    stragglers = _table(
+        ("straggler", ">waited for", "why"),
+        [(f"rank {s.rank}", show_time(s.waited_for_ns), s.why) for s in explanation.stragglers],
+    )
+    parts: list[RenderableType] = [path, stragglers]
+    if known := explanation.known_causes:
+        lines = (line for cause in known for line in _known_cause_lines(cause))
+        parts.append(Group(Text("known causes", "bold"), *lines))
+    if explanation.idle or not any(share.kind == "pipe" for share in explanation.shares):
+        parts.append(Group(Text("idle gaps", "bold"), *_gap_lines(explanation.idle)))
+    return _page(title, [*parts, _changes_table(explanation)], explanation.notes)
+
+
+def _changes_table(explanation: Explanation) -> Table:
+    latency = explanation.latency
+    headings = (">gain at the median", ">at p99") if latency else (">gain, by a what-if",)
+    wholes = (latency.median_ns, latency.p99_ns) if latency else (explanation.duration_ns,)
+    grid = table("changes that would gain most", *headings)
+    for what in explanation.unpriced:
+        grid.add_row(printable(what), "cannot be worked out")
     for change in explanation.changes:
-        gain = f"{_gain(change.gain_ns, change.at_most)} ({percent(change.gain_ns, whole)})"
-        changes.add_row(printable(change.what), gain)
-    gaps = [line for idle in explanation.idle[:_MAX_GAPS] for line in _idle_lines(idle)]
-    if rest := explanation.idle[_MAX_GAPS:]:
-        total = show_time(sum(each.ns for each in rest))
-        gaps.append(Text(f"and {total} for {len(rest)} more causes; --json lists every gap"))
-    idle = Group(Text("idle gaps", "bold"), *gaps or ["No stream was idle between its tasks."])
-    return _page(explanation.title, [path, idle, changes], explanation.notes)
+        gains = zip((change.gain_ns, change.p99_gain_ns or 0), wholes, strict=False)
+        cells = (f"{_gain(ns, change.at_most)} ({percent(ns, whole)})" for ns, whole in gains)
+        grid.add_row(printable(change.what), *cells)
+    return grid
 
 
 def _gain(ns: int, at_most: bool) -> str:
     return f"up to {show_time(ns)}" if at_most else show_time(ns)
 
 
-def _idle_lines(idle: Idle) -> Iterator[RenderableType]:
-    device = f" of device {idle.device}" if idle.device else ""
+def _indented(heading: str, *lines: str) -> Iterator[RenderableType]:
+    yield Text(printable(heading))
+    yield from (Padding(Text(printable(line)), (0, 0, 0, 2), expand=False) for line in lines)
+
+
+def _known_cause_lines(cause: KnownCause) -> Iterator[RenderableType]:
+    heading = f"{cause.what} ({cause.count} times, {show_time(cause.ns)})"
+    if cause.gain_ns is None:
+        return _indented(heading, f"fix: {cause.fix} (its gain cannot be worked out)")
+    if cause.gain_ns <= 0:
+        return _indented(heading, "Removing it gains nothing, while the rest stays as it is.")
+    return _indented(heading, f"fix: {cause.fix} (gains {_gain(cause.gain_ns, cause.at_most)})")
+
+
+def _gap_lines(idle: list[Idle]) -> Iterator[RenderableType]:
+    """Gaps that several ranks have at one line are shown once, for the rank with the most."""
+    groups = defaultdict[object, list[Idle]](list)
+    for each in idle:
+        if not each.is_harmless:
+            repeats = groups[each.stream, each.cause, each.site, each.fix]
+            is_repeat = each.device not in {other.device for other in repeats}
+            (repeats if is_repeat else groups[id(each)]).append(each)
+    shown = sorted(groups.values(), key=lambda group: -group[0].ns)
+    for group in shown[:_MAX_GAPS]:
+        yield from _idle_lines(group[0], len(group) - 1)
+    if rest := shown[_MAX_GAPS:]:
+        total = show_time(sum(group[0].ns for group in rest))
+        yield Text(f"and {total} for {len(rest)} more causes; --json lists every gap")
+    if not shown:
+        yield Text("Closing the gaps gains nothing." if idle else "No stream was idle between its tasks.")
+
+
+def _idle_lines(idle: Idle, other_devices: int) -> Iterator[RenderableType]:
+    device = f" of device {idle.device}" if idle.device or other_devices else ""
     gaps = f"{len(idle.gaps)} gaps" if len(idle.gaps) > 1 else "1 gap"
-    yield Text(printable(f"{idle.stream!r}{device} idled {show_time(idle.ns)} in {gaps}"))
+    heading = f"{idle.stream!r}{device} idled {show_time(idle.ns)} in {gaps}"
+    if other_devices:
+        heading += f", as on {other_devices} more of the devices"
     longest = max(end - start for start, end in idle.gaps)
     lines = [f"{idle.next_task} was delayed {show_time(longest)} {idle.why}"]
     if idle.site:
         lines.append(f"{idle.site}  {idle.source}")
     if idle.fix:
-        fix = f"fix: {idle.fix}"
-        if idle.gain_ns is not None:
-            gain = _gain(idle.gain_ns, idle.at_most) if idle.gain_ns > 0 else "nothing overall"
-            fix += f" (gains {gain})"
-        lines.append(fix)
-    yield from (Padding(Text(printable(line)), (0, 0, 0, 2), expand=False) for line in lines)
+        gain = "" if idle.gain_ns is None else f" (gains {_gain(idle.gain_ns, idle.at_most)})"
+        lines.append(f"fix: {idle.fix}{gain}")
+    return _indented(heading, *lines)
 
 
 def diff_report(diff: Diff) -> RenderableType:

@@ -1,6 +1,7 @@
 """What each span of a trace had to wait for, as a graph that the other analyses walk."""
 
 import bisect
+import functools
 from collections import defaultdict
 from operator import attrgetter
 
@@ -8,6 +9,8 @@ from msgspec import Struct
 
 from ....scheduler.trace.model import Span
 from ....scheduler.trace.trace import Trace, body_of, extent_of, header_of
+from .graph import ProfileGraph
+from .meetings import Meeting, find_meetings
 from .spans import HAND_OVER, THREAD_WAITS, suspends
 
 _HOST_KINDS = ("host", "blocked", "await", "range")
@@ -66,8 +69,9 @@ class Causes:
         """The tasks of each lane, in the order they ran."""
         self.previous_task: dict[int, Span] = {}
         """For the id of a task, the task before it on its lane."""
-        for span in sorted(spans, key=attrgetter("start_ns", "end_ns", "id")):
-            if span.cost:
+        tasks = [span for span in spans if span.cost]
+        for span in sorted(tasks, key=attrgetter("start_ns", "end_ns", "id")):
+            if not self.is_part(span):
                 if earlier := self.tasks[span.lane]:
                     self.previous_task[span.id] = earlier[-1]
                 earlier.append(span)
@@ -84,46 +88,73 @@ class Causes:
         self._first_ns = extent_of(trace)[0]
         self._loop_ends: list[Span] = []
         """The last span of each event loop, in the order they ended."""
-        self._find_steps([span for span in spans if span.kind in _HOST_KINDS])
+        if self.imported:
+            self._find_profiled_steps([span for span in spans if span.kind in ("host", "blocked")])
+        else:
+            self._find_steps([span for span in spans if span.kind in _HOST_KINDS])
+
+    @functools.cached_property
+    def graph(self) -> ProfileGraph:
+        """The dependencies of an imported profile, with their delays."""
+        return ProfileGraph(self)
+
+    @functools.cached_property
+    def meetings(self) -> list[Meeting]:
+        tasks = (task for own in self.tasks.values() for task in own)
+        return find_meetings(self.trace, (task for task in tasks if task.kind == "collective"))
+
+    @functools.cached_property
+    def is_torch(self) -> bool:
+        """Whether the program was written in torch, so that fixes should use torch's terms."""
+        return any(span.name.startswith("aten::") for span in self.spans.values())
 
     def launch_of(self, task: Span) -> Span | None:
-        """Return the host's span whose end let the task start.
-
-        A profiler's host and device clocks can disagree, so that a task starts before its launch
-        ends. The last span that had ended on that host lane then stands for the launch.
-        """
+        """Return the host's call that queued a task."""
         step = self.steps.get(task.parent or 0)
-        if step and step.span.end_ns > task.start_ns:
-            strand = self.strands[step.span.lane]
-            at = bisect.bisect_right(strand, task.start_ns, key=lambda each: each.span.end_ns)
-            step = strand[at - 1] if at else None
         return step.span if step else None
 
     def awaited_by(self, task: Span) -> list[Span]:
-        """Return what a task needed from other streams.
-
-        For a wait that is the event's record, and for a collective the tasks of the other ranks.
-        """
+        """Return the work of its own rank's other streams that a task needed."""
         after = [self.spans[id] for id in task.after if id in self.spans]
-        if self.imported:
-            return [each for each in after if each.cost and each.lane != task.lane]
-        if task.kind == "wait":
-            return [each for each in after if each.kind == "record"]
-        if task.kind != "collective":
-            return []
-        peers = [each for each in after if each.kind == "collective" and each.lane != task.lane]
-        if len(peers) == 1 and len(peers[0].after) > 1:  # The last to arrive names the others.
-            peers += (self.spans[id] for id in peers[0].after if id in self.spans and id != task.id)
-        return peers
+        if not self.imported:
+            return [each for each in after if each.kind == "record" and task.kind == "wait"]
+        lanes = self.trace.lanes
+        return [
+            each
+            for each in after
+            if each.cost and each.lane != task.lane
+            and lanes[each.lane].device == lanes[task.lane].device
+        ]  # fmt: skip
+
+    def peers_of(self, collective: Span) -> list[Span]:
+        """Return the spans of the same collective on the other ranks."""
+        return [each for each in self._meeting_of.get(collective.id, ()) if each is not collective]
+
+    @functools.cached_property
+    def _meeting_of(self) -> dict[int, Meeting]:
+        return {span.id: members for members in self.meetings for span in members}
 
     def work_start_ns(self, span: Span) -> int:
         """Return when a span began to work.
 
         A collective's span begins earlier: like the vendor's, it includes the wait for other ranks.
         """
-        if span.kind == "collective" and not self.imported and span.cost:
+        if span.kind == "collective" and span.cost:
             return max(span.end_ns - span.cost.ns, span.start_ns)
         return span.start_ns
+
+    def is_part(self, task: Span) -> bool:
+        """Tell whether a task is a part of a profiled collective, which stands for it."""
+        whole = self.spans.get(task.parent or 0) if task.kind in ("step", "wait") else None
+        return bool(whole and whole.kind == "collective")
+
+    def _find_profiled_steps(self, calls: list[Span]) -> None:
+        for span in sorted(calls, key=attrgetter("end_ns", "id")):
+            strand = self.strands[span.lane]
+            self.steps[span.id] = step = HostStep(span, strand[-1].span if strand else None)
+            if span.after:
+                step.after = tuple([self.spans[id] for id in span.after if id in self.spans])
+            strand.append(step)
 
     def _find_steps(self, host_spans: list[Span]) -> None:
         span_before_range: dict[int, Span | None] = {}
@@ -174,8 +205,7 @@ class Causes:
         ready_ns = span.ready_ns if is_wait and span.ready_ns is not None else resumed_ns
         if any(each.end_ns > ready_ns for each in step.after):  # the wait timed out
             step.after = ()
-        if not self.imported:
-            self._find_unrecorded_causes(step, ended, free_ns, ready_ns)
+        self._find_unrecorded_causes(step, ended, free_ns, ready_ns)
         if step.unseen_wait:
             free_ns = step.unseen_wait[-1].end_ns
         if step.needs_loop and (not is_wait or span.name == "join"):

@@ -1,12 +1,15 @@
 """The critical path: the chain of work and waiting that sets a trace's duration."""
 
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, Iterator
 from operator import attrgetter
 
 from msgspec import Struct
 
 from ....scheduler.trace.model import WAITS, Span
 from .causes import Causes
+from .graph import ORIGIN, SHORT_GAP_NS
+from .pipes import instruction_path
 
 _GAP_NAMES = {
     "device": "the host hearing of the device",
@@ -15,6 +18,14 @@ _GAP_NAMES = {
     "event": "a collective waiting for its link",
 }
 """The name of a gap, by the cause of the span that follows it."""
+HOST_GAP = "the host, between calls"
+UNEXPLAINED = "time that the profile does not explain"
+_BETWEEN_TASKS = "a stream, between tasks"
+_PIPE_GAP = "a pipe, between instructions"
+_NEVER = -(2**63)
+
+_Piece = tuple[int, Span, str, str]
+"""The start, span, name and kind of a stretch, which lasts until the stretch after it."""
 
 
 class Stretch(Struct, frozen=True, gc=False):
@@ -36,40 +47,56 @@ class Stretch(Struct, frozen=True, gc=False):
 
 
 def critical_path(causes: Causes) -> list[Stretch]:
-    """Return the critical path in order of time.
+    """Return the critical path in order of time. Its pieces add up to the trace's duration."""
+    if causes.imported and not causes.tasks:  # the vendor's kernel simulator
+        return [
+            Stretch(start, end, span.id, *((_PIPE_GAP, "gap") if is_gap else (span.name, span.kind)))
+            for start, end, span, is_gap in instruction_path(causes.trace)
+        ]
+    possible_ends = [task for tasks in causes.tasks.values() for task in tasks]
+    if not causes.imported:
+        possible_ends += (step.span for step in causes.steps.values())
+    last = max(possible_ends, key=attrgetter("end_ns", "id"), default=None)
+    trace = causes.trace
+    return path_to(causes, last, trace.start_ns, trace.start_ns + trace.duration_ns) if last else []
 
-    The search starts at the last span, and goes back through the predecessor that ended last.
+
+def path_to(causes: Causes, last: Span, first_ns: int, last_ns: int) -> list[Stretch]:
+    """Return the chain that leads to the end of a span, as far as it lies between two instants.
+
+    The search goes back from that span, through whichever cause of each span ended last.
     """
-    first_ns = causes.trace.start_ns
-    path: list[Stretch] = []
-    visited: set[int] = set()
-    possible_ends = [
-        span
-        for span in causes.spans.values()
-        if span.cost or (span.id in causes.steps and not causes.imported)
-    ]
-    span = max(possible_ends, key=attrgetter("end_ns", "id"), default=None)
-    now = span.end_ns if span else 0
-    while span and now > first_ns:
-        visited.add(span.id)
-        # A profile's wait with no known cause has a cost, and can only count as itself.
-        if span.kind not in WAITS or (span.cost and span.cost.ns):
-            start = max(min(causes.work_start_ns(span), now), first_ns)
-            if now > start:
-                path.append(Stretch(start, now, span.id, span.name, span.kind))
+    path = []
+    now = last_ns
+    walk = _walk_profile if causes.imported else _walk_simulation
+    after_last = last.end_ns, last, HOST_GAP if last.id in causes.steps else _BETWEEN_TASKS, "gap"
+    for since_ns, span, name, kind in itertools.chain([after_last], walk(causes, last)):
+        if (start := max(since_ns, first_ns)) < now:
+            path.append(Stretch(start, now, span.id, name, kind))
             now = start
+        if now <= first_ns:
+            break
+    return path[::-1]
+
+
+def _walk_simulation(causes: Causes, last: Span) -> Iterator[_Piece]:
+    visited: set[int] = set()
+    span: Span | None = last
+    now = last.end_ns
+    while span:
+        visited.add(span.id)
+        if span.kind not in WAITS or (span.cost and span.cost.ns):
+            now = min(causes.work_start_ns(span), now)
+            yield now, span, span.name, span.kind
         candidates = (
             each
             for each in _predecessors(causes, span)
             if each and each.id not in visited and each.end_ns <= now
         )
         predecessor = max(candidates, key=attrgetter("end_ns"), default=None)
-        start = max(predecessor.end_ns if predecessor else 0, first_ns)
-        if start < now:
-            path.append(Stretch(start, now, span.id, _gap_name(causes, span), "gap"))
-            now = start
+        now = predecessor.end_ns if predecessor else _NEVER
+        yield now, span, _GAP_NAMES.get(span.cause or "", "time that no span accounts for"), "gap"
         span = predecessor
-    return path[::-1]
 
 
 def _predecessors(causes: Causes, span: Span) -> Iterable[Span | None]:
@@ -83,7 +110,7 @@ def _predecessors(causes: Causes, span: Span) -> Iterable[Span | None]:
             return step.after
         return step.previous, *step.unseen_wait, *step.after
     # A collective is held up by whatever held up any of its ranks.
-    ranks = [span] if causes.imported or span.kind == "wait" else [span, *causes.awaited_by(span)]
+    ranks = [span, *causes.peers_of(span)]
     found = [causes.spans.get(id) for id in span.after] if len(ranks) == 1 else []
     for each in ranks:
         found += (
@@ -94,7 +121,41 @@ def _predecessors(causes: Causes, span: Span) -> Iterable[Span | None]:
     return found
 
 
-def _gap_name(causes: Causes, next_span: Span) -> str:
-    if causes.imported:
-        return "the host, between calls" if next_span.id in causes.steps else "a gap before a task"
-    return _GAP_NAMES.get(next_span.cause or "", "time that no span accounts for")
+def _walk_profile(causes: Causes, last: Span) -> Iterator[_Piece]:
+    graph = causes.graph
+    lanes = causes.trace.lanes
+    with_kernels = {
+        lanes[lane].device
+        for lane, tasks in causes.tasks.items()
+        if any(task.kind == "kernel" for task in tasks)
+    }
+    node = graph.starts[last.id] + 1
+    while node != ORIGIN:
+        source = graph.held_by[node]
+        since_ns = _NEVER if source == ORIGIN else graph.times[source]
+        span, earlier = graph.span_at(node), graph.span_at(source)
+        if not span:
+            pass  # the meeting of a collective's ranks, which takes no time
+        elif node % 2 and (earlier is span or not earlier):
+            yield since_ns, span, span.name, span.kind
+        elif not span.cost:
+            yield since_ns, span, _GAP_NAMES["device"] if node % 2 else HOST_GAP, "gap"
+        elif earlier and not earlier.cost:
+            sent_ns = max(span.queued_ns or 0, since_ns)
+            usual_ns = graph.usual_launch_ns[lanes[span.lane].device]
+            yield sent_ns + max(usual_ns, 0) + SHORT_GAP_NS, span, UNEXPLAINED, "gap"
+            yield sent_ns, span, "from a launch to its task's start", "gap"
+            yield since_ns, earlier, earlier.name, earlier.kind
+        elif earlier and source % 2 == 0:  # Two tasks of a stream overlap.
+            yield since_ns, earlier, earlier.name, earlier.kind
+        elif graph.times[node] - since_ns <= SHORT_GAP_NS:
+            yield since_ns, span, _BETWEEN_TASKS, "gap"
+        elif (device := lanes[span.lane].device) not in with_kernels:
+            yield since_ns, span, f"{UNEXPLAINED}, on rank {device}", "gap"
+        else:
+            yield since_ns, span, UNEXPLAINED, "gap"
+        node = source
+
+
+def unexplained_ns(path: Iterable[Stretch]) -> int:
+    return sum(each.end_ns - each.start_ns for each in path if each.name.startswith(UNEXPLAINED))

@@ -1,6 +1,8 @@
 """Why each task did not start sooner."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from operator import attrgetter
 
 from msgspec import Struct
 
@@ -8,6 +10,7 @@ from ....device.cost import CORES
 from ....device.units import show_bytes, show_time
 from ....scheduler.trace.model import Span
 from .causes import Causes
+from .graph import SHORT_GAP_NS, ProfileGraph
 from .spans import at_location, describe
 
 _MAX_RECENT_CALLS = 16
@@ -32,9 +35,7 @@ class Delay(Struct, frozen=True, gc=False):
 
 def delays(causes: Causes) -> Iterator[Delay]:
     """Yield the idle time of each stream, from the start of the trace to the stream's last task."""
-    for spans in causes.tasks.values():
-        if spans[0].stream is None:  # the lane of blocking copies
-            continue
+    for spans in _streams(causes):
         free_ns = causes.trace.start_ns
         waits: list[Span] = []
         is_first = True
@@ -49,30 +50,78 @@ def delays(causes: Causes) -> Iterator[Delay]:
                             cause = "start"
                         yield Delay(free_ns, end_ns, span, cause, blamed)
                         free_ns = end_ns
-                free_ns = span.end_ns
+                free_ns = max(span.end_ns, free_ns)
                 waits = []
                 is_first = False
+
+
+def _streams(causes: Causes) -> Iterable[list[Span]]:
+    """Return each stream's tasks. In a profile, those that overlap lie on several lanes."""
+    streams = defaultdict[object, list[Span]](list)
+    for lane, tasks in causes.tasks.items():
+        if tasks[0].stream is not None:  # Blocking copies have no stream.
+            streams[causes.trace.lanes[lane] if causes.imported else lane] += tasks
+    return (sorted(tasks, key=attrgetter("start_ns", "end_ns", "id")) for tasks in streams.values())
 
 
 def _obstacles(
     causes: Causes, task: Span, waits: list[Span], free_ns: int
 ) -> Iterator[tuple[int, str, Span | None]]:
     """Yield each thing that held the task back: until when, the cause, and the span to blame."""
+    if causes.imported:
+        yield from _profiled_obstacles(causes, task, waits, free_ns)
+        return
     if (task.queued_ns or 0) > free_ns:
         yield task.queued_ns or 0, *_blame_late_launch(causes, task, free_ns)
     for wait in waits:
-        yield wait.end_ns, "event" if wait.after or not causes.imported else "unknown", wait
+        yield wait.end_ns, "event", wait
     awaited = causes.spans.get(task.after[0]) if task.after else None
-    if causes.imported:
-        yield (task.start_ns, "event", task) if awaited else (task.start_ns, "unknown", None)
-    elif task.kind == "collective":
-        yield task.end_ns, "ranks", max(causes.awaited_by(task), key=_arrival_ns, default=None)
+    if task.kind == "collective":
+        yield task.end_ns, "ranks", max(causes.peers_of(task), key=_arrival_ns, default=None)
     elif task.cost and task.cost.resource:
         yield task.start_ns, "cores" if task.cost.resource in CORES else "copy engine", awaited
 
 
+def _profiled_obstacles(
+    causes: Causes, task: Span, waits: list[Span], free_ns: int
+) -> Iterator[tuple[int, str, Span | None]]:
+    graph = causes.graph
+    holder = graph.span_at(graph.held_by[graph.starts[task.id]])
+    if holder and not holder.cost:
+        usual_ns = max(graph.usual_launch_ns[causes.trace.lanes[task.lane].device], 0)
+        until_ns = (task.queued_ns or 0) + usual_ns + SHORT_GAP_NS
+        yield min(until_ns, task.start_ns), *_blame_profiled_host(graph, holder, free_ns - usual_ns)
+    for wait in waits:
+        yield wait.end_ns, "event" if wait.after else "unknown", wait
+    if holder and holder.cost and holder.stream != task.stream:
+        if task.start_ns - holder.end_ns > SHORT_GAP_NS:
+            yield holder.end_ns, "event", task
+        else:
+            yield task.start_ns, "event", task
+    yield task.start_ns, "unknown", None
+    if task.kind == "collective":
+        yield task.end_ns, "ranks", max(causes.peers_of(task), key=_arrival_ns, default=None)
+
+
+def _blame_profiled_host(graph: ProfileGraph, launch: Span, free_ns: int) -> tuple[str, Span]:
+    """Go back from a late launch, across threads, to a blocking call or to the longest call."""
+    node = graph.starts[launch.id] + 1
+    longest_ns, longest = 0, launch
+    for _ in range(2 * _MAX_RECENT_CALLS):
+        span = graph.span_at(node)
+        if not span or span.cost or graph.times[node] <= free_ns:
+            break
+        source = graph.held_by[node]
+        if span.kind == "blocked" and node % 2 and source in graph.task_nodes:
+            return "blocked", span
+        if (ns := graph.times[node] - max(graph.times[source], free_ns)) > longest_ns:
+            longest_ns, longest = ns, span
+        node = source
+    return "host", longest
+
+
 def _arrival_ns(task: Span) -> int:
-    return task.ready_ns or 0
+    return task.start_ns if task.ready_ns is None else task.ready_ns
 
 
 def _blame_late_launch(causes: Causes, task: Span, free_ns: int) -> tuple[str, Span | None]:
@@ -120,7 +169,7 @@ def describe_cause(causes: Causes, delay: Delay) -> str:
     text = "because the host had not queued it yet"
     if not blamed:
         return text
-    if causes.imported and blamed.duration_ns * 2 < delay.ns:
+    if delay.cause == "host" and causes.imported and blamed.duration_ns * 2 < delay.ns:
         return f"{text}: it was busy between the calls on record"
     return f"{text}: {_describe_host_span(causes, blamed)}"
 
@@ -134,10 +183,13 @@ def _awaited_work(causes: Causes, wait: Span) -> Iterator[Span]:
 
 def _describe_host_span(causes: Causes, span: Span) -> str:
     what = describe(causes.trace, span)
+    if span.operator:
+        what = f"{span.operator}, in {what}"
     took = show_time(span.duration_ns)
     if copy := blocking_copy(causes, span):
         size = show_bytes(copy.cost.copied_bytes if copy.cost else 0)
-        return f"a {size} copy with pageable memory had blocked it in {what} for {took}"
+        memory = " with pageable memory" if is_pageable(causes, span) else ""
+        return f"a {size} copy{memory} had blocked it in {what} for {took}"
     if span.kind == "await":
         on = {"timer": "a sleep", "device": "the device"}.get(span.cause or "", "another task")
         return f"it had waited on {on}, in {what} for {took}"
@@ -146,6 +198,15 @@ def _describe_host_span(causes: Causes, span: Span) -> str:
     if span.kind == "blocked":
         return f"it had been blocked in {what} for {took}"
     return f"it had been in {what} for {took}"
+
+
+def is_pageable(causes: Causes, blocked: Span) -> bool:
+    """Tell whether a copy blocked only because its memory was not pinned."""
+    site = causes.trace.sites[blocked.site]
+    return blocked.name == "stream.memcpy" or any(
+        finding.kind == "pageable-copy" and str(site) in finding.sites
+        for finding in causes.trace.findings
+    )
 
 
 def blocking_copy(causes: Causes, span: Span) -> Span | None:

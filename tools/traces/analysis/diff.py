@@ -12,6 +12,7 @@ from ....scheduler.trace.trace import Trace, body_of
 from .causes import Causes
 from .critical import critical_path
 from .delays import delays
+from .meetings import common_name, kind_of_collective
 from .spans import only_work
 
 _NOTICEABLE = 0.005
@@ -86,7 +87,8 @@ def _percent_longer(before_ns: int, after_ns: int) -> float | None:
 def _path_totals(causes: Causes) -> _Totals:
     totals = _Totals()
     for stretch in critical_path(causes):
-        totals[stretch.name, stretch.kind] += stretch.end_ns - stretch.start_ns
+        name = kind_of_collective(stretch.name) if stretch.kind == "collective" else stretch.name
+        totals[name, stretch.kind] += stretch.end_ns - stretch.start_ns
     return totals
 
 
@@ -101,7 +103,7 @@ def _group_work(causes: Causes) -> _Groups:
     groups = defaultdict(list)
     for span in only_work(causes.spans.values()):
         if span.cost or span.kind == "host":
-            groups[span.name, span.kind].append(span)
+            groups[common_name(span), span.kind].append(span)
     return groups
 
 

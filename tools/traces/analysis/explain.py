@@ -1,23 +1,35 @@
 """Why a trace took as long as it did, and what would shorten it most."""
 
-from collections import defaultdict
+import math
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from ....device.errors import TraceError
+from ....device.errors import ArgumentError
 from ....scheduler.trace.model import Span
-from ....scheduler.trace.trace import Trace, header_of, require_timeline
+from ....scheduler.trace.trace import Trace, body_of, require_timeline
 from .causes import Causes
-from .critical import Stretch, critical_path
+from .critical import HOST_GAP, Stretch, critical_path, path_to, unexplained_ns
 from .delays import Delay, delays, describe_cause
-from .remedies import Remedy, remedies_for_path, remedy_for_gaps
-from .rerun import Edits, Rerun
+from .edits import Edits, Remedy
+from .known import find_known_causes
+from .latency import Latency, ranges_named, steps_around
+from .meetings import Meeting, common_name, transfer_ns
+from .pipes import bound, pipe_uses
+from .prices import Change, Prices, gains
+from .remedies import FASTER_TRANSFERS, remedies_for_path, remedy_for_gaps
 from .spans import describe, location
-from .whatif import caveats, reschedule
+from .stragglers import Ranks, Straggler
+from .windows import Window
 
 _MAX_GAP_WHAT_IFS = 4
 _MAX_CHANGES = 3
+_MAX_PATHS = 500
+_MANY_REQUESTS = 5
+_NOTICEABLE = 0.002
+"""A known cause is reported only if it takes more than this share of the time."""
 
 
 class Share(Struct, frozen=True):
@@ -58,6 +70,8 @@ class Idle(Struct):
         gain_ns: How much shorter the whole run is in a what-if with the fix. It is None if no
             what-if was run for it.
         at_most: Whether `gain_ns` is only an upper bound.
+        is_harmless: Whether a what-if showed that closing the gaps gains nothing. They then have
+            no fix, and the printed report leaves them out.
     """
 
     stream: str
@@ -72,20 +86,28 @@ class Idle(Struct):
     fix: str = ""
     gain_ns: int | None = None
     at_most: bool = False
+    is_harmless: bool = False
 
 
-class Change(Struct, frozen=True):
-    """A change to the program, and what it would gain.
+class KnownCause(Struct, frozen=True):
+    """A cause of lost time that is well known on Ascend, and that the trace shows.
 
     Attributes:
-        what: The change, in words.
-        gain_ns: How much shorter the whole run is in a what-if with the change.
-        at_most: Whether `gain_ns` is only an upper bound, because the what-if is more generous
-            than the real change can be.
+        kind: "compile", "format", "aicpu", "unaligned", "tiny", "link" or "slow kernel".
+        what: The cause, in words.
+        count: How many calls or tasks show it, on all ranks.
+        ns: Their total time, on the stream or thread where that is longest.
+        fix: The change that removes the cause.
+        gain_ns: What the fix gains, as in `Change`. It is None if that cannot be worked out.
+        at_most: Whether `gain_ns` is only an upper bound.
     """
 
+    kind: str
     what: str
-    gain_ns: int
+    count: int
+    ns: int
+    fix: str
+    gain_ns: int | None
     at_most: bool
 
 
@@ -93,14 +115,20 @@ class Explanation(Struct, frozen=True):
     """The result of `Trace.explain`.
 
     Attributes:
-        title: The trace's title.
-        duration_ns: The trace's duration.
-        critical_path: The chain of work and gaps that sets the duration, in order of time.
+        title: The trace's title, after the step or window if one was chosen.
+        duration_ns: The duration of the trace, step or window.
+        critical_path: The chain of work and gaps that sets the duration, in order of time. With
+            `range`, it is that of the median range.
         shares: The critical path added up by kind of work and line, the largest share first.
+            With `range`, the paths of all the ranges are added up.
         idle: The streams' idle gaps grouped by cause, the largest total first. The time before
             the host queued a stream's first task is left out.
         changes: Up to three changes that would gain most, the best first.
         notes: The trace's notes, and the limits of the what-ifs.
+        stragglers: The ranks that others wait for, the one waited for longest first.
+        known_causes: Ascend's known causes of lost time that the trace shows.
+        unpriced: Changes that should help, but whose gain cannot be worked out from the trace.
+        latency: With `range`, how long the ranges of that name take.
     """
 
     title: str
@@ -110,76 +138,171 @@ class Explanation(Struct, frozen=True):
     idle: list[Idle]
     changes: list[Change]
     notes: list[str]
+    stragglers: list[Straggler] = []
+    known_causes: list[KnownCause] = []
+    unpriced: list[str] = []
+    latency: Latency | None = None
 
 
-def explain(trace: Trace) -> Explanation:
+def explain(
+    trace: Trace,
+    step: int | None = None,
+    start_ns: int | None = None,
+    end_ns: int | None = None,
+    range: str | None = None,
+) -> Explanation:
     """Implement `Trace.explain`."""
     require_timeline(trace, "explain")
-    header = header_of(trace)
+    window = Window(trace, step, start_ns, end_ns)
     causes = Causes(trace)
-    if causes.imported and not causes.tasks:
-        raise TraceError(f"explain needs tasks on streams, but {header.source} has none")
-    path = critical_path(causes)
-    notes = list(header.notes)
-    groups = _group_delays(causes)
+    inside = causes.spans if window.is_whole else {span.id for span in body_of(window.trace).spans}
+    ranges = [] if range is None else [s for s in ranges_named(causes, range) if s.id in inside]
+    if range is not None and not ranges:
+        raise ArgumentError(f"expected ranges named {range!r} in that step or window, found none")
+    paths = _paths_of_ranges(causes, ranges) if ranges else [_path_in(causes, window)]
+    pieces = [stretch for path in paths for stretch in path]
+    meetings = [members for members in causes.meetings if members[0].id in inside]
+    ranks = Ranks(causes, window, meetings)
+    prices = Prices(causes, window, range, ranges)
+    groups = _group_delays(causes, window)
     idle = [_idle(causes, group) for group in groups]
-    changes: list[Change] = []
-    try:
-        unchanged = reschedule(causes, Edits())
-
-        def add_notes(run: Rerun) -> None:
-            notes.extend([note for note in caveats(causes, None, run) if note not in notes])
-
-        add_notes(unchanged)
-
-        def try_remedy(remedy: Remedy) -> int:
-            add_notes(run := reschedule(causes, remedy.edits))
-            gain_ns = unchanged.duration_ns - run.duration_ns
-            changes.append(Change(remedy.what, gain_ns, remedy.at_most))
-            return gain_ns
-
-        gains: dict[str, int] = {}
-        for each, group in zip(idle, groups, strict=True):
-            if remedy := remedy_for_gaps(causes, group):
-                each.fix = remedy.what
-                each.at_most = remedy.at_most
-                has_edits = remedy.edits != Edits()
-                if has_edits and remedy.what not in gains and len(gains) < _MAX_GAP_WHAT_IFS:
-                    gains[remedy.what] = try_remedy(remedy)
-                each.gain_ns = gains.get(remedy.what)
-        for remedy in remedies_for_path(causes, path):
-            try_remedy(remedy)
-    except TraceError as error:
-        notes.append(f"No change could be priced: {error}.")
-    best = sorted((each for each in changes if each.gain_ns > 0), key=lambda each: -each.gain_ns)
+    known = _known_causes(causes, window, meetings, prices)
+    for remedy in ranks.remedies():
+        prices.offer(remedy)
+    _price_gaps(causes, idle, groups, prices)
+    waited_ns = max((each.waited_for_ns for each in ranks.stragglers), default=0)
+    transfers_ns = sum(s.end_ns - s.start_ns for s in pieces if s.kind == "collective")
+    for remedy in remedies_for_path(causes, pieces) if causes.tasks or causes.steps else ():
+        # While ranks wait for each other longer than they transfer, faster links are not the fix.
+        if remedy.what != FASTER_TRANSFERS or waited_ns <= transfers_ns:
+            prices.offer(remedy)
     return Explanation(
-        title=trace.title,
-        duration_ns=trace.duration_ns,
-        critical_path=path,
-        shares=list(_shares(causes, path)),
+        title=window.title,
+        duration_ns=window.duration_ns,
+        critical_path=paths[len(paths) // 2],
+        shares=list(_shares(causes, pieces)),
         idle=idle,
-        changes=best[:_MAX_CHANGES],
-        notes=notes,
+        changes=prices.best()[:_MAX_CHANGES],
+        notes=[*trace.notes, *_notes(causes, window, pieces, ranges), *prices.notes],
+        stragglers=ranks.stragglers,
+        known_causes=known,
+        unpriced=prices.unpriced,
+        latency=prices.latency,
     )
 
 
+def _path_in(causes: Causes, window: Window) -> list[Stretch]:
+    path = critical_path(causes)
+    if window.is_whole:
+        return path
+    return [
+        replace(each, start_ns=start, end_ns=end)
+        for each in path
+        if (start := max(each.start_ns, window.start_ns)) < (end := min(each.end_ns, window.end_ns))
+    ]
+
+
+def _paths_of_ranges(causes: Causes, ranges: list[Span]) -> list[list[Stretch]]:
+    """Return the critical path of each range, the shortest first. Of very many, take a sample."""
+    ordered = sorted(ranges, key=lambda span: span.duration_ns)
+    paths = []
+    for span in ordered[:: math.ceil(len(ordered) / _MAX_PATHS)]:
+        by_start, by_end = steps_around(causes, span)
+        if by_end > by_start:
+            last = causes.strands[span.lane][by_end - 1].span
+            paths.append(path_to(causes, last, span.start_ns, span.end_ns))
+        else:
+            paths.append([Stretch(span.start_ns, span.end_ns, span.id, HOST_GAP, "gap")])
+    return paths
+
+
+def _known_causes(
+    causes: Causes, window: Window, meetings: list[Meeting], prices: Prices
+) -> list[KnownCause]:
+    known = []
+    for kind, what, spans, remedy in find_known_causes(window.trace, meetings, causes.imported):
+        by_lane = Counter[int]()
+        for span in spans:
+            by_lane[span.lane] += transfer_ns(span) if span.kind == "collective" else span.duration_ns
+        if (ns := max(by_lane.values(), default=0)) > _NOTICEABLE * window.duration_ns:
+            change = prices.offer(remedy, is_listed=False)
+            gain_ns = change.gain_ns if change else None
+            known.append(KnownCause(kind, what, len(spans), ns, remedy.what, gain_ns, remedy.at_most))
+    return sorted(known, key=lambda each: (-(each.gain_ns or 0), -each.ns))
+
+
+def _price_gaps(
+    causes: Causes, idle: list[Idle], groups: list[list[Delay]], prices: Prices
+) -> None:
+    """Give each group of gaps its fix. One fix, as of a line that all ranks run, is priced once."""
+    found = [remedy_for_gaps(causes, group) for group in groups]
+    merged: dict[str, Remedy] = {}
+    for remedy in filter(None, found):
+        edits = merged.setdefault(remedy.what, remedy).edits
+        edits.costs |= remedy.edits.costs
+        edits.dropped |= remedy.edits.dropped
+    priceable = [remedy for remedy in merged.values() if remedy.edits != Edits()]
+    changes = {remedy.what: prices.offer(remedy) for remedy in priceable[:_MAX_GAP_WHAT_IFS]}
+    for each, fix in zip(idle, found, strict=True):
+        change = changes.get(fix.what) if fix else None
+        if change and not gains(change):
+            each.is_harmless = True
+        elif fix:
+            each.fix = fix.what
+            each.at_most = fix.at_most
+            each.gain_ns = change.gain_ns if change else None
+
+
+def _notes(causes: Causes, window: Window, path: list[Stretch], ranges: list[Span]) -> Iterator[str]:
+    if uses := [] if causes.tasks else pipe_uses(window.trace):
+        yield bound(uses)
+    whole_ns = sum(each.end_ns - each.start_ns for each in path)
+    if (ns := unexplained_ns(path)) > whole_ns / 10:
+        yield (
+            f"The profile does not explain {ns / whole_ns:.0%} of the critical path, so what "
+            "closing those gaps would gain cannot be worked out."
+        )
+    if len(ranges) > _MAX_PATHS:
+        yield f"The shares are those of a sample of the {len(ranges)} ranges."
+    has_sleeps = any(step.span.cause == "timer" for step in causes.steps.values())
+    if has_sleeps and not ranges:
+        names = Counter(span.name for span in causes.spans.values() if span.kind == "range")
+        for name, count in names.most_common(1):
+            if count >= _MANY_REQUESTS:
+                yield (
+                    "If work arrives on a timer, no change can shorten the whole run much. "
+                    f"To rank the changes by latency, use --range {name!r}."
+                )
+
+
 def _shares(causes: Causes, path: list[Stretch]) -> Iterator[Share]:
-    groups = defaultdict(list)
+    """A profile's collectives of one kind share a row, whichever lines they come from."""
+    times = defaultdict[tuple[str, str, str, int], list[int]](list)
     for stretch in path:
         span = causes.spans[stretch.span]
         basis = span.cost.basis if span.cost and stretch.kind != "gap" else ""
-        key = stretch.name, stretch.kind, basis, location(causes.trace, span)
-        groups[key].append(stretch.end_ns - stretch.start_ns)
-    for key, times in sorted(groups.items(), key=lambda group: -sum(group[1])):
-        yield Share(*key, len(times), sum(times))
+        if stretch.kind == "collective" and causes.imported:
+            key = common_name(span), stretch.kind, basis, 0
+        else:
+            key = stretch.name, stretch.kind, basis, span.site
+        times[key].append(stretch.end_ns - stretch.start_ns)
+    groups = defaultdict[tuple[str, str, str, str], list[int]](list)
+    for (name, kind, basis, number), own in times.items():
+        site = causes.trace.sites[number]
+        groups[name, kind, basis, site.brief if site.line else ""] += own
+    for row, own in sorted(groups.items(), key=lambda group: -sum(group[1])):
+        yield Share(*row, len(own), sum(own))
 
 
-def _group_delays(causes: Causes) -> list[list[Delay]]:
+def _group_delays(causes: Causes, window: Window) -> list[list[Delay]]:
     """Group the delays by stream, cause and the line to blame, the largest total first."""
     groups = defaultdict[object, list[Delay]](list)
     lines = [str(site) for site in causes.trace.sites]
     for delay in delays(causes):
-        if delay.cause != "start":
+        if not window.is_whole:
+            start, end = max(delay.start_ns, window.start_ns), min(delay.end_ns, window.end_ns)
+            delay = replace(delay, start_ns=start, end_ns=end)
+        if delay.cause != "start" and delay.ns > 0:
             lane = causes.trace.lanes[delay.task.lane]
             blamed = _span_to_blame(delay)
             call_name = blamed.name if delay.cause in ("host", "blocked") else ""

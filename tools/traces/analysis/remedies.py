@@ -1,61 +1,68 @@
 """Changes that may shorten a run. Each is given in words, and as the edits of a what-if."""
 
+import functools
+import itertools
+import re
 from collections import Counter
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from ....scheduler.trace.model import Span
 from .causes import Causes
-from .critical import Stretch
-from .delays import Delay, blocking_copy
-from .rerun import Edits
+from .critical import HOST_GAP, Stretch
+from .delays import Delay, blocking_copy, is_pageable
+from .edits import Edits, Remedy, scaled_cost
+from .meetings import absent_wait_ns
 from .spans import at_location, describe
-from .whatif import scaled_cost
 
 _MAX_PATH_REMEDIES = 3
 _SHORT_COPY_RATIO = 4
 """A copy is worth queueing first if the copy that held it up is this many times longer."""
 _FASTER_HOST = "Halve all the host's time, in calls and between them"
-_FEWER_CALLS = "Halve the host's time in calls: make fewer, or replay a graph"
-
-
-class Remedy(NamedTuple):
-    """A change to suggest. Its `what` and `at_most` become those of a `Change`."""
-
-    what: str
-    edits: Edits
-    """The edits are empty if no what-if can stand for the change."""
-    at_most: bool = False
+FASTER_TRANSFERS = "Make the collectives twice as fast"
+_GRAPH_REPLAY = re.compile(r"[.:]replay\b|GraphLaunch|aclmdlRIExecute")
 
 
 def remedies_for_path(causes: Causes, path: list[Stretch]) -> Iterator[Remedy]:
     """Suggest halving each of the few things that take most of the critical path."""
+    fewer_calls = _fewer_calls(causes)
+
+    @functools.cache
+    def advice(name: str, kind: str) -> str:
+        """Say how to halve a span's time. Spans with the same advice are halved together."""
+        if causes.imported and kind in ("collective", "step"):
+            return FASTER_TRANSFERS
+        if causes.imported and kind in ("host", "blocked"):
+            return _FASTER_HOST
+        if kind != "host" or name == "host_work":
+            return f"Make {name} twice as fast"
+        return fewer_calls
+
     times = Counter[str]()
     for stretch in path:
-        if stretch.kind != "gap" or (causes.imported and stretch.span in causes.steps):
-            what = _speed_up_advice(causes, causes.spans[stretch.span])
-            times[what] += stretch.end_ns - stretch.start_ns
-    for what, _ in times.most_common(_MAX_PATH_REMEDIES):
-        edits = Edits(lead_scale=0.5 if what == _FASTER_HOST else 1)
-        for span in causes.spans.values():
-            if span.cost and _speed_up_advice(causes, span) == what:
-                edits.costs[span.id] = scaled_cost(span.cost, 0.5)
-            elif span.kind == "host" and _speed_up_advice(causes, span) == what:
-                edits.host_ns[span.id] = span.duration_ns // 2
-        yield Remedy(what, edits)
+        span = causes.spans[stretch.span]
+        if stretch.kind not in ("gap", "wait") or (causes.imported and stretch.name == HOST_GAP):
+            ns = stretch.end_ns - stretch.start_ns
+            times[advice(span.name, span.kind)] += max(ns - absent_wait_ns(span), 0)
+    chosen = {what: Edits() for what, _ in times.most_common(_MAX_PATH_REMEDIES)}
+    for span in itertools.chain(*causes.tasks.values()):
+        if span.cost and (edits := chosen.get(advice(span.name, span.kind))):
+            saved_ns = (span.cost.ns - absent_wait_ns(span)) / 2
+            edits.costs[span.id] = scaled_cost(span.cost, 1 - saved_ns / (span.cost.ns or 1))
+    for id, step in causes.steps.items():
+        if step.span.kind == "host" and (edits := chosen.get(advice(step.span.name, "host"))):
+            edits.host_ns[id] = step.span.duration_ns // 2
+    if _FASTER_HOST in chosen:
+        chosen[_FASTER_HOST].gap_factors = dict.fromkeys(causes.steps, 0.5)
+    return (Remedy(what, edits) for what, edits in chosen.items())
 
 
-def _speed_up_advice(causes: Causes, span: Span) -> str:
-    """Say how to halve a span's time. Spans with the same advice are halved together."""
-    if causes.imported and span.kind in ("collective", "step", "wait"):
-        return "Make the collectives twice as fast"
-    if causes.imported and not span.cost:
-        return _FASTER_HOST
-    if span.cost or span.name == "host_work":
-        return f"Make {span.name} twice as fast"
-    return _FEWER_CALLS
+def _fewer_calls(causes: Causes) -> str:
+    what = "Halve the host's time in calls: make fewer"
+    if any(map(_GRAPH_REPLAY.search, {step.span.name for step in causes.steps.values()})):
+        return what
+    return f"{what}, or replay a {'torch.npu.graph' if causes.is_torch else 'graph'}"
 
 
 def remedy_for_gaps(causes: Causes, group: list[Delay]) -> Remedy | None:
@@ -71,12 +78,13 @@ def remedy_for_gaps(causes: Causes, group: list[Delay]) -> Remedy | None:
     if cause == "event":
         return _narrow_wait(causes, blamed)
     if cause == "blocked" and (copy := blocking_copy(causes, blamed)) and copy.cost:
-        if copy.cost.resource != "h2d":
-            return Remedy(f"Download into npu.pinned memory{at}, and wait for it later", Edits())
-        what = f"Upload from npu.pinned memory with stream.memcpy{at}, which does not block"
-        return Remedy(what, Edits(dropped=_ids_of_repeats(causes, blamed)))
+        what = _copy_advice(causes, blamed, is_upload=copy.cost.resource == "h2d")
+        dropped = _ids_of_repeats(causes, blamed) if copy.cost.resource == "h2d" else set()
+        return Remedy(what, Edits(dropped=dropped))
     if cause in ("blocked", "await") and blamed.cause == "device":
         what = f"Queue the next work before the host waits{at}, if it does not need the result"
+        if causes.is_torch:
+            what = _torch_wait_advice(causes, blamed) or what
         return Remedy(what, Edits(dropped={each.blamed.id for each in group if each.blamed}), True)
     if cause == "copy engine" and task.duration_ns * _SHORT_COPY_RATIO < blamed.duration_ns:
         what = f"Queue {describe(trace, task)} before {describe(trace, blamed)}"
@@ -84,6 +92,36 @@ def remedy_for_gaps(causes: Causes, group: list[Delay]) -> Remedy | None:
         costs = {each.id: replace(each.cost, resource=None) for each in copies if each.cost}
         return Remedy(f"{what}: one engine serves them in turn", Edits(costs=costs), True)
     return _share_cores(causes, task, blamed) if cause == "cores" else None
+
+
+def _copy_advice(causes: Causes, blocked: Span, is_upload: bool) -> str:
+    """Say how to make a copy asynchronous, without asking for what the program does already."""
+    at = at_location(causes.trace, blocked)
+    if causes.is_torch:
+        return _torch_copy_advice(causes, blocked)
+    if is_upload:
+        return f"Upload from npu.pinned memory with stream.memcpy{at}, which does not block"
+    return f"Download into npu.pinned memory{at}, and wait for it later"
+
+
+def _torch_copy_advice(causes: Causes, blocked: Span) -> str:
+    at = at_location(causes.trace, blocked)
+    text = causes.trace.sites[blocked.site].text
+    if "non_blocking=True" in text or is_pageable(causes, blocked):
+        return f"Pin the CPU tensor of the copy{at}, with pin_memory(), so that it does not block"
+    if "pin_memory()" in text:
+        return f"Pass non_blocking=True to the copy{at}"
+    return f"Pass non_blocking=True to the copy{at}, whose CPU tensor has to be pinned"
+
+
+def _torch_wait_advice(causes: Causes, blocked: Span) -> str | None:
+    operator = blocked.operator or blocked.name
+    if operator.startswith(("aten::item", "aten::_local_scalar_dense")):
+        at = at_location(causes.trace, blocked)
+        return f"Keep the value on the device{at}, or call .item() after the next work is queued"
+    if operator.startswith(("aten::copy_", "aten::_to_copy")):
+        return _torch_copy_advice(causes, blocked)
+    return None
 
 
 def _narrow_wait(causes: Causes, wait: Span) -> Remedy | None:
@@ -129,4 +167,6 @@ def _share_cores(causes: Causes, task: Span, holder: Span) -> Remedy | None:
         if (cost := causes.spans[id].cost) and cost.units > left:
             edits.costs[id] = replace(cost, ns=round(cost.ns * cost.units / left), units=left)
     how = f", with tiling=ops.Tiling(cores={left})" if holder.detail else ""
+    if causes.is_torch:
+        how = ", with torch.npu.set_stream_limit"
     return Remedy(f"Cap {large} at {left} cores{how}, so that {task.name} fits beside it", edits)

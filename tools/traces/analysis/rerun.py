@@ -1,4 +1,4 @@
-"""Schedules a trace's work again, on the scheduler that runs simulations.
+"""Schedules a simulated trace's work again, on the scheduler that runs simulations.
 
 The tasks run on real workers. Each lane of the host is a coroutine of the same clock, which
 replays that lane's spans one by one.
@@ -26,6 +26,7 @@ from ....scheduler.trace.model import Span
 from ....scheduler.trace.recorder import Recorder
 from ....scheduler.trace.trace import extent_of
 from .causes import Causes, HostStep
+from .edits import Edits
 from .turns import RecordedTurns, Turns
 
 # As in a real run, the devices finish each instant before the host acts in it. Then host tasks
@@ -36,34 +37,6 @@ _LOOP_TURNS = _CALL_RETURNS + PHASE
 _PLACE = 1 << 40
 """Calls of several threads that end in one instant return in the order of their ids. Each id
 gets this much room in the phase."""
-
-
-@dataclass
-class Edits:
-    """The changes of a what-if. The keys are the ids of spans."""
-
-    costs: dict[int, Cost] = field(default_factory=dict)
-    host_ns: dict[int, int] = field(default_factory=dict)
-    dropped: set[int] = field(default_factory=set)
-    """The waits, of a stream or of the host, that no longer wait."""
-    lead_scale: float = 1
-    """The factor for the host's time between the calls that a profiler saw."""
-
-
-class _After(Dependency):
-    """Holds a measured task until other tasks have ended, and then for a fixed time."""
-
-    def __init__(self, tasks: Sequence[Task], lag_ns: int) -> None:
-        self._tasks = tasks
-        self._lag_ns = lag_ns
-
-    def wait(self, task: Task) -> Steps[Sequence[Task]]:
-        for each in self._tasks:
-            if not each.done:
-                yield each.when_done
-        if self._lag_ns:
-            yield self._lag_ns
-        return ()
 
 
 class Rerun:
@@ -82,7 +55,7 @@ class Rerun:
         self._clock = scheduler.clock
         self._clock.now = extent_of(causes.trace)[0]
         self._links = Links()
-        self._has_rings = not causes.imported and "server_cards" not in causes.trace.chip
+        self._has_rings = "server_cards" not in causes.trace.chip
         """In a trace of the first release, each device sends over a single link."""
         self._workers = {
             lane: Worker(scheduler, causes.trace.lanes[lane]) for lane in sorted(causes.tasks)
@@ -125,36 +98,27 @@ class Rerun:
 
     @property
     def duration_ns(self) -> int:
-        if self._causes.imported:
-            start = min((span.start_ns for span in self.spans.values()), default=0)
-            return max((span.end_ns for span in self.spans.values()), default=0) - start
         device_ends = (span.end_ns for span in self.spans.values())
         host_ends = (end for _, _, end in self.times.values())
         return max((*device_ends, *host_ends), default=0) - self._causes.trace.start_ns
+
+    def times_of(self, id: int) -> tuple[int, int]:
+        start, _, end = self.times[id]
+        return start, end
 
     def _prepare(self, span: Span) -> None:
         """Give a span's task its cost and its dependency, and note which call launches it."""
         causes, task = self._causes, self._tasks[span.id]
         assert span.cost
         task.cost = self._edits.costs.get(span.id, span.cost)
-        awaited = [] if task.dependency else causes.awaited_by(span)
-        is_dropped = span.id in self._edits.dropped
-        has_call = not causes.imported and span.parent in causes.steps
-        self._launched_by[span.parent if has_call else None].append(span)
-        if causes.imported:  # The task keeps whatever delay its known causes do not explain.
-            launch = causes.launch_of(span)
-            previous = causes.previous_task.get(span.id)
-            known = [each.end_ns for each in (*awaited, launch, previous) if each]
-            lag_ns = span.end_ns - span.cost.ns - max(known, default=extent_of(causes.trace)[0])
-            needs = [launch] if is_dropped else [launch, *awaited]
-            task.dependency = _After(
-                [self._tasks[each.id] for each in needs if each], max(lag_ns, 0)
-            )
-        elif span.kind == "wait" and awaited and not is_dropped:
-            task.dependency = AfterRecord(self._tasks[awaited[0].id])
+        self._launched_by[span.parent if span.parent in causes.steps else None].append(span)
+        if span.kind == "wait" and span.id not in self._edits.dropped:
+            for record in causes.awaited_by(span)[:1]:
+                task.dependency = AfterRecord(self._tasks[record.id])
         elif span.kind == "collective" and not task.dependency:
-            rendezvous = Rendezvous(self._clock, 1 + len(awaited), self._links)
-            for each in (span, *awaited):
+            members = [span, *causes.peers_of(span)]
+            rendezvous = Rendezvous(self._clock, len(members), self._links)
+            for each in members:
                 self._tasks[each.id].dependency = rendezvous
         if span.kind == "collective" and span.name != "recv" and self._has_rings:
             task.cost = msgspec.structs.replace(task.cost, links=1)
@@ -184,7 +148,7 @@ class Rerun:
                 if not self._tasks[each.id].done:
                     yield from _woken_by(self._tasks[each.id].when_done)
             if step.lead_ns:
-                yield round(step.lead_ns * edits.lead_scale)
+                yield step.lead_ns
             start = clock.now
             if span.cause != "queue full" and not is_dropped:
                 for task in after:
@@ -256,9 +220,9 @@ def _woken_by(subscribe: Callable[[Action], object]) -> Steps[None]:
 
 
 def _chip(causes: Causes) -> Chip:
-    """Return the trace's chip. Only its resources matter, and a profiler's tasks ask for none."""
+    """Return the trace's chip. A constant that an older trace lacks takes the 910B2's value."""
     fields: dict[str, Any] = msgspec.to_builtins(load_chip("base/910B2"))
     try:
-        return msgspec.convert(fields | ({} if causes.imported else causes.trace.chip), Chip)
+        return msgspec.convert(fields | causes.trace.chip, Chip)
     except msgspec.ValidationError as error:
         raise TraceError(f"the trace's chip profile is damaged: {error}") from None

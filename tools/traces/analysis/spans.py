@@ -3,7 +3,7 @@
 import bisect
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from ....scheduler.trace.intervals import union
 from ....scheduler.trace.model import WAITS, Span
@@ -14,6 +14,7 @@ HAND_OVER = "hand-over"
 THREAD_WAITS = ("thread wait", "time.sleep")
 """The names of the spans in which Python, and not the device's runtime, blocked a thread."""
 _MAIN_LANE = 0
+_MAX_NAMED = 8
 
 
 def only_work(spans: Iterable[Span]) -> list[Span]:
@@ -41,6 +42,15 @@ def describe(trace: Trace, span: Span) -> str:
     if line := location(trace, span):
         text += f" ({line})"
     return text
+
+
+def name_ranks(ranks: Sequence[int]) -> str:
+    """Name some ranks in a sentence, as in "ranks 2 and 3"."""
+    if len(ranks) == 1:
+        return f"rank {ranks[0]}"
+    if len(ranks) > _MAX_NAMED:
+        return f"ranks {', '.join(map(str, ranks[:_MAX_NAMED]))} and {len(ranks) - _MAX_NAMED} more"
+    return f"ranks {', '.join(map(str, ranks[:-1]))} and {ranks[-1]}"
 
 
 def suspends(span: Span) -> bool:

@@ -10,12 +10,16 @@ from typing import Any
 
 import numpy as np
 from msgspec import Struct
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from ....device.dtypes import Array
 from ....scheduler.trace.intervals import union_of_columns
-from ....scheduler.trace.model import WAITS, Span
+from ....scheduler.trace.model import WAITS, LinkUse, Span
 from ....scheduler.trace.trace import Trace, body_of, header_of
+from .meetings import CollectiveUse, collective_uses, common_name, find_meetings, link_uses
+from .pipes import PipeUse, computing_ns, pipe_uses
+from .reported import totals_by_rank
+from .windows import Window
 
 ENGINES = ("h2d", "cube", "vector", "aicpu", "d2d", "link", "d2h")
 
@@ -110,16 +114,20 @@ class Summary(Overlap, frozen=True):
     Attributes:
         chip: The name of the chip.
         times: Where the times come from, as in `Trace.times`.
-        duration_ns: The trace's duration.
+        duration_ns: The duration of the trace, step or window.
         host_ns: The time in which any thread or rank was in a call or in `host_work`.
         peak_memory_bytes: The most memory in use on the fullest device. It is None for an imported
-            profile, whose file does not have it.
-        devices: The overlap figures of each device that ran a task.
+            profile that has no memory records.
+        devices: The overlap figures of each device or rank. For a rank whose kernels are not in a
+            profile, they are those that the profiler reported.
         streams: The use of each stream that ran a task.
         engines: The use of each kind of core and copy engine that ran a task.
         tasks: The totals by name of task, the longest first.
         reported_ns: The totals that the profiler itself wrote, under its own names.
         notes: The trace's notes.
+        collectives: Each rank's collectives by kind, split into waiting and transfer.
+        links: What each group moved over each link.
+        pipes: The use of each core's pipes, if the trace has them.
     """
 
     chip: str
@@ -133,6 +141,9 @@ class Summary(Overlap, frozen=True):
     tasks: list[TaskTotal]
     reported_ns: dict[str, int]
     notes: list[str]
+    collectives: list[CollectiveUse] = []
+    links: list[LinkUse] = []
+    pipes: list[PipeUse] = []
 
 
 class _Columns:
@@ -167,8 +178,15 @@ class _Tasks(_Columns):
         return np.isin(self._kinds, numbers)
 
 
-def summarize(trace: Trace) -> Summary:
+def summarize(
+    trace: Trace, step: int | None = None, start_ns: int | None = None, end_ns: int | None = None
+) -> Summary:
     """Implement `Trace.summary`."""
+    return summarize_window(Window(trace, step, start_ns, end_ns))
+
+
+def summarize_window(window: Window) -> Summary:
+    trace, duration_ns = window.trace, window.duration_ns
     tasks = _Tasks(trace)
     header = header_of(trace)
     masks = [tasks.of_kind(kind) for kind in ("kernel", "collective", "copy")]
@@ -176,21 +194,34 @@ def summarize(trace: Trace) -> Summary:
         device: _overlap(tasks, *(rows[mask[rows]] for mask in masks))
         for device, rows in _rows_by_value(tasks.devices)
     }
+    reported = totals_by_rank(header.steps)
+    if len(reported) == len(overlaps) == 1:  # The two files may number the one device differently.
+        reported = dict(zip(overlaps, reported.values(), strict=True))
+    for rank, totals in reported.items():
+        if rank not in overlaps or not overlaps[rank].computing_ns:
+            overlaps[rank] = _reported_overlap(totals)
     busiest = max(overlaps.values(), key=_in_use_ns, default=_reported_overlap(header.totals))
+    pipes = pipe_uses(trace)
+    if pipes and not overlaps:
+        busiest = replace(busiest, computing_ns=computing_ns(trace))
+    collectives = [tasks.spans[row] for row in np.flatnonzero(masks[1]).tolist()]
     calls = _Columns([span for span in body_of(trace).spans if span.kind == "host"])
     return Summary(
         **asdict(busiest),
         chip=str(trace.chip.get("name")),
         times=trace.times,
-        duration_ns=trace.duration_ns,
+        duration_ns=duration_ns,
         host_ns=calls.busy_ns(np.arange(len(calls.starts))),
-        peak_memory_bytes=None if header.source else _peak_memory(trace),
-        devices=overlaps,
-        streams=list(_streams(trace, tasks)),
-        engines=list(_engines(tasks, trace.duration_ns)),
+        peak_memory_bytes=None if header.source and not trace.memory else _peak_memory(trace),
+        devices=dict(sorted(overlaps.items())),
+        streams=list(_streams(trace, tasks, duration_ns)),
+        engines=list(_engines(tasks, duration_ns)),
         tasks=sorted(_totals(tasks), key=lambda total: -total.total_ns),
         reported_ns=header.totals,
         notes=header.notes,
+        collectives=list(collective_uses(trace, collectives)),
+        links=link_uses(trace, find_meetings(trace, collectives)),
+        pipes=pipes,
     )
 
 
@@ -198,7 +229,7 @@ def _in_use_ns(overlap: Overlap) -> int:
     return overlap.computing_ns + overlap.communication_exposed_ns
 
 
-def _streams(trace: Trace, tasks: _Tasks) -> Iterator[StreamUse]:
+def _streams(trace: Trace, tasks: _Tasks, duration_ns: int) -> Iterator[StreamUse]:
     """Lanes of one name, such as a graph's forks, count as one stream."""
     names, streams = _number_keys([(lane.name, lane.device, lane.kind) for lane in trace.lanes])
     for number, rows in _rows_by_value(streams[tasks.lanes]):
@@ -207,8 +238,9 @@ def _streams(trace: Trace, tasks: _Tasks) -> Iterator[StreamUse]:
             is_wait = tasks.is_wait[rows]
             count = int(tasks.is_work[rows].sum())
             busy_ns = tasks.busy_ns(rows[~is_wait])
-            idle_ns = trace.duration_ns - busy_ns
-            yield StreamUse(name, device, count, busy_ns, idle_ns, tasks.busy_ns(rows[is_wait]))
+            idle_ns = duration_ns - busy_ns
+            waiting_ns = tasks.busy_ns(rows) - busy_ns
+            yield StreamUse(name, device, count, busy_ns, idle_ns, waiting_ns)
 
 
 def _engines(tasks: _Tasks, duration_ns: int) -> Iterator[EngineUse]:
@@ -228,7 +260,7 @@ def _engines(tasks: _Tasks, duration_ns: int) -> Iterator[EngineUse]:
 
 def _totals(tasks: _Tasks) -> Iterator[TaskTotal]:
     labels = zip(tasks.spans, tasks.costs, strict=True)
-    keys, groups = _number_keys((span.name, span.kind, cost.basis) for span, cost in labels)
+    keys, groups = _number_keys((common_name(span), span.kind, cost.basis) for span, cost in labels)
     counts = np.bincount(groups[tasks.is_work], minlength=len(keys)).tolist()
     sums = np.zeros(len(keys), np.int64)
     np.add.at(sums, groups, tasks.ends - tasks.starts)

@@ -16,7 +16,11 @@ from ....scheduler.trace.model import MemoryChange, Span
 from ....scheduler.trace.trace import Trace, body_of, header_of, require_timeline
 from .causes import Causes
 from .contention import changes_who_is_first
-from .rerun import Edits, Rerun
+from .critical import critical_path, unexplained_ns
+from .edits import Edits, Schedule, scaled_cost
+from .latency import moved_range
+from .meetings import absent_wait_ns, kind_of_collective
+from .rerun import Rerun
 from .spans import HAND_OVER
 
 _LARGEST_FACTOR = 1e6
@@ -36,40 +40,49 @@ def what_if(trace: Trace, scale: Mapping[str, float], host_scale: float) -> Trac
     changes = [f"{name} x {factor:g}" for name, factor in scale.items()]
     if host_scale != 1:
         changes.append(f"the host x {host_scale:g}")
-    if not changes and run.duration_ns != trace.duration_ns:
+    if not changes and not causes.imported and run.duration_ns != trace.duration_ns:
         changes = ["no change, but the trace does not hold all that it waited for"]
     header = header_of(trace)
     if changes:
         notes = [note for note in caveats(causes, edits, run) if note not in header.notes]
         header = replace(
-            header, totals={}, changes=header.changes + changes, notes=header.notes + notes
+            header,
+            totals={},
+            steps=[],
+            links=[],
+            changes=header.changes + changes,
+            notes=header.notes + notes,
         )
-    spans = dict(_moved_spans(causes, run))
+    moved = _moved_spans(causes, run) if isinstance(run, Rerun) else _moved_in_profile(causes, edits, run)
+    spans = dict(moved)
     memory = _moved_memory(causes, spans)
-    spans |= _moved_pipes_and_ranges(causes, spans)
+    spans |= _moved_with_others(causes, spans, run)
     body = body_of(trace)
     kept = [spans[span.id] for span in body.spans if span.id in spans]
     added = [span for id, span in spans.items() if id not in causes.spans]
     return Trace(header, replace(body, spans=kept + added, memory=memory))
 
 
-def reschedule(causes: Causes, edits: Edits, in_order: bool = False) -> Rerun:
+def reschedule(causes: Causes, edits: Edits, in_order: bool = False) -> Schedule:
     """Schedule the trace again with these edits.
 
     Host tasks that overtake each other can deadlock where the real program would have taken another
     branch. If that happens, a second attempt keeps them in the recorded order, as `in_order` does.
     """
+    if causes.imported:
+        return causes.graph.run(edits)
     for ordered in (True,) if in_order else (False, True):
         if (run := Rerun(causes, edits, ordered)).finished:
             return run
     raise TraceError("this trace cannot be scheduled again: its dependencies are incomplete")
 
 
-def caveats(causes: Causes, edits: Edits | None, run: Rerun) -> Iterator[str]:
+def caveats(causes: Causes, edits: Edits | None, run: Schedule) -> Iterator[str]:
     """Yield a note for each reason why a what-if on this trace may be wrong."""
-    if causes.imported:
-        yield "A what-if on a profile keeps each gap that it cannot explain, and shares no cores."
-    elif header_of(causes.trace).has_hand_overs:
+    if not isinstance(run, Rerun):
+        yield from _caveats_of_profile(causes, edits)
+        return
+    if header_of(causes.trace).has_hand_overs:
         if any(step.span.cause == "outside" for step in causes.steps.values()):
             yield (
                 "Something outside the simulation woke the host. A what-if assumes that it "
@@ -99,20 +112,22 @@ def caveats(causes: Causes, edits: Edits | None, run: Rerun) -> Iterator[str]:
         yield "The host polls. A what-if keeps the number of polls, which the program would not."
 
 
+def _caveats_of_profile(causes: Causes, edits: Edits | None) -> Iterator[str]:
+    yield "A what-if on a profile keeps each gap that it cannot explain, and shares no cores."
+    if not edits:
+        return
+    if (ns := unexplained_ns(critical_path(causes))) > causes.trace.duration_ns / 20:
+        yield f"Such gaps take {show_time(ns)} of the critical path, so the gain may be larger."
+    if any(absent_wait_ns(causes.spans[id]) for id in edits.costs):
+        yield "The collectives wait for ranks that are not in the profile. That wait is scaled too."
+
+
 def _is_woken_by_a_signal(causes: Causes, span: Span) -> bool:
     """Tell whether another host task or thread woke this span, other than by a start or an end."""
     if span.cause == "outside":
         return True
     signalled = span.cause == "task" and span.name == "await"
     return signalled and any(each.lane != span.lane for each in causes.steps[span.id].after)
-
-
-def scaled_cost(cost: Cost, factor: float) -> Cost:
-    """Return the cost of a task that takes `factor` times as long, at the same memory bandwidth."""
-    if factor == 1:
-        return cost
-    traffic = round(cost.memory_bytes * factor)
-    return replace(cost, ns=round(cost.ns * factor), memory_bytes=traffic, basis="given")
 
 
 def _edits(causes: Causes, scale: Mapping[str, float], host_scale: float) -> Edits:
@@ -125,7 +140,7 @@ def _edits(causes: Causes, scale: Mapping[str, float], host_scale: float) -> Edi
             )
     groups = defaultdict(list)
     for span in causes.spans.values():
-        if span.kind == "host" or (span.cost and span.cost.ns):
+        if span.kind == "host" or (span.cost and span.cost.ns and not causes.is_part(span)):
             groups[span.name, span.kind].append(span)
     for pattern in scale:
         if not any(_matches(pattern, *key) for key in groups):
@@ -137,10 +152,19 @@ def _edits(causes: Causes, scale: Mapping[str, float], host_scale: float) -> Edi
                 f"scaling {pattern!r}: no task that takes time has that name or kind; "
                 f"there are {listed}"
             )
-    edits = Edits(lead_scale=host_scale if causes.imported else 1)
+    edits = Edits()
+    if causes.imported and host_scale != 1:
+        if not causes.graph.has_launches:
+            raise TraceError(
+                f"the gain of another host cannot be worked out: {header_of(causes.trace).source} "
+                "does not say which call launched each task; open the timeline or the database"
+            )
+        edits.gap_factors = dict.fromkeys(causes.steps, host_scale)
     for (name, kind), spans in groups.items():
         factor = math.prod(by for pattern, by in scale.items() if _matches(pattern, name, kind))
         for span in spans:
+            if span.cost and factor == 1:
+                continue
             if span.cost:
                 edits.costs[span.id] = scaled_cost(span.cost, factor)
             else:
@@ -151,9 +175,11 @@ def _edits(causes: Causes, scale: Mapping[str, float], host_scale: float) -> Edi
 def _matches(pattern: str, name: str, kind: str) -> bool:
     """Tell whether a key of `scale` selects the spans of this name and kind.
 
-    A profile also shows a collective's steps and the waits among them. They are scaled with it.
+    In a profile, a step of a collective that is not itself in the file counts as a collective.
     """
-    in_collective = pattern == "collective" and kind in ("step", "wait")
+    in_collective = (pattern == "collective" and kind == "step") or (
+        kind == "collective" and pattern == kind_of_collective(name)
+    )
     by_glob = kind != "host" and fnmatch.fnmatchcase(name, pattern)
     return pattern in (name, kind) or by_glob or in_collective
 
@@ -178,12 +204,9 @@ def _moved_spans(causes: Causes, run: Rerun) -> Iterator[tuple[int, Span]]:
         yield id, replace(wait, queued_ns=start, ready_ns=end, cause="queue full", after=after)
     for id, new in run.spans.items():
         old = causes.spans[id]
-        if causes.imported:
-            yield id, _moved_profiled_task(old, new, run.times.get(old.parent or 0))
-        else:
-            after = tuple([run.ids.get(each, each) for each in new.after])
-            own = {"kind": old.kind, "lane": old.lane, "site": old.site, "detail": old.detail}
-            yield id, replace(new, id=id, after=after, **own)
+        after = tuple([run.ids.get(each, each) for each in new.after])
+        own = {"kind": old.kind, "lane": old.lane, "site": old.site, "detail": old.detail}
+        yield id, replace(new, id=id, after=after, **own)
 
 
 def _moved_host_span(old: Span, start: int, ready: int, end: int) -> Span:
@@ -194,16 +217,19 @@ def _moved_host_span(old: Span, start: int, ready: int, end: int) -> Span:
     return replace(old, start_ns=start, end_ns=end, queued_ns=min(queued, ready), ready_ns=ready)
 
 
-def _moved_profiled_task(old: Span, new: Span, launch: tuple[int, int, int] | None) -> Span:
-    """Move a profiled task so that it ends where the worker's span `new` ends.
-
-    The worker's span also covers the gap before the task, which only a wait should keep.
-    """
-    assert new.cost and old.cost
-    waited = min(old.duration_ns, new.duration_ns) if not old.cost.ns else 0
-    start = new.end_ns - new.cost.ns - waited
-    queued = min(launch[2], start) if launch else None
-    return replace(old, start_ns=start, end_ns=new.end_ns, queued_ns=queued, cost=new.cost)
+def _moved_in_profile(causes: Causes, edits: Edits, run: Schedule) -> Iterator[tuple[int, Span]]:
+    for id in causes.graph.starts:
+        old = causes.spans[id]
+        start, end = run.times_of(id)
+        if not old.cost:
+            yield id, _moved_host_span(old, start, end, end)
+            continue
+        queued_ns = old.queued_ns
+        if queued_ns is not None and (call := causes.launch_of(old)):
+            edges = zip((call.start_ns, call.end_ns), run.times_of(call.id), strict=True)
+            queued_ns = min(_time_map(list(edges), interpolate=True)(queued_ns), start)
+        cost = edits.costs.get(id, old.cost)
+        yield id, replace(old, start_ns=start, end_ns=end, queued_ns=queued_ns, cost=cost)
 
 
 def _moved_memory(causes: Causes, moved: dict[int, Span]) -> list[MemoryChange]:
@@ -216,28 +242,20 @@ def _moved_memory(causes: Causes, moved: dict[int, Span]) -> list[MemoryChange]:
     return sorted(changes, key=lambda change: change.ns)
 
 
-def _moved_pipes_and_ranges(causes: Causes, moved: dict[int, Span]) -> dict[int, Span]:
-    """Stretch each pipe's span with its task, and each range with the calls on its lane."""
-    known_times = defaultdict[int, list[tuple[int, int]]](list)
-    for lane, strand in causes.strands.items():
-        for old in (step.span for step in strand if step.span.id in moved):
-            new = moved[old.id]
-            known_times[lane] += (old.start_ns, new.start_ns), (old.end_ns, new.end_ns)
-    maps: dict[int, Callable[[int], int]] = {}
+def _moved_with_others(causes: Causes, moved: dict[int, Span], run: Schedule) -> dict[int, Span]:
+    """Stretch each pipe's span and collective's part with its task, and move the ranges."""
     carried = {}
     for span in causes.spans.values():
-        if span.kind in ("pipe", "mark") and span.parent in moved:
+        if (span.kind in ("pipe", "mark") or causes.is_part(span)) and span.parent in moved:
             old, new = causes.spans[span.parent], moved[span.parent]
             edges = [(old.start_ns, new.start_ns), (old.end_ns, new.end_ns)]
             new_time = _time_map(edges, interpolate=True)
-        elif span.kind in ("range", "pipe"):
-            if span.lane not in maps:
-                maps[span.lane] = _time_map(known_times[span.lane], interpolate=True)
-            new_time = maps[span.lane]
+            start, end = new_time(span.start_ns), new_time(span.end_ns)
+        elif span.kind in ("range", "pipe") or (causes.imported and span.id not in moved):
+            start, end = moved_range(causes, span, run)
         else:
             continue
-        start = new_time(span.start_ns)
-        carried[span.id] = replace(span, start_ns=start, end_ns=max(new_time(span.end_ns), start))
+        carried[span.id] = replace(span, start_ns=start, end_ns=max(end, start))
     return carried
 
 

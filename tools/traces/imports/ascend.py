@@ -1,147 +1,139 @@
-"""Reads the timelines of msprof and torch_npu, and of the vendor's kernel simulator."""
+"""Reads the timelines of msprof and torch_npu."""
 
 import bisect
-import re
 from collections import Counter, defaultdict
+from collections.abc import Iterator
+from operator import attrgetter
 from typing import Any
 
-from msgspec.structs import replace
+from ....scheduler.trace.model import Lane
+from . import vendor
+from .capture import Capture, Slice, users_line
+from .chrome import Event, Thread, count_or_zero, metadata, timed_events
+from .collectives import PlaneStep, describe_from_planes
+from .times import nanoseconds
 
-from ....device.cost import Resource
-from ....scheduler.trace.model import Block, Header, Lane
-from .assembly import Slice, assemble, nanoseconds
-from .events import Event, count_or_zero, event_args, metadata, thread_of, timed_events
-
-_KINDS = {
-    "copy": "MEMCPY ?_?ASYNC|MEMCOPYASYNC|MEMCPY",
-    "fill": "MEMSET(_ASYNC)?",
-    "record": "(CAPTURE_|EVENT_)(RECORD|RESET)(_SQE)?",
-    "wait": "(CAPTURE|EVENT|NOTIFY)[_ ]WAIT(_SQE)?",
-    "step": r"NOTIFY[_ ]RECORD(_SQE)?|REDUCE_(ASYNC|INLINE)\w*|OTHER|[SR]DMA\w*"
-            r"|WRITE[_ ]VALUE(_SQE)?|.*(AICPU|AIV)KERNEL|HCOM_.*",
-    "other": r"PROFIL(ING|ER)_\w+|TASK_TIMEOUT_SET|PLACE_HOLDER_SQE|MODEL_(EXECUTE|MAINTAINCE)"
-             r"|N/A|HOST_?FUNC\w*",
-}  # fmt: skip
-_KIND = re.compile("|".join(f"(?P<{kind}>{names})" for kind, names in _KINDS.items()), re.I)
-_BLOCKING_CALL = re.compile(r"Synchronize|aclrtMemcpy(2d)?$|@MemCopySync")
-_ENGINES: dict[str, Resource] = {
-    "AI_CORE": "cube", "MIX_AIC": "cube", "AI_VECTOR_CORE": "vector", "MIX_AIV": "vector",
-    "AI_CPU": "aicpu", "HOST TO DEVICE": "h2d", "DEVICE TO HOST": "d2h", "DEVICE TO DEVICE": "d2d",
-}  # fmt: skip
-_PIPES = {"SCALAR": "s", "VECTOR": "v", "CUBE": "m", "FIXP": "fix"}
+_DEEPEST_CALL = 64
+"""How many earlier slices of a thread are searched for the one in which a flow starts."""
 
 
-def kind_of(name: str) -> str:
-    """Return the kind of a task from its name. `Task Type` differs between profiler versions."""
-    found = _KIND.fullmatch(name)
-    return next(kind for kind in _KINDS if found[kind]) if found else "kernel"
-
-
-def engine_of(label: Any) -> Resource | None:
-    """Return the engine for the vendor's name of a core type or a copy direction."""
-    return _ENGINES.get(str(label).upper().removesuffix(" EX"))
-
-
-def read_timeline(events: list[Event]) -> tuple[Header, Block]:
+def read_timeline(events: list[Event]) -> Capture:
     """Read msprof's timeline, or the trace_view.json of torch_npu."""
-    process_names = metadata(events, "process_name", "name")
-    process_labels = metadata(events, "process_labels", "labels")
-    thread_names = metadata(events, "thread_name", "name")
-    slices: list[Slice] = []
-    totals = Counter[str]()
-    calls_by_connection: dict[str, Slice] = {}
-    task_connections: list[tuple[Slice, str]] = []
-    calls_by_thread = defaultdict[tuple[str, str], list[Slice]](list)
-    tasks_by_start: dict[tuple[str, str, int], Slice] = {}
-    for event, start, end in timed_events(events):
-        pid, tid = thread_of(event)
-        name = str(event.get("name"))
-        args = event_args(event)
-        process = process_names.get(pid)
-        device = count_or_zero(process_labels.get(pid, "").rpartition(" ")[2]) % 1024
-        thread_name = thread_names.get((pid, tid), "")
-        if process == "Ascend Hardware":
-            lane = Lane(thread_name.removeprefix("Stream ") or tid, "stream", device)
-            slice = _hardware_task(name, lane, start, end, args)
-        elif process in ("HCCL", "Communication") and not thread_name.startswith("Plane"):
-            if not thread_name and "notify_id" in args:
-                continue
-            lane = Lane(thread_name or "communication", "stream", device)
-            slice = Slice(name, "collective", lane, start, end)
+    return _TimelineReader(events).capture
+
+
+class _TimelineReader:
+    def __init__(self, events: list[Event]) -> None:
+        self.capture = Capture("an Ascend timeline")
+        self._processes = metadata(events, "process_name", "name")
+        self._labels = metadata(events, "process_labels", "labels")
+        self._threads = metadata(events, "thread_name", "name")
+        self._host_slices = defaultdict[Thread, list[Slice]](list)
+        self._calls_by_connection: dict[int, Slice] = {}
+        self._tasks: dict[tuple[Thread, int], Slice] = {}
+        """The tasks by their thread and start, which is how a flow points at one."""
+        self._plane_steps: list[PlaneStep] = []
+        self._totals = Counter[str]()
+        for event, start, end in timed_events(events):
+            self._read(event, start, end)
+        self.capture.totals = dict(+self._totals)
+        for task in self.capture.slices:
+            if task.lane.kind == "stream":
+                task.launch = self._calls_by_connection.get(task.connection)
+        for slices in self._host_slices.values():
+            slices.sort(key=lambda each: (each.start_ns, -each.end_ns))
+        for task, call in self._flows(events, "HostToDevice"):
+            task.launch = call
+        for task, operator in self._flows(events, "async_npu"):
+            task.caller = operator
+        describe_from_planes(self.capture, self._plane_steps)
+
+    def _read(self, event: Event, start: int, end: int) -> None:
+        name = str(event.name)
+        pid, tid = thread = event.thread
+        process = self._processes.get(pid)
+        if process == "Overlap Analysis":
+            self._totals[name] += end - start
         elif process in ("CANN", "Python"):
-            kind = "range" if process == "Python" else _kind_of_call(name)
-            slice = Slice(name, kind, Lane(f"thread {tid}", "host"), start, end)
-            calls_by_thread[pid, tid].append(slice)
-        else:
-            totals[name] += end - start if process == "Overlap Analysis" else 0
-            continue
-        slices.append(slice)
-        connection = str(args.get("connection_id", -1))
-        if slice.lane.kind == "stream":
-            slice.basis = str(args.get("npuloop basis", "measured"))
-            tasks_by_start[pid, tid, start] = slice
-            task_connections.append((slice, connection))
-        elif connection != "-1":
-            calls_by_connection[connection] = slice
-    for task, connection in task_connections:
-        task.launch = calls_by_connection.get(connection)
-    # A HostToDevice flow starts nearer to its task, so it overrides a launch that is already known.
-    for category, override in (("async_npu", False), ("HostToDevice", True)):
-        flows = [event for event in events if event.get("cat") == category]
-        _follow_flows(flows, calls_by_thread, tasks_by_start, override)
-    totals = +totals  # drops the names with no time
-    return assemble("an Ascend timeline", slices, totals=dict(totals))
+            read = self._call if process == "CANN" else _python_slice
+            slice = read(event, vendor.thread_lane(tid), start, end)
+            self._host_slices[thread].append(slice)
+            self.capture.slices.append(slice)
+        elif process in ("Ascend Hardware", "HCCL", "Communication"):
+            args = event.args
+            thread_name = self._threads.get(thread, "")
+            device = count_or_zero(self._labels.get(pid, "").rpartition(" ")[2]) % 1024
+            if process == "Ascend Hardware":
+                lane = Lane(thread_name.removeprefix("Stream ") or tid, "stream", device)
+                task = _hardware_task(name, lane, start, end, args)
+            elif thread_name.startswith("Plane") or (not thread_name and "notify_id" in args):
+                self._plane_steps.append(_plane_step(name, start, end, args))
+                return
+            else:
+                lane = Lane(thread_name or "communication", "stream", device)
+                count = count_or_zero(args.get("count"))
+                size = vendor.collective_bytes(count, str(args.get("data_type")))
+                task = Slice(name, "collective", lane, start, end, copied_bytes=size)
+            task.basis = str(args.get("npuloop basis", "measured"))
+            task.connection = _id(args.get("connection_id"))
+            self._tasks[thread, start] = task
+            self.capture.slices.append(task)
+
+    def _call(self, event: Event, lane: Lane, start: int, end: int) -> Slice:
+        name = str(event.name)
+        args = event.args
+        kind = "blocked" if args.get("npuloop kind") == "blocked" else vendor.kind_of_call(name)
+        call = Slice(name, kind, lane, start, end)
+        if (connection := _id(args.get("connection_id"))) >= 0:
+            self._calls_by_connection[connection] = call
+        return call
+
+    def _flows(self, events: list[Event], category: str) -> Iterator[tuple[Slice, Slice]]:
+        """Yield the task at the end of each flow, and the innermost slice in which it starts."""
+        flows = [event for event in events if event.cat == category]
+        starts = {str(event.id): event for event in flows if event.ph == "s"}
+        for event in flows:
+            if event.ph != "f" or not (start := starts.get(str(event.id))):
+                continue
+            task = self._tasks.get((event.thread, nanoseconds(event.ts, "a flow's time")))
+            from_ns = nanoseconds(start.ts, "a flow's time")
+            slices = self._host_slices.get(start.thread, [])
+            at = bisect.bisect_right(slices, from_ns, key=attrgetter("start_ns"))
+            earlier = reversed(slices[max(at - _DEEPEST_CALL, 0) : at])
+            if task and (around := next((s for s in earlier if s.end_ns >= from_ns), None)):
+                yield task, around
 
 
-def _kind_of_call(name: str) -> str:
-    return "blocked" if _BLOCKING_CALL.search(name) else "host"
+def _id(value: Any) -> int:
+    """Read an id or a rank. The result is -1 if there is none."""
+    return int(value) if str(value).isdecimal() and len(str(value)) < 30 else -1
+
+
+def _python_slice(event: Event, lane: Lane, start: int, end: int) -> Slice:
+    name = str(event.name)
+    if event.cat in ("enqueue", "dequeue"):
+        return vendor.queue_end(name, lane, start, end, _id(event.args.get("correlation_id")))
+    if event.cat == "python_function":
+        return Slice(name, "range", lane, start, end, line=users_line(name))
+    args = event.args
+    line = users_line(str(args.get("Call stack", "")))
+    number = _id(args.get("Sequence number"))
+    return Slice(name, "range", lane, start, end, line=line, role="operator", number=number)
 
 
 def _hardware_task(name: str, lane: Lane, start: int, end: int, args: dict[str, Any]) -> Slice:
     exported_kind = args.get("npuloop kind")
-    kind = str(exported_kind) if exported_kind in ("kernel", "other") else kind_of(name)
+    kind = str(exported_kind) if exported_kind in ("kernel", "other") else vendor.kind_of(name)
     task = Slice(name, kind, lane, start, end)
-    # Only a copy gets an engine, because one version of the profiler calls every kernel AI_CORE.
-    if kind == "copy":
-        task.resource = engine_of(args.get("operation") or args.get("memcpy direction"))
+    # No other kind of core is taken from here, since one version calls every kernel AI_CORE.
+    if kind == "kernel" and (args.get("Task Type") == "AI_CPU" or "AiCpu_" in name):
+        task.resource = "aicpu"
+    elif kind == "copy":
+        task.resource = vendor.engine_of(args.get("operation") or args.get("memcpy direction"))
         task.copied_bytes = count_or_zero(args.get("size(B)", args.get("data size(Byte)")))
     return task
 
 
-def _follow_flows(
-    flows: list[Event],
-    calls_by_thread: dict[tuple[str, str], list[Slice]],
-    tasks_by_start: dict[tuple[str, str, int], Slice],
-    override: bool,
-) -> None:
-    """Set each task's launch to the innermost host call in which the flow to the task starts."""
-    for calls in calls_by_thread.values():
-        calls.sort(key=lambda each: each.start_ns)
-    starts = {str(event.get("id")): event for event in flows if event.get("ph") == "s"}
-    for event in flows:
-        if event.get("ph") != "f" or not (start := starts.get(str(event.get("id")))):
-            continue
-        to_ns = nanoseconds(event.get("ts"), "a flow's time")
-        from_ns = nanoseconds(start.get("ts"), "a flow's time")
-        task = tasks_by_start.get((*thread_of(event), to_ns))
-        calls = calls_by_thread.get(thread_of(start), [])
-        at = bisect.bisect_right(calls, from_ns, key=lambda each: each.start_ns)
-        around = (each for each in reversed(calls[max(at - 64, 0) : at]) if each.end_ns >= from_ns)
-        if task and (override or not task.launch) and (call := next(around, None)):
-            task.launch = call
-            if call.kind == "range":
-                call.kind = "host"
-
-
-def read_instructions(events: list[Event]) -> tuple[Header, Block]:
-    """Read the timeline of the vendor's kernel simulator, which has a row for each core's pipe."""
-    slices = []
-    for event, start, end in timed_events(events):
-        core, pipe = thread_of(event)
-        lane = Lane(f"{core.replace('.', '/')}.{_PIPES.get(pipe, pipe.lower())}", "pipe", 0)
-        name = str(event.get("name"))
-        kind = "wait" if name.startswith("WAIT_FLAG") else "pipe"
-        detail = str(event_args(event).get("detail", ""))
-        slices.append(Slice(name, kind, lane, start, end, detail=detail))
-    header, block = assemble("the vendor's kernel simulator", slices)
-    return replace(header, times="simulated"), block
+def _plane_step(name: str, start: int, end: int, args: dict[str, Any]) -> PlaneStep:
+    ranks = _id(args.get("src rank")), _id(args.get("dst rank"))
+    return PlaneStep(name, start, end, *ranks, args.get("transport type") == "RDMA")

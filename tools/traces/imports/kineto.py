@@ -1,84 +1,117 @@
 """Reads the traces of Kineto, PyTorch's profiler."""
 
 import bisect
+import functools
 import re
 from collections import defaultdict
+from operator import itemgetter
 from typing import Any
 
-from msgspec.structs import replace
-
 from ....device.cost import Resource
-from ....scheduler.trace.model import Block, Header, Lane
-from .assembly import Slice, assemble
-from .events import Event, count_or_zero, event_args, timed_events
+from ....scheduler.trace.model import Lane
+from .capture import Capture, Slice, users_line
+from .chrome import Event, EventFile, count_or_zero, timed_events
+from .memory import changes_from_totals
+from .times import nanoseconds
+from .vendor import thread_lane
 
 TASK_CATEGORIES = {
     "kernel": "kernel", "gpu_memcpy": "copy", "memcpy": "copy", "gpu_memset": "fill",
     "memset": "fill",
 }  # fmt: skip
 _CALL_CATEGORIES = ("cuda_runtime", "cuda_driver", "runtime")
-_RANGE_CATEGORIES = ("cpu_op", "user_annotation", "python_function", "operator")
-_BLOCKING_CALL = re.compile(r"Synchronize$|^(cuda|hip)Memcpy$")
+_BLOCKING_CALL = re.compile(r"Synchronize$|^(cuda|hip)Memcpy(WithStream)?$")
+_COLLECTIVE = re.compile(r"(?:void )?[nr]ccl(?:(?:Dev)?Kernel_([A-Za-z]+))?")
 _ENGINES: dict[str, Resource] = {"HtoD": "h2d", "DtoH": "d2h", "DtoD": "d2d", "PtoP": "link"}
+_ELEMENT_BYTES = {
+    "Double": 8, "Long": 8, "Float": 4, "Int": 4, "Half": 2, "BFloat16": 2, "Short": 2, "Byte": 1,
+    "Char": 1, "Bool": 1,
+}  # fmt: skip
 
-_Streams = dict[tuple[int, str], list[tuple[int, Slice]]]
-"""The tasks of each device and stream, each with the correlation id of the call that queued it."""
+_Streams = dict[Lane, list[tuple[int, Slice]]]
+"""The tasks of each stream, each with the correlation id of the call that queued it."""
 
 
-def read_kineto(about: dict[str, Any], events: list[Event]) -> tuple[Header, Block]:
-    """Read a trace from its top-level fields and its events."""
+def read_kineto(file: EventFile) -> Capture:
     slices: list[Slice] = []
     calls: dict[int, Slice] = {}
     syncs: list[dict[str, Any]] = []
     streams: _Streams = defaultdict(list)
-    for event, start, end in timed_events(events):
-        name = str(event.get("name"))
-        category = str(event.get("cat")).lower()
-        args = event_args(event)
-        thread = Lane(f"thread {event.get('tid')}", "host")
-        correlation = count_or_zero(args.get("correlation"))
-        if kind := TASK_CATEGORIES.get(category):
-            device = count_or_zero(args.get("device", event.get("pid"))) % 1024
-            lane = Lane(str(args.get("stream", event.get("tid"))), "stream", device)
-            if re.match("(void )?nccl", name):
-                kind = "collective"
-            task = Slice(name, kind, lane, start, end)
-            if kind == "copy":
-                task.resource = _ENGINES.get(name[7:11])  # as in "Memcpy HtoD"
-                task.copied_bytes = count_or_zero(args.get("bytes"))
-            slices.append(task)
-            streams[device, lane.name].append((correlation, task))
+    for event, start, end in timed_events(file.trace_events):
+        name = str(event.name)
+        category = str(event.cat).lower()
+        if category in ("cpu_op", "operator"):
+            lane = thread_lane(str(event.tid))
+            slices.append(Slice(name, "range", lane, start, end, role="operator"))
         elif category in _CALL_CATEGORIES:
-            kind = "blocked" if _BLOCKING_CALL.search(name) else "host"
-            call = Slice(name, kind, thread, start, end)
+            call = Slice(name, _kind_of_call(name), thread_lane(str(event.tid)), start, end)
             slices.append(call)
-            calls[correlation] = call
-        elif category in _RANGE_CATEGORIES:
-            slices.append(Slice(name, "range", thread, start, end))
+            calls[count_or_zero(event.args.get("correlation"))] = call
+        elif kind := TASK_CATEGORIES.get(category):
+            args = event.args
+            slices.append(task := _task(event, kind, start, end, args))
+            streams[task.lane].append((count_or_zero(args.get("correlation")), task))
+        elif category in ("user_annotation", "python_function"):
+            lane = thread_lane(str(event.tid))
+            slices.append(Slice(name, "range", lane, start, end, line=users_line(name)))
         elif category == "cuda_sync":
-            syncs.append(args)
+            syncs.append(event.args)
     for tasks in streams.values():
-        tasks.sort(key=lambda each: each[0])
+        tasks.sort(key=itemgetter(0))
         for correlation, task in tasks:
             task.launch = calls.get(correlation) if correlation else None
     for args in syncs:
         _add_event_dependency(args, streams, calls)
-    header, block = assemble("a PyTorch Kineto trace", slices, _chip_name(about))
-    origin_ns = header.origin_ns + _base_time_ns(about, header.origin_ns)
-    return replace(header, origin_ns=origin_ns), block
+    capture = Capture("a PyTorch Kineto trace", slices, _chip_name(file.device_properties))
+    capture.memory = changes_from_totals(_memory_totals(file.trace_events))
+    if isinstance(file.distributed_info, dict) and "rank" in file.distributed_info:
+        capture.rank = count_or_zero(file.distributed_info["rank"])
+    base_ns = file.base_time_nanoseconds
+    if slices and isinstance(base_ns, int) and slices[0].start_ns < base_ns < 2**62:
+        capture.base_ns = base_ns  # A newer file counts its times from there.
+    return capture
 
 
-def _chip_name(about: dict[str, Any]) -> str:
-    devices = about.get("deviceProperties")
+@functools.lru_cache(256)
+def _kind_of_call(name: str) -> str:
+    return "blocked" if _BLOCKING_CALL.search(name) else "host"
+
+
+@functools.lru_cache(256)
+def _stream_lane(stream: str, device: int) -> Lane:
+    return Lane(stream, "stream", device % 1024)
+
+
+def _task(event: Event, kind: str, start: int, end: int, args: dict[str, Any]) -> Slice:
+    name = str(event.name)
+    device = count_or_zero(args.get("device", event.pid))
+    task = Slice(name, kind, _stream_lane(str(args.get("stream", event.tid)), device), start, end)
+    if kind == "copy":
+        task.resource = _ENGINES.get(name[7:11])  # as in "Memcpy HtoD"
+        task.copied_bytes = count_or_zero(args.get("bytes"))
+    elif found := _COLLECTIVE.match(name):
+        task.kind = "collective"
+        task.type = found[1] or ""
+        task.group = str(args.get("Process Group Name", ""))
+        element_bytes = _ELEMENT_BYTES.get(str(args.get("dtype")), 0)
+        task.copied_bytes = count_or_zero(args.get("In msg nelems")) * element_bytes
+    return task
+
+
+def _chip_name(devices: Any) -> str:
     if isinstance(devices, list) and devices and isinstance(devices[0], dict):
         return str(devices[0].get("name", ""))
     return ""
 
 
-def _base_time_ns(about: dict[str, Any], origin_ns: int) -> int:
-    """Return the time from which a newer file counts its times, or 0 for an older file."""
-    base = about.get("baseTimeNanoseconds")
-    return base if isinstance(base, int) and origin_ns < base < 2**62 else 0
+def _memory_totals(events: list[Event]) -> list[tuple[int, int, int, str]]:
+    totals = []
+    for event in events:
+        if event.name == "[memory]" and (args := event.args).get("Device Type"):  # 0 is the CPU
+            ns = nanoseconds(event.ts, "an allocation's time")
+            device = count_or_zero(args.get("Device Id")) % 1024
+            totals.append((ns, device, count_or_zero(args.get("Total Allocated")), ""))
+    return totals
 
 
 def _add_event_dependency(sync: dict[str, Any], streams: _Streams, calls: dict[int, Slice]) -> None:
@@ -86,17 +119,17 @@ def _add_event_dependency(sync: dict[str, Any], streams: _Streams, calls: dict[i
 
     A wait names the call that recorded its event, and calls are numbered in order.
     """
-    device = count_or_zero(sync.get("device")) % 1024
+    device = count_or_zero(sync.get("device"))
     wait_id = count_or_zero(sync.get("correlation"))
     record_id = count_or_zero(sync.get("wait_on_cuda_event_record_corr_id"))
-    recording = streams.get((device, str(sync.get("wait_on_stream"))), [])
-    if not (at := bisect.bisect_left(recording, record_id, key=lambda each: each[0])):
+    recording = streams.get(_stream_lane(str(sync.get("wait_on_stream")), device), [])
+    if not (at := bisect.bisect_left(recording, record_id, key=itemgetter(0))):
         return
     awaited = recording[at - 1][1]
-    waiting = streams.get((device, str(sync.get("stream"))), [])
+    waiting = streams.get(_stream_lane(str(sync.get("stream")), device), [])
     if sync.get("cuda_sync_kind") == "Event Sync" and wait_id in calls:
-        calls[wait_id].after.append(awaited)
-    elif (at := bisect.bisect_right(waiting, wait_id, key=lambda each: each[0])) < len(waiting):
+        calls[wait_id].after += (awaited,)
+    elif (at := bisect.bisect_right(waiting, wait_id, key=itemgetter(0))) < len(waiting):
         task = waiting[at][1]
         if awaited.end_ns <= task.start_ns and awaited.lane != task.lane:
-            task.after.append(awaited)
+            task.after += (awaited,)

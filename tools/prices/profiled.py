@@ -12,8 +12,7 @@ from ...device.dtypes import DataType, Format
 from ...device.errors import ArgumentError
 from ...device.layout import Shape
 from ...kernels.definitions.spec import Spec
-from ...scheduler.io.csvs import Record
-from ..traces.imports.tables import cell
+from .call import Call
 
 _ALIASES = {
     "mat_mul": "matmul", "batch_mat_mul": "batch_matmul", "real_div": "div", "muls": "mul",
@@ -34,14 +33,18 @@ _TENSOR_INPUTS = {
 _DTYPES = {"bf16": "bfloat16", "float": "float32", "double": "float64"}
 
 
-def parse(record: Record) -> tuple[str, list[Spec], dict[str, Any]]:
-    """Return the operator, inputs and attributes, or raise ArgumentError if the row lacks them."""
-    op = _operator_name(cell(record, "type") or "")
-    inputs, outputs = _tensors(record, "input"), _tensors(record, "output")
+Kernel = tuple[str, str, str, str]
+"""A kernel's type, and then its shapes, data types and formats, each as "inputs -> outputs"."""
+
+
+def parse(kernel: Kernel) -> Call:
+    """Return the call that a kernel stands for, or raise ArgumentError if it has no shapes."""
+    op = _operator_name(kernel[0])
+    inputs, outputs = _tensors(kernel, 0), _tensors(kernel, 2)
     if not outputs or not (
         inputs := outputs[:1] if op == "fill" else inputs[: _TENSOR_INPUTS.get(op)]
     ):
-        raise ArgumentError(f"{cell(record, 'type')} has no shapes")
+        raise ArgumentError(f"{kernel[0]} has no shapes")
     shapes = [spec.shape for spec in inputs]
     out = outputs[0].shape
     attributes: dict[str, Any] = {"out": str(outputs[0].dtype)}
@@ -63,7 +66,7 @@ def parse(record: Record) -> tuple[str, list[Spec], dict[str, Any]]:
         inputs = [spec for spec in inputs if op != "concat" or spec.shape] or inputs
         differs = (at for at, (a, b) in enumerate(zip(shapes[0], out, strict=False)) if a != b)
         attributes["dim"] = next(differs, 0)
-    return op, inputs, attributes
+    return Call(op, inputs, attributes)
 
 
 def _operator_name(vendor_type: str) -> str:
@@ -74,12 +77,9 @@ def _operator_name(vendor_type: str) -> str:
     return aliases.get(re.sub(r"_|v\d$", "", snake_case), snake_case)
 
 
-def _tensors(record: Record, side: str) -> list[Spec]:
-    """Describe the tensors of one `side` of a row: "input" or "output"."""
-    shapes, dtypes, formats = (
-        record.fields.get(side + column, "").strip('"').split(";")
-        for column in ("shapes", "datatypes", "formats")
-    )
+def _tensors(kernel: Kernel, side: int) -> list[Spec]:
+    """Describe a kernel's inputs if `side` is 0, and its outputs if it is 2."""
+    shapes, dtypes, formats = (text.partition(" -> ")[side].split(";") for text in kernel[1:])
     specs = []
     for shape, dtype, format in zip(shapes, dtypes, formats + [""] * len(shapes), strict=False):
         name = dtype.strip().lower().removeprefix("dt_")
@@ -91,7 +91,7 @@ def _tensors(record: Record, side: str) -> list[Spec]:
         if is_nz := "NZ" in format.upper() and len(sizes) >= 4:
             *batch, columns, rows, height, width = sizes
             sizes = (*batch, rows * height, columns * width)
-        is_nz = is_nz and "mul" in (cell(record, "type") or "").lower()[3:]
+        is_nz = is_nz and "mul" in kernel[0].lower()[3:]
         specs.append(
             Spec(
                 sizes,

@@ -1,0 +1,60 @@
+"""Reads the totals of each step: step_trace_time.csv, a cluster's table, and their databases."""
+
+import re
+from collections.abc import Collection, Mapping
+
+from ....scheduler.io.csvs import Record, key
+from ....scheduler.trace.model import StepTotals
+from .capture import Capture, step_number
+from .chrome import count_or_zero
+from .times import nanoseconds
+
+SOURCE = "an Ascend step_trace_time table"
+_REQUIRED = ("Computing", "Communication(Not Overlapped)", "Communication", "Free")
+_OPTIONAL = (
+    "Overlapped", "Stage", "Bubble", "Communication(Not Overlapped and Exclude Receive)",
+    "Preparing",
+)  # fmt: skip
+_LONGEST_NS = 2**50
+"""13 days, so that the sum over thousands of steps still fits in 64 bits."""
+
+
+def has_totals(keys: Collection[str]) -> bool:
+    return any(name.startswith(("computing", "communication")) for name in keys)
+
+
+def read_totals(columns: list[str], records: list[Record]) -> Capture:
+    known = {_letters(name) for name in columns}
+    if missing := [name for name in _REQUIRED if _letters(name) not in known]:
+        raise ValueError(f"expected a column {missing[0]!r}, found {','.join(columns)[:200]!r}")
+    capture = Capture(SOURCE, is_simulated=key("npuloop basis") in records[0].fields)
+    for record in records:
+        try:
+            add_step(capture, record.fields)
+        except ValueError as error:
+            raise ValueError(f"line {record.line}: {error}") from None
+    if not capture.steps:
+        raise ValueError("expected rows whose Type is rank, found none")
+    return capture
+
+
+def add_step(capture: Capture, row: Mapping[str, object]) -> None:
+    """Add a row of a table or a database. A cluster's rows for whole stages repeat its ranks'."""
+    cells = {_letters(name): value for name, value in row.items() if value not in ("", None)}
+    if str(cells.get("type", "rank")).lower() != "rank":
+        return
+    totals = {}
+    for name in (*_REQUIRED, *_OPTIONAL):
+        if _letters(name) in cells:
+            totals[name] = nanoseconds(cells[_letters(name)], name)
+            if abs(totals[name]) > _LONGEST_NS:
+                raise ValueError(f"expected {name} to be under 13 days, found more")
+        elif name in _REQUIRED:
+            raise ValueError(f"expected {name} to be microseconds, found an empty cell")
+    rank = count_or_zero(str(cells.get("index", cells.get("deviceid"))).removesuffix(".0"))
+    capture.steps.append(StepTotals(rank % 2**20, step_number(cells.get("step")), totals))
+
+
+def _letters(column: str) -> str:
+    """Return what a table's and a database's names for a column have in common."""
+    return re.sub("[^a-z]", "", column.lower())
