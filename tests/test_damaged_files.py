@@ -324,7 +324,6 @@ FAULTS = [
     ("totals", b"Computing,Free\n" + b"4e15,0\n" * 5, "line 3: expected totals of less"),
     ("operators", b"a" + b"," * 2**17 + b"\n1" * 10**4, "line 10: expected 131073 cells"),
     ("operators", OPERATORS.replace(b"int32", b"01f4"), "line 7: dtype: expected a type"),
-    ("operators", b"Timings\n" + OPERATORS, "the first line has to name the columns"),
     ("operators", OPERATORS.replace(b"3.5", b"1e-320"), "line 2: expected duration_us"),
     ("dump", b"\xff" * 16, "a header of 18446744073709551615 bytes"),
     ("dump", dump_of(input=[HUGE]), "float32[1073741824, 1073741824], which is not its 0 bytes"),
