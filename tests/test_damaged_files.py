@@ -321,7 +321,7 @@ FAULTS = [
     ("ascend", ASCEND.replace(b"110.5", b"1e999999999999999999999"), "event 4"),
     ("ascend", ASCEND.replace(b"110.5", b"true"), "to be microseconds, found True"),
     ("tasks", b"Name,Start Time(us),Duration(us)\n" + b"a,0,1\n" * 1025, "1024 tasks at once"),
-    ("totals", b"Computing,Free\n" + b"4e15,0\n" * 5, "line 3: expected totals of less"),
+    ("totals", b"Computing,Free\n" + b"4e15,0\n" * 5, "line 2: expected totals of less"),
     ("operators", b"a" + b"," * 2**17 + b"\n1" * 10**4, "line 10: expected 131073 cells"),
     ("operators", OPERATORS.replace(b"int32", b"01f4"), "line 7: dtype: expected a type"),
     ("operators", OPERATORS.replace(b"3.5", b"1e-320"), "line 2: expected duration_us"),

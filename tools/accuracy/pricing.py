@@ -63,7 +63,7 @@ class Pricing:
             self.remarks[f"not priced: {error}"].append(row.where)
             return Priced(row, chip, None)
         for name in unused:
-            self.remarks[f"ignored: {row.call.op} has no attribute {name!r}"].append(row.where)
+            self.remarks[f"ignored: {row.op} has no attribute {name!r}"].append(row.where)
         return Priced(row, chip, solution)
 
 

@@ -41,6 +41,10 @@ class Row:
     unreadable: str = ""
     """Why a profiler's row cannot be read as a call. Empty if it can."""
 
+    @property
+    def op(self) -> str:
+        return self.call.op if self.call else ""
+
 
 @dataclass
 class Table:
@@ -63,8 +67,8 @@ def read_table(path: Path) -> Table:
         if missing := [
             name for name in _REQUIRED_COLUMNS if key(name) not in keys and not is_profile
         ]:
-            found = ", ".join(columns)[:200] or "nothing"
-            raise ValueError(f"expected a column {missing[0]!r}, found {found}")
+            names = ", ".join(columns)[:200] or "nothing"
+            raise ValueError(f"expected a column {missing[0]!r}, found {names}")
         if not records:
             raise ValueError("expected rows below the header, found none")
     except ValueError as error:

@@ -242,7 +242,7 @@ def _idle_lines(idle: Idle, other_devices: int) -> Iterator[RenderableType]:
         heading += f", as on {other_devices} more of the devices"
     longest = max(end - start for start, end in idle.gaps)
     lines = [f"{idle.next_task} was delayed {show_time(longest)} {idle.why}"]
-    if idle.site:
+    if idle.source:
         lines.append(f"{idle.site}  {idle.source}")
     if idle.fix:
         gain = "" if idle.gain_ns is None else f" (gains {_gain(idle.gain_ns, idle.at_most)})"

@@ -145,7 +145,7 @@ class Causes:
 
     def is_part(self, task: Span) -> bool:
         """Tell whether a task is a part of a profiled collective, which stands for it."""
-        whole = self.spans.get(task.parent or 0) if task.kind in ("step", "wait") else None
+        whole = self.spans.get(task.parent or 0) if task.kind in ("step", "wait", "copy") else None
         return bool(whole and whole.kind == "collective")
 
     def _find_profiled_steps(self, calls: list[Span]) -> None:

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from ....scheduler.trace.model import WAITS, Span
 from .causes import Causes
-from .graph import ORIGIN, SHORT_GAP_NS
+from .graph import ORIGIN, SHORT_GAP_NS, SLOW_LAUNCH_NS
 from .pipes import instruction_path
 
 _GAP_NAMES = {
@@ -143,7 +143,7 @@ def _walk_profile(causes: Causes, last: Span) -> Iterator[_Piece]:
         elif earlier and not earlier.cost:
             sent_ns = max(span.queued_ns or 0, since_ns)
             usual_ns = graph.usual_launch_ns[lanes[span.lane].device]
-            yield sent_ns + max(usual_ns, 0) + SHORT_GAP_NS, span, UNEXPLAINED, "gap"
+            yield sent_ns + max(usual_ns, 0) + SLOW_LAUNCH_NS, span, UNEXPLAINED, "gap"
             yield sent_ns, span, "from a launch to its task's start", "gap"
             yield since_ns, earlier, earlier.name, earlier.kind
         elif earlier and source % 2 == 0:  # Two tasks of a stream overlap.

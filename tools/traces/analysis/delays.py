@@ -10,7 +10,7 @@ from ....device.cost import CORES
 from ....device.units import show_bytes, show_time
 from ....scheduler.trace.model import Span
 from .causes import Causes
-from .graph import SHORT_GAP_NS, ProfileGraph
+from .graph import SHORT_GAP_NS, SLOW_LAUNCH_NS, ProfileGraph
 from .spans import at_location, describe
 
 _MAX_RECENT_CALLS = 16
@@ -85,11 +85,15 @@ def _obstacles(
 def _profiled_obstacles(
     causes: Causes, task: Span, waits: list[Span], free_ns: int
 ) -> Iterator[tuple[int, str, Span | None]]:
+    if task.kind == "collective":  # Until it is due, its lane has no work to be late with.
+        yield task.start_ns, "start", None
+        yield task.end_ns, "ranks", max(causes.peers_of(task), key=_arrival_ns, default=None)
+        return
     graph = causes.graph
     holder = graph.span_at(graph.held_by[graph.starts[task.id]])
     if holder and not holder.cost:
         usual_ns = max(graph.usual_launch_ns[causes.trace.lanes[task.lane].device], 0)
-        until_ns = (task.queued_ns or 0) + usual_ns + SHORT_GAP_NS
+        until_ns = (task.queued_ns or 0) + usual_ns + SLOW_LAUNCH_NS
         yield min(until_ns, task.start_ns), *_blame_profiled_host(graph, holder, free_ns - usual_ns)
     for wait in waits:
         yield wait.end_ns, "event" if wait.after else "unknown", wait
@@ -99,8 +103,6 @@ def _profiled_obstacles(
         else:
             yield task.start_ns, "event", task
     yield task.start_ns, "unknown", None
-    if task.kind == "collective":
-        yield task.end_ns, "ranks", max(causes.peers_of(task), key=_arrival_ns, default=None)
 
 
 def _blame_profiled_host(graph: ProfileGraph, launch: Span, free_ns: int) -> tuple[str, Span]:
@@ -177,7 +179,7 @@ def describe_cause(causes: Causes, delay: Delay) -> str:
 def _awaited_work(causes: Causes, wait: Span) -> Iterator[Span]:
     """Yield what a wait was for. An event's record stands for the work before it on its stream."""
     for record in causes.awaited_by(wait):
-        earlier = causes.previous_task.get(record.id)
+        earlier = next(iter(causes.awaited_by(record)), causes.previous_task.get(record.id))
         yield earlier if record.kind == "record" and earlier and earlier.duration_ns else record
 
 

@@ -280,7 +280,7 @@ def _shares(causes: Causes, path: list[Stretch]) -> Iterator[Share]:
     times = defaultdict[tuple[str, str, str, int], list[int]](list)
     for stretch in path:
         span = causes.spans[stretch.span]
-        basis = span.cost.basis if span.cost and stretch.kind != "gap" else ""
+        basis: str = span.cost.basis if span.cost and stretch.kind != "gap" else ""
         if stretch.kind == "collective" and causes.imported:
             key = common_name(span), stretch.kind, basis, 0
         else:

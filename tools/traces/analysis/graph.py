@@ -23,6 +23,8 @@ ORIGIN = 0
 """The node at which the profile starts. A span's start is an even node, and its end is the next."""
 SHORT_GAP_NS = 20_000
 """A gap up to this long is a stream's normal time between two tasks."""
+SLOW_LAUNCH_NS = 200_000
+"""A launch may take this much longer than usual, since the two clocks drift against each other."""
 _NEVER = -(2**80)
 
 _Needs = tuple[tuple[int, int], ...]
@@ -101,7 +103,7 @@ class ProfileGraph:
         for id, cost in edits.costs.items():
             if id in starts and (old := spans[id].cost):
                 edge = first_edge[starts[id] + 1]
-                delays[edge] = max(delays[edge] + cost.ns - old.ns, 0)
+                delays[edge] = max(delays[edge] + cost.ns - old.ns, min(delays[edge], 0))
         for id, ns in edits.host_ns.items():
             factor = ns / (spans[id].duration_ns or 1)
             edge = first_edge[starts[id] + 1]
@@ -181,7 +183,9 @@ class ProfileGraph:
         if task.after:
             for other in self._causes.awaited_by(task):
                 if other.id in starts:
-                    needs[start + (task.kind == "wait")] += ((starts[other.id] + 1, 0),)
+                    # A wait holds its stream until it ends, or in older profiles until it starts.
+                    node = start if other.end_ns <= task.start_ns else start + 1
+                    needs[node] += ((starts[other.id] + 1, 0),)
 
     def _connect_ranks(self) -> None:
         """A collective's transfer starts at a node of its own, where its ranks have all arrived."""
@@ -216,8 +220,8 @@ class ProfileGraph:
             waiting = {root: None}
             while waiting:
                 node = next(reversed(waiting))
-                source = next((source for source, _ in needs[node] if not done[source]), None)
-                if source is None:
+                source = next((source for source, _ in needs[node] if not done[source]), ORIGIN)
+                if source == ORIGIN:
                     self._add_edges_to(node)
                     done[node] = True
                     del waiting[node]

@@ -261,7 +261,10 @@ def _engines(tasks: _Tasks, duration_ns: int) -> Iterator[EngineUse]:
 def _totals(tasks: _Tasks) -> Iterator[TaskTotal]:
     labels = zip(tasks.spans, tasks.costs, strict=True)
     keys, groups = _number_keys((common_name(span), span.kind, cost.basis) for span, cost in labels)
-    counts = np.bincount(groups[tasks.is_work], minlength=len(keys)).tolist()
+    counted = tasks.is_work
+    if tasks.of_kind("collective").any():  # A collective's time covers that of its parts.
+        counted = counted & ~tasks.of_kind("step")
+    counts = np.bincount(groups[counted], minlength=len(keys)).tolist()
     sums = np.zeros(len(keys), np.int64)
     np.add.at(sums, groups, tasks.ends - tasks.starts)
     for (name, kind, basis), count, ns in zip(keys, counts, sums.tolist(), strict=True):

@@ -60,7 +60,14 @@ def what_if(trace: Trace, scale: Mapping[str, float], host_scale: float) -> Trac
     body = body_of(trace)
     kept = [spans[span.id] for span in body.spans if span.id in spans]
     added = [span for id, span in spans.items() if id not in causes.spans]
-    return Trace(header, replace(body, spans=kept + added, memory=memory))
+    result = Trace(header, replace(body, spans=kept + added, memory=memory))
+    ns = unexplained_ns(critical_path(Causes(result))) if changes and causes.imported else 0
+    if ns > result.duration_ns / 20:
+        result.notes.append(
+            f"Gaps that the profile does not explain take {show_time(ns)} of the new critical "
+            "path. Whether they would shrink too cannot be worked out."
+        )
+    return result
 
 
 def reschedule(causes: Causes, edits: Edits, in_order: bool = False) -> Schedule:
@@ -116,8 +123,6 @@ def _caveats_of_profile(causes: Causes, edits: Edits | None) -> Iterator[str]:
     yield "A what-if on a profile keeps each gap that it cannot explain, and shares no cores."
     if not edits:
         return
-    if (ns := unexplained_ns(critical_path(causes))) > causes.trace.duration_ns / 20:
-        yield f"Such gaps take {show_time(ns)} of the critical path, so the gain may be larger."
     if any(absent_wait_ns(causes.spans[id]) for id in edits.costs):
         yield "The collectives wait for ranks that are not in the profile. That wait is scaled too."
 

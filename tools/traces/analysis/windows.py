@@ -11,11 +11,13 @@ from msgspec.structs import replace
 from ....device.errors import ArgumentError
 from ....device.units import show_time
 from ....scheduler.trace.model import MemoryChange, Span
-from ....scheduler.trace.trace import Trace, body_of, header_of, require_timeline
+from ....scheduler.trace.trace import Trace, body_of, header_of, reported_duration_ns, require_timeline
 from .edits import Edits
 from .reported import longest_ranks_totals
 
 _STEP_NAME = re.compile(r"ProfilerStep#(\d{1,9})|step[ _#]?(\d{1,9})?", re.I)
+
+StepFinder = Callable[[Span], int | None]
 
 
 class Window:
@@ -94,10 +96,9 @@ class Window:
         )
         # The host runs ahead of the device, so a step's time is that of its tasks.
         timed = [span for span in spans if span.cost] or spans
-        self.trace = Trace(header, replace(body_of(whole), spans=spans))
         self.start_ns = min((span.start_ns for span in timed), default=0)
-        self.end_ns = max((span.end_ns for span in timed), default=self.trace.duration_ns)
-        self.trace = Trace(header, replace(body_of(self.trace), memory=self._memory()))
+        self.end_ns = max((span.end_ns for span in timed), default=reported_duration_ns(header.totals))
+        self.trace = Trace(header, replace(body_of(whole), spans=spans, memory=self._memory()))
         self.title = f"Step {step} takes {show_time(self.duration_ns)}, in {whole.title}"
 
     def _choose_times(self, start_ns: int | None, end_ns: int | None) -> None:
@@ -165,7 +166,7 @@ def step_ranges(trace: Trace) -> dict[int, list[tuple[Span, int]]]:
     return lanes
 
 
-def step_finder(trace: Trace) -> Callable[[Span], int | None]:
+def step_finder(trace: Trace) -> StepFinder:
     """Return a function that gives a span's step. For a task, that is the step of its launch."""
     ranges = step_ranges(trace)
     spans = {span.id: span for span in body_of(trace).spans}

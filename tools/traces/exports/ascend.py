@@ -7,7 +7,7 @@ import bisect
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -18,8 +18,12 @@ from ....scheduler.io.files import replacing
 from ....scheduler.trace.intervals import Intervals, intersection, total_ns, union
 from ....scheduler.trace.model import Span
 from ....scheduler.trace.trace import Trace, extent_of
+from ..analysis.causes import Causes
 from ..analysis.spans import THREAD_WAITS
+from ..analysis.stragglers import ranks_of_host_lanes
+from ..analysis.windows import StepFinder, step_finder
 from .chrome import Event, encode_json, metadata_event, microseconds
+from .communication import CollectiveNames, communication_files
 
 _VENDOR_TASK_NAMES = {
     "copy": "MEMCPY_ASYNC",
@@ -31,7 +35,7 @@ _CORES = {"cube": "AI_CORE", "vector": "AI_VECTOR_CORE", "aicpu": "AI_CPU"}
 _DIRECTIONS = {"h2d": "host to device", "d2h": "device to host", "d2d": "device to device"}
 OUTPUT_FOLDER = "ASCEND_PROFILER_OUTPUT"
 BASIS = "npuloop basis"
-_STEP = "ProfilerStep#"
+_PYTHON_PID = 0
 _CANN_PID = 1
 _DEVICE_PROCESSES = "Ascend Hardware", "Communication", "Overlap Analysis"
 _KERNEL_COLUMNS = (
@@ -59,6 +63,10 @@ def write(trace: Trace, path: Path) -> None:
     earlier = [*path.glob(OUTPUT_FOLDER), *path.glob("rank*_ascend_pt/ASCEND_PROF*")]
     if stale := {each.parent for each in earlier} - set(folders.values()):
         raise TraceError(f"cannot write {path}: it would mix with the profile in {min(stale)}")
+    causes = Causes(trace)
+    host = _host_spans(causes, devices)
+    names = CollectiveNames(trace)
+    step_of = step_finder(trace)
     for device, folder in folders.items():
         own = devices[device]
         info = folder / f"profiler_info_{device}.json"
@@ -69,10 +77,13 @@ def write(trace: Trace, path: Path) -> None:
             output.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise TraceError(f"cannot write {folder}: {error.strerror}") from None
+        events = [*_timeline(trace, own, host[device], names), *_range_events(trace, host[device])]
+        analysis = communication_files(trace, names, device, step_of)
+        analysis |= _tables(trace, own, names, step_of)
         files = {
             info: encode_json({"npuloop": " ".join([trace.title, *trace.notes])}),
-            output / "trace_view.json": encode_json(list(timeline_events(trace, own))),
-            **{output / name: data for name, data in tables(trace, own).items()},
+            output / "trace_view.json": encode_json(events),
+            **{output / name: data for name, data in analysis.items()},
         }
         for target, data in files.items():
             with replacing(target, TraceError) as file:
@@ -91,17 +102,59 @@ def slice_event(name: str, pid: int, tid: int, start: int, end: int, args: Any) 
 
 
 def timeline_events(trace: Trace, tasks: list[Span]) -> Iterator[Event]:
-    """Yield the events of trace_view.json."""
+    """Yield the events of trace_view.json, for these tasks and all the calls of the host."""
+    return _timeline(trace, tasks, trace.spans, CollectiveNames(trace))
+
+
+def _timeline(
+    trace: Trace, tasks: list[Span], host: Iterable[Span], names: CollectiveNames
+) -> Iterator[Event]:
     origin = extent_of(trace)[0]
     yield from _name_process(_CANN_PID, "CANN", "CPU")
-    calls = [s for s in trace.spans if s.kind in ("host", "blocked") and s.name not in THREAD_WAITS]
+    calls = list(filter(_is_runtime_call, host))
     for call in calls:
         times = call.start_ns - origin, call.end_ns - origin
-        yield slice_event(call.name, _CANN_PID, call.lane, *times, {"connection_id": call.id})
+        args: dict[str, Any] = {"connection_id": call.id}
+        if call.kind != "host":
+            args["npuloop kind"] = "blocked"
+        yield slice_event(call.name, _CANN_PID, call.lane, *times, args)
     for lane in dict.fromkeys(call.lane for call in calls):
         yield metadata_event("thread_name", f"Thread {lane}", _CANN_PID, lane)
     for number, (device, own) in enumerate(_by_device(trace, tasks).items()):
-        yield from _device_events(trace, device, own, 100 * number + _CANN_PID + 1)
+        yield from _device_events(trace, device, own, 100 * number + _CANN_PID + 1, names)
+
+
+def _is_runtime_call(span: Span) -> bool:
+    """A wait for the device is a call of the runtime, whether it blocks or awaits."""
+    if span.kind == "await":
+        return span.cause == "device"
+    return span.kind in ("host", "blocked") and span.name not in THREAD_WAITS
+
+
+def _host_spans(causes: Causes, devices: Iterable[int]) -> dict[int, list[Span]]:
+    """Return the host's spans that belong in each device's folder."""
+    ranks = ranks_of_host_lanes(causes)
+    launched_on = {
+        task.parent: causes.trace.lanes[lane].device or 0
+        for lane, tasks in causes.tasks.items()
+        for task in tasks
+    }
+    found: dict[int, list[Span]] = {device: [] for device in devices}
+    for span in causes.trace.spans:
+        if causes.trace.lanes[span.lane].kind == "host":
+            for device in ranks.get(span.lane) or found:
+                if device in found and launched_on.get(span.id, device) == device:
+                    found[device].append(span)
+    return found
+
+
+def _range_events(trace: Trace, host: list[Span]) -> Iterator[Event]:
+    origin = extent_of(trace)[0]
+    if ranges := [span for span in host if span.kind == "range"]:
+        yield from _name_process(_PYTHON_PID, "Python", "CPU")
+    for span in ranges:
+        times = span.start_ns - origin, span.end_ns - origin
+        yield slice_event(span.name, _PYTHON_PID, span.lane, *times, {}) | {"cat": "cpu_op"}
 
 
 def _by_device(trace: Trace, tasks: list[Span]) -> dict[int, list[Span]]:
@@ -116,7 +169,7 @@ def _name_process(pid: int, name: str, label: str) -> Iterator[Event]:
     yield metadata_event("process_labels", label, pid, field="labels")
 
 
-def _device_events(trace: Trace, device: int, tasks: list[Span], first_pid: int) -> Iterator[Event]:
+def _device_events(trace: Trace, device: int, tasks: list[Span], first_pid: int, names: CollectiveNames) -> Iterator[Event]:
     origin = extent_of(trace)[0]
     hardware_pid, communication_pid, overlap_pid = range(first_pid, first_pid + 3)
     for pid, name in enumerate(_DEVICE_PROCESSES, first_pid):
@@ -133,13 +186,15 @@ def _device_events(trace: Trace, device: int, tasks: list[Span], first_pid: int)
             threads[pid, span.lane] = f"Stream {stream}"
         args = {"Task Type": _core_type(span), "Physic Stream Id": span.lane, "Task Id": span.id}
         args |= {"connection_id": span.parent or -1, BASIS: _basis(trace, span)}
+        if span.kind == "collective":
+            args |= {"data_type": "INT8", "count": span.cost.copied_bytes}
         if span.kind == "copy":
             args["operation"] = _DIRECTIONS.get(span.cost.resource or "", "other")
             args["size(B)"] = span.cost.copied_bytes
         elif span.kind not in _VENDOR_TASK_NAMES:
             args["npuloop kind"] = "kernel" if span.kind == "kernel" else "other"
         times = span.start_ns - origin, span.end_ns - origin
-        yield slice_event(_vendor_name(span), pid, span.lane, *times, args)
+        yield slice_event(_vendor_name(span, names), pid, span.lane, *times, args)
     for tid, (name, intervals) in enumerate(_overlap_analysis(tasks).items()):
         threads[overlap_pid, tid] = name
         for start, end in intervals:
@@ -147,9 +202,9 @@ def _device_events(trace: Trace, device: int, tasks: list[Span], first_pid: int)
     yield from (metadata_event("thread_name", name, *place) for place, name in threads.items())
 
 
-def _vendor_name(span: Span) -> str:
-    if span.kind == "collective" and not span.name.startswith("hcom_"):
-        return f"hcom_{span.name}"
+def _vendor_name(span: Span, collectives: CollectiveNames) -> str:
+    if span.kind == "collective":
+        return collectives.name_of(span)
     return _VENDOR_TASK_NAMES.get(span.kind, span.name)
 
 
@@ -182,29 +237,27 @@ def _gaps_between(intervals: Intervals) -> Intervals:
 
 def tables(trace: Trace, tasks: list[Span]) -> dict[str, bytes]:
     """Return the CSV files that describe a device's tasks, by their names."""
+    return _tables(trace, tasks, CollectiveNames(trace), step_finder(trace))
+
+
+def _tables(
+    trace: Trace, tasks: list[Span], names: CollectiveNames, step_of: StepFinder
+) -> dict[str, bytes]:
+    kernels = _kernel_rows(trace, tasks, names, step_of)
     return {
-        "kernel_details.csv": encode_csv([_KERNEL_COLUMNS, *_kernel_rows(trace, tasks)]),
-        "task_time.csv": encode_csv([_TASK_COLUMNS, *_task_rows(trace, tasks)]),
-        "step_trace_time.csv": encode_csv([_STEP_COLUMNS, *_step_rows(trace, tasks)]),
+        "kernel_details.csv": encode_csv([_KERNEL_COLUMNS, *kernels]),
+        "task_time.csv": encode_csv([_TASK_COLUMNS, *_task_rows(trace, tasks, names)]),
+        "step_trace_time.csv": encode_csv([_STEP_COLUMNS, *_step_rows(trace, tasks, step_of)]),
     }
 
 
-def _step_finder(trace: Trace) -> Callable[[Span], str]:
-    """Return a function that gives the number of the profiler's step in which a task was queued."""
-    steps = [span for span in trace.select(kind="range") if span.name.startswith(_STEP)]
-
-    def step_of(task: Span) -> str:
-        at = bisect.bisect_left(steps, task.queued_ns or 0, key=attrgetter("start_ns"))
-        return steps[at - 1].name.removeprefix(_STEP) if at else ""
-
-    return step_of
-
-
-def _kernel_rows(trace: Trace, tasks: list[Span]) -> Iterator[list[Any]]:
-    origin, step_of = extent_of(trace)[0], _step_finder(trace)
+def _kernel_rows(
+    trace: Trace, tasks: list[Span], names: CollectiveNames, step_of: StepFinder
+) -> Iterator[list[Any]]:
+    origin = extent_of(trace)[0]
     last_end = None
     for span in (span for span in tasks if span.kind in ("kernel", "collective")):
-        name = _vendor_name(span)
+        name = _vendor_name(span, names)
         gap = max(span.start_ns - (last_end or span.start_ns), 0)
         times = map(microseconds, (span.start_ns - origin, span.duration_ns, gap))
         inputs, _, outputs = span.detail.partition(" -> ")
@@ -216,19 +269,18 @@ def _kernel_rows(trace: Trace, tasks: list[Span]) -> Iterator[list[Any]]:
         last_end = span.end_ns
 
 
-def _task_rows(trace: Trace, tasks: list[Span]) -> Iterator[list[Any]]:
+def _task_rows(trace: Trace, tasks: list[Span], names: CollectiveNames) -> Iterator[list[Any]]:
     origin = extent_of(trace)[0]
     for span in tasks:
         times = map(microseconds, (span.duration_ns, span.start_ns - origin, span.end_ns - origin))
         device = trace.lanes[span.lane].device or 0
-        names = _vendor_name(span), _core_type(span)
-        yield [device, *names, span.lane, span.id, *times, _basis(trace, span)]
+        labels = _vendor_name(span, names), _core_type(span)
+        yield [device, *labels, span.lane, span.id, *times, _basis(trace, span)]
 
 
-def _step_rows(trace: Trace, tasks: list[Span]) -> Iterator[list[Any]]:
-    step_of = _step_finder(trace)
+def _step_rows(trace: Trace, tasks: list[Span], step_of: StepFinder) -> Iterator[list[Any]]:
     for device, own in _by_device(trace, tasks).items():
-        steps = defaultdict[str, list[Span]](list)
+        steps = defaultdict[int | None, list[Span]](list)
         for span in own:
             steps[step_of(span)].append(span)
         for step, spans in steps.items():

@@ -78,8 +78,10 @@ def attach_parts(tasks: list[Slice]) -> None:
     if not collectives:
         return
     previous: dict[object, Slice] = {}
+    streams = {task.lane for task in tasks if task.kind == "step"}
     for task in tasks:
-        if task.kind == "step" or (task.kind == "wait" and task.name.upper().startswith("NOTIFY")):
+        is_notify = task.kind == "wait" and task.name.upper().startswith("NOTIFY")
+        if is_notify or (task.kind in ("step", "copy") and task.lane in streams):
             around = _enclosing(collectives, task.start_ns, task.end_ns)
             connected = (each for each in around if each.connection == task.connection)
             task.collective = next(connected, around[0] if around else None)
@@ -158,7 +160,7 @@ def match_ranks(ranks: Mapping[int, Capture]) -> dict[str, set[int]]:
                 each.peer_ids = (last.id,)
             for rank, each in together.items():
                 members[group_of(each)].add(rank)
-                each.arrived_ns = last.start_ns
+                each.arrived_ns = min(last.start_ns, each.end_ns)
                 each.inferred |= bool(others) and not group_of(each)
             _share_what_is_known(list(together.values()))
     return members
@@ -168,12 +170,15 @@ def _running_together(found: list[tuple[int, Slice]]) -> Iterator[dict[int, Slic
     """Yield each set of slices, one of a rank, that had all started before any of them ended."""
     together: dict[int, Slice] = {}
     first_end_ns = 0
+    # Where the name says which collective it is, a small error of a clock can be allowed for.
+    is_unique = len(found) == len({rank for rank, _ in found})
+    allowed_ns = _LEAST_CLOCK_ERROR_NS if is_unique else 0
     for rank, each in sorted(found, key=lambda pair: pair[1].end_ns):
         if together and (rank in together or each.start_ns > first_end_ns):
             yield together
             together = {}
         if not together:
-            first_end_ns = each.end_ns
+            first_end_ns = each.end_ns + allowed_ns
         together[rank] = each
     yield together
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import sqlite3
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -115,7 +115,7 @@ class _ProfileReader:
         for id, connection in database.rows("CONNECTION_IDS", "id connectionId"):
             connections[id].append(int(connection))
         lines = self._users_lines()
-        operators = {}
+        operators: dict[int, Slice] = {}
         columns = "startNs endNs globalTid name", "connectionId type sequenceNumber callchainId"
         for start, end, thread, name_id, id, level, number, stack in database.rows(
             "PYTORCH_API", *columns
@@ -160,10 +160,10 @@ class _ProfileReader:
         }
         directions = database.names("ENUM_MEMCPY_OPERATION")
         tasks = {}
-        rows = database.rows(
-            "TASK", "startNs endNs deviceId globalTaskId taskType streamId", "connectionId"
-        )
-        for start, end, device, id, task_type, stream, connection in rows:
+        columns = "startNs endNs deviceId globalTaskId taskType", "streamId connectionId taskId"
+        rows = list(database.rows("TASK", *columns))
+        sharing_an_id = Counter(row[-3:] for row in rows)
+        for start, end, device, id, task_type, stream, connection, number in rows:
             place = Lane(str(stream), "stream", int(device) % 1024), *_times(start, end)
             if id in kernels:
                 name, type, core, *tensors = (text[each] for each in kernels[id])
@@ -173,6 +173,8 @@ class _ProfileReader:
             else:
                 # As for the vendor, only a task with an operator's details counts as computing.
                 kind = vendor.kind_of(text[task_type])
+                if kind == "kernel" and sharing_an_id[stream, connection, number] > 1:
+                    continue  # It only wraps the subtasks of a mixed kernel or a collective.
                 task = Slice(text[task_type], "other" if kind == "kernel" else kind, *place)
             if id in copies:
                 task.copied_bytes = int(copies[id][0] or 0) % _LONGEST_NS
@@ -210,7 +212,7 @@ class _ProfileReader:
 
     def _read_memory(self) -> None:
         database, text = self._database, self._text
-        names = {}
+        names: dict[Any, str] = {}
         for name, *times in database.rows("OP_MEMORY", "", "name allocationTime releaseTime"):
             names |= dict.fromkeys(times, text[name])
         records = defaultdict(list)

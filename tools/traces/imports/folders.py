@@ -41,6 +41,12 @@ class Profile:
         return []
 
     @property
+    def place(self) -> Path:
+        """What a user would name to open this profile."""
+        main_files = [] if _named_root(self.root, self.files[0]) else self.find(*TASK_FILES)
+        return main_files[0] if main_files else self.root
+
+    @property
     def rank(self) -> int | None:
         """The rank that the names of the files or of their folder give."""
         in_file, in_folder = _RANK_IN_NAME

@@ -21,7 +21,8 @@ from .kineto import TASK_CATEGORIES, read_kineto
 from .memory import read_memory_table
 from .tables import read_table
 
-_JSON = re.compile(rb"(\xef\xbb\xbf)?\s*[\[{]")
+_JSON = re.compile(rb'(\xef\xbb\xbf)?\s*(\[\s*([\[\]{"\d]|$)|\{\s*(["}]|$))')
+"""The start of a JSON file. A table's title may start with a bracket too."""
 _COMMUNICATION = re.compile(rb'(\xef\xbb\xbf)?\s*\{\s*"step\d*"\s*:')
 
 _Trace = tuple[Header, Block]
@@ -33,7 +34,7 @@ def open_profile(path: Path) -> _Trace:
         return _open_files(path, [path])
     files = folders.files_in(path)
     if profiles := folders.ascend_profiles(path, files):
-        return _assemble(path, {each.root: _read_profile(each) for each in profiles})
+        return _assemble(path, {each.place: _read_profile(each) for each in profiles})
     return _open_files(path, folders.single_files(path, files))
 
 

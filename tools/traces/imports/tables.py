@@ -40,13 +40,13 @@ def read_table(data: bytes) -> Capture:
         if keys.isdisjoint(_KEYS[meaning]):
             raise ValueError(
                 "expected an npuloop trace, a profiler's JSON or database, or a table with a "
-                f"column such as {_COLUMNS[meaning][0]!r}; its first line is "
+                f"column such as {_COLUMNS[meaning][0]!r}; its header is "
                 f"{','.join(columns)[:100]!r}"
             )
     if not records:
         raise ValueError("expected rows below the header, found none")
     if has_totals(keys):
-        return read_totals(columns, records)
+        return read_totals(records)
     tasks = []
     for record in records:
         try:

@@ -14,7 +14,7 @@ def nanoseconds(microseconds: Any, what: str) -> int:
             ns = microseconds * 1000
         else:
             ns = (Decimal(str(microseconds)) * 1000).to_integral_value()
-        if abs(ns) < _LONGEST_NS:
+        if -_LONGEST_NS < ns < _LONGEST_NS:
             return int(ns)
     except ArithmeticError:
         pass

@@ -23,10 +23,7 @@ def has_totals(keys: Collection[str]) -> bool:
     return any(name.startswith(("computing", "communication")) for name in keys)
 
 
-def read_totals(columns: list[str], records: list[Record]) -> Capture:
-    known = {_letters(name) for name in columns}
-    if missing := [name for name in _REQUIRED if _letters(name) not in known]:
-        raise ValueError(f"expected a column {missing[0]!r}, found {','.join(columns)[:200]!r}")
+def read_totals(records: list[Record]) -> Capture:
     capture = Capture(SOURCE, is_simulated=key("npuloop basis") in records[0].fields)
     for record in records:
         try:
@@ -43,16 +40,34 @@ def add_step(capture: Capture, row: Mapping[str, object]) -> None:
     cells = {_letters(name): value for name, value in row.items() if value not in ("", None)}
     if str(cells.get("type", "rank")).lower() != "rank":
         return
+    step = step_number(cells.get("step"))
+    if step is None and str(cells.get("step", "N/A")).upper() not in ("N/A", "STEP"):
+        raise ValueError(f"expected a step's number, found {cells['step']!r}")
     totals = {}
     for name in (*_REQUIRED, *_OPTIONAL):
         if _letters(name) in cells:
             totals[name] = nanoseconds(cells[_letters(name)], name)
             if abs(totals[name]) > _LONGEST_NS:
-                raise ValueError(f"expected {name} to be under 13 days, found more")
-        elif name in _REQUIRED:
-            raise ValueError(f"expected {name} to be microseconds, found an empty cell")
+                raise ValueError(f"expected totals of less than 13 days, found more in {name}")
+    _derive_missing(totals)
+    for name in (name for name in _REQUIRED if name not in totals):
+        is_empty = _letters(name) in map(_letters, row)
+        found = "an empty cell" if is_empty else f"only the columns {', '.join(row)[:200]}"
+        raise ValueError(f"expected {name} in microseconds, found {found}")
     rank = count_or_zero(str(cells.get("index", cells.get("deviceid"))).removesuffix(".0"))
-    capture.steps.append(StepTotals(rank % 2**20, step_number(cells.get("step")), totals))
+    capture.steps.append(StepTotals(rank % 2**20, step, totals))
+
+
+def _derive_missing(totals: dict[str, int]) -> None:
+    """Work out a missing total of communication, if the other columns determine it."""
+    exposed = "Communication(Not Overlapped)"
+    if totals.keys() >= {"Communication", "Overlapped"}:
+        totals.setdefault(exposed, totals["Communication"] - totals["Overlapped"])
+    if totals.keys() >= {"Stage", "Bubble", "Computing", "Free"}:
+        whole_ns = totals["Stage"] + totals["Bubble"]
+        totals.setdefault(exposed, max(whole_ns - totals["Computing"] - totals["Free"], 0))
+    if totals.keys() >= {exposed, "Overlapped"}:
+        totals.setdefault("Communication", totals[exposed] + totals["Overlapped"])
 
 
 def _letters(column: str) -> str:

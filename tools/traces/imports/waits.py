@@ -11,7 +11,7 @@ from .host import Threads
 _PROMPT_NS = 20_000
 """A task is taken to have waited for another if it starts this soon after the other ends.
 
-The same holds if the other ends in the last 2% of the gap before the task.
+The same holds if the other ends in the last tenth of the gap before the task.
 """
 _SHORTEST_WAIT_NS = 1000
 """A wait that ends sooner than this after it could start has waited for nothing."""
@@ -74,7 +74,7 @@ def infer_stream_waits(tasks: list[Slice]) -> None:
 def _ended_just_before(task: Slice, ended: _Ended, since_ns: int, by_ns: int) -> tuple[Slice, ...]:
     if task.launch or task.kind == "wait":  # Otherwise the host may have been late in between.
         gap_ns = 0 if since_ns == _NEVER else by_ns - since_ns
-        since_ns = max(since_ns, by_ns - max(_PROMPT_NS, gap_ns // 50))
+        since_ns = max(since_ns, by_ns - max(_PROMPT_NS, gap_ns // 10))
     recent = [each for each in ended.between(since_ns, by_ns) if _may_wait_for(task, each)]
     return tuple(([each for each in recent if each.kind == "record"] or recent)[:1])
 
