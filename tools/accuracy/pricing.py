@@ -9,7 +9,6 @@ import numpy as np
 
 from ...device.chip import Chip, load_chip
 from ...device.errors import ArgumentError
-from ...kernels.definitions.arguments import plain
 from ...kernels.engines.manager import Engines, Solution
 from .fit import Sample
 from .table import Row

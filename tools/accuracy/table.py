@@ -1,26 +1,21 @@
 """Tables of operators, as CSV: one call on each row."""
 
-import math
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from ... import ops
 from ...device.dtypes import DataType, Format
 from ...device.errors import ArgumentError, TraceError
-from ...device.layout import Layout
-from ...kernels.definitions.problem import definition_of
 from ...kernels.definitions.spec import Spec
-from ...kernels.operators.operator import Operator
 from ...scheduler.io.csvs import Record, key, read_csv
 from ...scheduler.io.files import read_unzipped
-from ..traces.imports.folders import KERNEL_TABLES, Profile, files_in, several_profiles
-from ..traces.imports.tables import cell
 from ..prices import profiled
 from ..prices.call import Call
+from ..traces.imports.folders import KERNEL_TABLES, Profile, files_in, several_profiles
+from ..traces.imports.tables import cell
 
 _REQUIRED_COLUMNS = ("op", "input_shapes", "input_dtypes")
 _AXIS_LIST_ATTRIBUTES = ("dims", "perm")

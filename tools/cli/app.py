@@ -158,12 +158,20 @@ def bench(
     job: Annotated[
         Path | None, Option(exists=True, help="Measure the ranks of this torch script instead.")
     ] = None,
+    profile: Annotated[
+        Path | None,
+        Option(exists=True, help="Measure opening this folder of Kineto ranks instead."),
+    ] = None,
 ) -> None:
     """Measure npuloop's own speed beside its baselines. Needs npuloop\\[bench]."""
     if job:
         from ..bench import jobs, measure
 
         return console().print(measure.report(list(jobs.figures(job, rounds))))
+    if profile:
+        from ..bench import measure, profiles
+
+        return console().print(measure.report(list(profiles.figures(profile, rounds))))
     if kernels:
         from ..bench import pipelines
 

@@ -14,8 +14,8 @@ from ...scheduler.trace.model import LinkUse
 from ..traces.analysis.diff import Diff, Shift
 from ..traces.analysis.explain import Explanation, Idle, KnownCause
 from ..traces.analysis.meetings import CollectiveUse
-from ..traces.analysis.pipes import bound
 from ..traces.analysis.moment import Moment
+from ..traces.analysis.pipes import bound
 from ..traces.analysis.summary import EngineUse, Overlap, StreamUse, Summary, TaskTotal
 from .terminal import percent, printable, table
 
@@ -231,7 +231,9 @@ def _gap_lines(idle: list[Idle]) -> Iterator[RenderableType]:
         total = show_time(sum(group[0].ns for group in rest))
         yield Text(f"and {total} for {len(rest)} more causes; --json lists every gap")
     if not shown:
-        yield Text("Closing the gaps gains nothing." if idle else "No stream was idle between its tasks.")
+        yield Text(
+            "Closing the gaps gains nothing." if idle else "No stream was idle between its tasks."
+        )
 
 
 def _idle_lines(idle: Idle, other_devices: int) -> Iterator[RenderableType]:

@@ -80,9 +80,8 @@ def test_a_folder_of_ranks_is_the_job(tmp_path):
         (k.rank, k.peer, k.bytes) for k in simulated.summary(step=1).links
     )
     # In each of four steps, rank 3 waits 6 * 400 us for rank 2. Then ranks 0 and 1 wait for both.
-    first_rank_ns = sum(c.waiting_ns for c in ours.collectives if c.device == 0)
-    waited_for_ns = again.explain().stragglers[0].waited_for_ns
-    assert waited_for_ns == pytest.approx(9_600_000 + first_rank_ns, rel=0.01)
+    assert again.explain().stragglers == simulated.explain().stragglers
+    assert 9_600_000 < again.explain().stragglers[0].waited_for_ns <= 2 * 9_600_000
     again.save(tmp_path / "kept.npt")
     assert npu.Trace.load(tmp_path / "kept.npt").explain() == again.explain()
 

@@ -50,7 +50,9 @@ def critical_path(causes: Causes) -> list[Stretch]:
     """Return the critical path in order of time. Its pieces add up to the trace's duration."""
     if causes.imported and not causes.tasks:  # the vendor's kernel simulator
         return [
-            Stretch(start, end, span.id, *((_PIPE_GAP, "gap") if is_gap else (span.name, span.kind)))
+            Stretch(
+                start, end, span.id, *((_PIPE_GAP, "gap") if is_gap else (span.name, span.kind))
+            )
             for start, end, span, is_gap in instruction_path(causes.trace)
         ]
     possible_ends = [task for tasks in causes.tasks.values() for task in tasks]

@@ -11,6 +11,7 @@ from ....device.errors import ArgumentError
 from ....scheduler.trace.model import Span
 from ....scheduler.trace.trace import Trace, body_of, require_timeline
 from .causes import Causes
+from .collector import collector_paused
 from .critical import HOST_GAP, Stretch, critical_path, path_to, unexplained_ns
 from .delays import Delay, delays, describe_cause
 from .edits import Edits, Remedy
@@ -144,6 +145,7 @@ class Explanation(Struct, frozen=True):
     latency: Latency | None = None
 
 
+@collector_paused()
 def explain(
     trace: Trace,
     step: int | None = None,
@@ -223,11 +225,15 @@ def _known_causes(
     for kind, what, spans, remedy in find_known_causes(window.trace, meetings, causes.imported):
         by_lane = Counter[int]()
         for span in spans:
-            by_lane[span.lane] += transfer_ns(span) if span.kind == "collective" else span.duration_ns
+            by_lane[span.lane] += (
+                transfer_ns(span) if span.kind == "collective" else span.duration_ns
+            )
         if (ns := max(by_lane.values(), default=0)) > _NOTICEABLE * window.duration_ns:
             change = prices.offer(remedy, is_listed=False)
             gain_ns = change.gain_ns if change else None
-            known.append(KnownCause(kind, what, len(spans), ns, remedy.what, gain_ns, remedy.at_most))
+            known.append(
+                KnownCause(kind, what, len(spans), ns, remedy.what, gain_ns, remedy.at_most)
+            )
     return sorted(known, key=lambda each: (-(each.gain_ns or 0), -each.ns))
 
 
@@ -253,7 +259,9 @@ def _price_gaps(
             each.gain_ns = change.gain_ns if change else None
 
 
-def _notes(causes: Causes, window: Window, path: list[Stretch], ranges: list[Span]) -> Iterator[str]:
+def _notes(
+    causes: Causes, window: Window, path: list[Stretch], ranges: list[Span]
+) -> Iterator[str]:
     if uses := [] if causes.tasks else pipe_uses(window.trace):
         yield bound(uses)
     whole_ns = sum(each.end_ns - each.start_ns for each in path)

@@ -90,6 +90,8 @@ class ProfileGraph:
 
     def run(self, edits: Edits) -> Timing:
         """Work out each node's time in a what-if."""
+        if edits == Edits():
+            return Timing(self, self.times)
         times = [_NEVER] * len(self.times)
         times[ORIGIN] = self.times[ORIGIN]
         for (source, target), delay in zip(self._edges, self._edited_delays(edits), strict=True):
@@ -112,16 +114,14 @@ class ProfileGraph:
                 if self._edges[first_edge[node]][0] == starts[id]:
                     delays[first_edge[node]] += round(sent_ns * (factor - 1))
         for id, factor in edits.gap_factors.items():
-            for edge in self._edges_to(starts[id]):
+            first = first_edge[node := starts[id]]
+            for edge in range(first, first + len(self._needs[node])):
                 delays[edge] = round(delays[edge] * factor)
         for id in edits.dropped:
-            for edge in self._edges_to(starts[id] + 1)[1:]:
+            first = first_edge[node := starts[id] + 1]
+            for edge in range(first + 1, first + len(self._needs[node])):
                 delays[edge] = _NEVER
         return delays
-
-    def _edges_to(self, node: int) -> range:
-        first = self._first_edge[node]
-        return range(first, first + len(self._needs[node]))
 
     def _connect_calls(self) -> None:
         """A call starts after other calls, and a blocking one ends after a task too.
@@ -204,7 +204,12 @@ class ProfileGraph:
         that would close a circle comes from a wrong guess, and is replaced by the origin.
         """
         times, needs = self.times, self._needs
-        edges, delays, first_edge, held_by = self._edges, self._delays, self._first_edge, self.held_by
+        edges, delays, first_edge, held_by = (
+            self._edges,
+            self._delays,
+            self._first_edge,
+            self.held_by,
+        )
         done = bytearray(len(times))
         done[ORIGIN] = done[ORIGIN + 1] = True
         for root in sorted(range(len(times)), key=times.__getitem__):
@@ -215,6 +220,10 @@ class ProfileGraph:
                 edges.append((source, root))
                 delays.append(times[root] - times[source])
                 held_by[root] = source
+                done[root] = True
+                continue
+            if all([done[source] for source, _ in own]):
+                self._add_edges_to(root)
                 done[root] = True
                 continue
             waiting = {root: None}

@@ -125,7 +125,9 @@ def _waits_for(causes: Causes, span: Span, ns: int) -> str:
             "another thread" if span.kind == "blocked" else "another task"
         )
     if span.kind == "collective":
-        late_ranks = (each for each in causes.peers_of(span) if (each.ready_ns or each.start_ns) > ns)
+        late_ranks = (
+            each for each in causes.peers_of(span) if (each.ready_ns or each.start_ns) > ns
+        )
         devices = [trace.lanes[each.lane].device for each in late_ranks]
         return f"the ranks on devices {devices}" if devices else "its link"
     if span.cost and span.cost.resource and awaited:

@@ -17,6 +17,8 @@ from .meetings import absent_wait_ns
 from .spans import at_location, describe
 
 _MAX_PATH_REMEDIES = 3
+_LEAST_SHARE = 0.002
+"""Halving what takes less than this share of the path is not worth a what-if."""
 _SHORT_COPY_RATIO = 4
 """A copy is worth queueing first if the copy that held it up is this many times longer."""
 _FASTER_HOST = "Halve all the host's time, in calls and between them"
@@ -45,7 +47,8 @@ def remedies_for_path(causes: Causes, path: list[Stretch]) -> Iterator[Remedy]:
         if stretch.kind not in ("gap", "wait") or (causes.imported and stretch.name == HOST_GAP):
             ns = stretch.end_ns - stretch.start_ns
             times[advice(span.name, span.kind)] += max(ns - absent_wait_ns(span), 0)
-    chosen = {what: Edits() for what, _ in times.most_common(_MAX_PATH_REMEDIES)}
+    least_ns = _LEAST_SHARE * sum(stretch.end_ns - stretch.start_ns for stretch in path)
+    chosen = {what: Edits() for what, ns in times.most_common(_MAX_PATH_REMEDIES) if ns > least_ns}
     for span in itertools.chain(*causes.tasks.values()):
         if span.cost and (edits := chosen.get(advice(span.name, span.kind))):
             saved_ns = (span.cost.ns - absent_wait_ns(span)) / 2

@@ -7,20 +7,18 @@ replays that lane's spans one by one.
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import msgspec
 
 from ....device.chip import Chip, load_chip
-from ....device.cost import Cost
 from ....device.errors import TraceError
 from ....scheduler.comm.links import Links
 from ....scheduler.comm.rendezvous import Rendezvous
 from ....scheduler.core.clock import END_OF_INSTANT, PHASE, Action, Steps, forever
 from ....scheduler.core.scheduler import Scheduler
-from ....scheduler.core.task import KERNEL, AfterRecord, Dependency, Task
+from ....scheduler.core.task import KERNEL, AfterRecord, Task
 from ....scheduler.core.worker import Worker
 from ....scheduler.trace.model import Span
 from ....scheduler.trace.recorder import Recorder

@@ -186,7 +186,9 @@ class Ranks:
                     edits.host_ns[span.id] = round(span.duration_ns * factors[span.name])
             if self._causes.imported:
                 factors = _factors(calls[rank], others, self._causes.graph.gap_before)
-                edits.gap_factors |= {s.id: factors[s.name] for s in calls[rank] if s.name in factors}
+                edits.gap_factors |= {
+                    s.id: factors[s.name] for s in calls[rank] if s.name in factors
+                }
         return Remedy(what, edits)
 
     def _calls_by_rank(self) -> defaultdict[int, list[Span]]:

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Mapping
 
 from msgspec.structs import replace
 
-from ....device.cost import Cost
 from ....device.errors import ArgumentError, TraceError, expect
 from ....device.units import show_time
 from ....scheduler.trace.model import MemoryChange, Span
@@ -53,7 +52,11 @@ def what_if(trace: Trace, scale: Mapping[str, float], host_scale: float) -> Trac
             changes=header.changes + changes,
             notes=header.notes + notes,
         )
-    moved = _moved_spans(causes, run) if isinstance(run, Rerun) else _moved_in_profile(causes, edits, run)
+    moved = (
+        _moved_spans(causes, run)
+        if isinstance(run, Rerun)
+        else _moved_in_profile(causes, edits, run)
+    )
     spans = dict(moved)
     memory = _moved_memory(causes, spans)
     spans |= _moved_with_others(causes, spans, run)

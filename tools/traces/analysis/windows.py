@@ -11,7 +11,13 @@ from msgspec.structs import replace
 from ....device.errors import ArgumentError
 from ....device.units import show_time
 from ....scheduler.trace.model import MemoryChange, Span
-from ....scheduler.trace.trace import Trace, body_of, header_of, reported_duration_ns, require_timeline
+from ....scheduler.trace.trace import (
+    Trace,
+    body_of,
+    header_of,
+    reported_duration_ns,
+    require_timeline,
+)
 from .edits import Edits
 from .reported import longest_ranks_totals
 
@@ -97,7 +103,9 @@ class Window:
         # The host runs ahead of the device, so a step's time is that of its tasks.
         timed = [span for span in spans if span.cost] or spans
         self.start_ns = min((span.start_ns for span in timed), default=0)
-        self.end_ns = max((span.end_ns for span in timed), default=reported_duration_ns(header.totals))
+        self.end_ns = max(
+            (span.end_ns for span in timed), default=reported_duration_ns(header.totals)
+        )
         self.trace = Trace(header, replace(body_of(whole), spans=spans, memory=self._memory()))
         self.title = f"Step {step} takes {show_time(self.duration_ns)}, in {whole.title}"
 

@@ -3,12 +3,10 @@
 Each task carries an "npuloop basis", which says where its time comes from.
 """
 
-import bisect
 import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -169,7 +167,9 @@ def _name_process(pid: int, name: str, label: str) -> Iterator[Event]:
     yield metadata_event("process_labels", label, pid, field="labels")
 
 
-def _device_events(trace: Trace, device: int, tasks: list[Span], first_pid: int, names: CollectiveNames) -> Iterator[Event]:
+def _device_events(
+    trace: Trace, device: int, tasks: list[Span], first_pid: int, names: CollectiveNames
+) -> Iterator[Event]:
     origin = extent_of(trace)[0]
     hardware_pid, communication_pid, overlap_pid = range(first_pid, first_pid + 3)
     for pid, name in enumerate(_DEVICE_PROCESSES, first_pid):

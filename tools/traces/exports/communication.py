@@ -67,7 +67,9 @@ def communication_files(
             }
     matrix: dict[str, Any] = {step: {"p2p": {}, "collective": {}} for step in entries}
     for (step, section, total, pair, kind), sums in links.items():
-        matrix[step][section].setdefault(total, {})[pair] = {"Transport Type": kind} | _transit(sums)
+        matrix[step][section].setdefault(total, {})[pair] = {"Transport Type": kind} | _transit(
+            sums
+        )
     files = {"communication.json": entries, "communication_matrix.json": matrix}
     return {name: encode_json(content) for name, content in files.items() if entries}
 

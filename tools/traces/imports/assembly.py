@@ -112,7 +112,8 @@ def _notes(ranks: Mapping[int, Capture], tasks: list[Slice]) -> Iterator[str]:
         yield f"Dependencies that are inferred from times, and marked so: {guessed}."
     if early := sum(bool(t.launch and t.start_ns < t.launch.start_ns) for t in tasks):
         yield f"The host's clock disagrees: {early} tasks start before their launch."
-    if without := [rank for rank, each in ranks.items() if tasks and not each.of_kind("kernel")]:
+    without = [r for r, own in ranks.items() if not any(s.kind == "kernel" for s in own.slices)]
+    if tasks and without:
         yield f"The files have no kernels of {name_ranks(without)}."
 
 
@@ -155,15 +156,24 @@ class _BlockBuilder:
             start = each.start_ns - origin_ns
             end = each.end_ns - origin_ns
             site = self._site(each.line) if each.line else 0
-            head = each.id, each.name, each.kind, lane, start, end, site
             if each.kind in ("range", "mark") or (each.kind == "host" and not each.after):
-                yield Span(*head)
+                yield Span(each.id, each.name, each.kind, lane, start, end, site)
                 continue
+            head = each.id, each.name, each.kind, lane, start, end, site
             after = tuple([other.id for other in each.after]) + each.peer_ids
             if each.kind == "host":
                 yield Span(*head, after=after, inferred=each.inferred)
             elif each.kind == "blocked":
-                yield Span(*head, None, start, end, "device", after, inferred=each.inferred, operator=each.operator)
+                yield Span(
+                    *head,
+                    None,
+                    start,
+                    end,
+                    "device",
+                    after,
+                    inferred=each.inferred,
+                    operator=each.operator,
+                )
             else:
                 parent = each.collective or each.launch
                 cost = _cost(each)

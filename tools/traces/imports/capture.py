@@ -1,5 +1,6 @@
 """What a reader takes from a profiler's files, before it becomes a trace."""
 
+import functools
 import re
 from typing import Literal
 
@@ -82,7 +83,7 @@ class Traffic(Struct):
     ns: int
 
 
-class Capture(Struct):
+class Capture(Struct, dict=True):
     """What one file, or all the files of one rank, hold."""
 
     source: str
@@ -101,10 +102,13 @@ class Capture(Struct):
     """This rank's own number in each of its communication groups."""
     notes: list[str] = field(default_factory=list)
 
-    def of_kind(self, kind: str) -> list[Slice]:
-        return [each for each in self.slices if each.kind == kind]
+    @functools.cached_property
+    def collectives(self) -> list[Slice]:
+        """The collectives, once all the slices have been read."""
+        return [each for each in self.slices if each.kind == "collective"]
 
 
+@functools.lru_cache(4096)
 def users_line(stack: str) -> SourceLine | None:
     """Return the innermost line of a Python call stack that is not a library's, if there is one."""
     for frame in stack.split(";"):

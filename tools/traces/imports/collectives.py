@@ -50,7 +50,7 @@ def describe_from_planes(capture: Capture, steps: Iterable[PlaneStep]) -> None:
     Nothing is said of one that overlaps another, since their steps cannot be told apart, or of one
     that uses RDMA, whose transfers show as waits.
     """
-    collectives = sorted(capture.of_kind("collective"), key=attrgetter("start_ns"))
+    collectives = sorted(capture.collectives, key=attrgetter("start_ns"))
     steps_of = defaultdict[Slice, list[PlaneStep]](list)
     unclear: set[Slice] = set()
     for step in steps:
@@ -62,7 +62,11 @@ def describe_from_planes(capture: Capture, steps: Iterable[PlaneStep]) -> None:
     for collective, own in steps_of.items():
         waits = [step for step in own if "wait" in step.name.lower()]
         moves = [step for step in own if re.match("memcpy|reduce", step.name, re.I)]
-        if waits and collective not in unclear and any(s.peer not in (s.rank, _NO_RANK) for s in moves):
+        if (
+            waits
+            and collective not in unclear
+            and any(s.peer not in (s.rank, _NO_RANK) for s in moves)
+        ):
             longest = max(waits, key=lambda step: step.end_ns - step.start_ns)
             collective.transfer_ns = total_ns(union(cast(Any, moves)))
             collective.awaited_rank = longest.peer if 0 <= longest.peer < 2**20 else None
@@ -96,12 +100,10 @@ def attach_parts(tasks: list[Slice]) -> None:
 
 def _by_key(ranks: Mapping[int, Capture]) -> Iterable[list[tuple[int, Slice]]]:
     """Sort the ranks' collectives into lists. Two can be the same only if they share a list."""
-    all_name_groups = all(
-        each.group for capture in ranks.values() for each in capture.of_kind("collective")
-    )
+    all_name_groups = all(each.group for capture in ranks.values() for each in capture.collectives)
     lists = defaultdict(list)
     for rank, capture in ranks.items():
-        for each in capture.of_kind("collective"):
+        for each in capture.collectives:
             key: tuple[str, ...] = (each.group, each.type or each.name)
             if found := _NAME.match(each.name):
                 kind = "send" if found[1] == "receive" else found[1]
@@ -123,7 +125,9 @@ def clock_errors(ranks: Mapping[int, Capture]) -> dict[int, int]:
         first, *others = ends
         for rank in others:
             if len(ends[rank]) == len(ends[first]):
-                apart = [b - a for a, b in zip(sorted(ends[first]), sorted(ends[rank]), strict=True)]
+                apart = [
+                    b - a for a, b in zip(sorted(ends[first]), sorted(ends[rank]), strict=True)
+                ]
                 differences[first][rank] += apart
                 differences[rank][first] += (-ns for ns in apart)
     errors: dict[int, int] = {}

@@ -98,7 +98,9 @@ def read_matrix(data: bytes, capture: Capture) -> None:
     use_matrix(capture, links)
 
 
-def use_matrix(capture: Capture, links: Iterable[tuple[int | None, str, str, str, Transit]]) -> None:
+def use_matrix(
+    capture: Capture, links: Iterable[tuple[int | None, str, str, str, Transit]]
+) -> None:
     """Replace the capture's traffic with that of each pair of ranks, such as "0-1".
 
     The matrix sums each kind of collective under a name such as "allreduce-total". It lists sends

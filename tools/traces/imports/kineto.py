@@ -3,9 +3,13 @@
 import bisect
 import functools
 import re
+import sys
 from collections import defaultdict
 from operator import itemgetter
 from typing import Any
+
+import msgspec
+from msgspec import Struct, field
 
 from ....device.cost import Resource
 from ....scheduler.trace.model import Lane
@@ -32,13 +36,34 @@ _Streams = dict[Lane, list[tuple[int, Slice]]]
 """The tasks of each stream, each with the correlation id of the call that queued it."""
 
 
+class _Args(Struct, gc=False):
+    """The few arguments that are needed of most events. Decoding only these is much quicker."""
+
+    correlation: Any = None
+    device: Any = None
+    stream: Any = None
+    device_type: Any = field(default=None, name="Device Type")
+    device_id: Any = field(default=None, name="Device Id")
+    allocated: Any = field(default=None, name="Total Allocated")
+
+
+_decode_args = msgspec.json.Decoder(_Args).decode
+
+
+def _args(event: Event) -> _Args:
+    try:
+        return _decode_args(event.raw_args)
+    except msgspec.DecodeError:
+        return _Args()
+
+
 def read_kineto(file: EventFile) -> Capture:
     slices: list[Slice] = []
     calls: dict[int, Slice] = {}
     syncs: list[dict[str, Any]] = []
     streams: _Streams = defaultdict(list)
     for event, start, end in timed_events(file.trace_events):
-        name = str(event.name)
+        name = sys.intern(str(event.name))
         category = str(event.cat).lower()
         if category in ("cpu_op", "operator"):
             lane = thread_lane(str(event.tid))
@@ -46,11 +71,14 @@ def read_kineto(file: EventFile) -> Capture:
         elif category in _CALL_CATEGORIES:
             call = Slice(name, _kind_of_call(name), thread_lane(str(event.tid)), start, end)
             slices.append(call)
-            calls[count_or_zero(event.args.get("correlation"))] = call
+            calls[count_or_zero(_args(event).correlation)] = call
         elif kind := TASK_CATEGORIES.get(category):
-            args = event.args
-            slices.append(task := _task(event, kind, start, end, args))
-            streams[task.lane].append((count_or_zero(args.get("correlation")), task))
+            args = _args(event)
+            device = count_or_zero(event.pid if args.device is None else args.device)
+            lane = _stream_lane(str(event.tid if args.stream is None else args.stream), device)
+            slices.append(task := Slice(name, kind, lane, start, end))
+            _add_details(task, event)
+            streams[lane].append((count_or_zero(args.correlation), task))
         elif category in ("user_annotation", "python_function"):
             lane = thread_lane(str(event.tid))
             slices.append(Slice(name, "range", lane, start, end, line=users_line(name)))
@@ -60,8 +88,8 @@ def read_kineto(file: EventFile) -> Capture:
         tasks.sort(key=itemgetter(0))
         for correlation, task in tasks:
             task.launch = calls.get(correlation) if correlation else None
-    for args in syncs:
-        _add_event_dependency(args, streams, calls)
+    for sync in syncs:
+        _add_event_dependency(sync, streams, calls)
     capture = Capture("a PyTorch Kineto trace", slices, _chip_name(file.device_properties))
     capture.memory = changes_from_totals(_memory_totals(file.trace_events))
     if isinstance(file.distributed_info, dict) and "rank" in file.distributed_info:
@@ -82,20 +110,17 @@ def _stream_lane(stream: str, device: int) -> Lane:
     return Lane(stream, "stream", device % 1024)
 
 
-def _task(event: Event, kind: str, start: int, end: int, args: dict[str, Any]) -> Slice:
-    name = str(event.name)
-    device = count_or_zero(args.get("device", event.pid))
-    task = Slice(name, kind, _stream_lane(str(args.get("stream", event.tid)), device), start, end)
-    if kind == "copy":
-        task.resource = _ENGINES.get(name[7:11])  # as in "Memcpy HtoD"
-        task.copied_bytes = count_or_zero(args.get("bytes"))
-    elif found := _COLLECTIVE.match(name):
+def _add_details(task: Slice, event: Event) -> None:
+    if task.kind == "copy":
+        task.resource = _ENGINES.get(task.name[7:11])  # as in "Memcpy HtoD"
+        task.copied_bytes = count_or_zero(event.args.get("bytes"))
+    elif found := _COLLECTIVE.match(task.name):
+        args = event.args
         task.kind = "collective"
         task.type = found[1] or ""
         task.group = str(args.get("Process Group Name", ""))
         element_bytes = _ELEMENT_BYTES.get(str(args.get("dtype")), 0)
         task.copied_bytes = count_or_zero(args.get("In msg nelems")) * element_bytes
-    return task
 
 
 def _chip_name(devices: Any) -> str:
@@ -107,10 +132,10 @@ def _chip_name(devices: Any) -> str:
 def _memory_totals(events: list[Event]) -> list[tuple[int, int, int, str]]:
     totals = []
     for event in events:
-        if event.name == "[memory]" and (args := event.args).get("Device Type"):  # 0 is the CPU
+        if event.name == "[memory]" and (args := _args(event)).device_type:  # 0 is the CPU
             ns = nanoseconds(event.ts, "an allocation's time")
-            device = count_or_zero(args.get("Device Id")) % 1024
-            totals.append((ns, device, count_or_zero(args.get("Total Allocated")), ""))
+            device = count_or_zero(args.device_id) % 1024
+            totals.append((ns, device, count_or_zero(args.allocated), ""))
     return totals
 
 

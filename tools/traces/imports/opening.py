@@ -9,6 +9,7 @@ from pathlib import Path
 from ....device.errors import TraceError
 from ....scheduler.io.files import read_unzipped
 from ....scheduler.trace.model import Block, Header
+from ..analysis.collector import collector_paused
 from . import chrome, database, folders
 from .ascend import read_timeline
 from .assembly import assemble
@@ -28,6 +29,7 @@ _COMMUNICATION = re.compile(rb'(\xef\xbb\xbf)?\s*\{\s*"step\d*"\s*:')
 _Trace = tuple[Header, Block]
 
 
+@collector_paused()
 def open_profile(path: Path) -> _Trace:
     """Import a profiler's file or folder, or raise `TraceError`."""
     if not path.is_dir():
