@@ -28,8 +28,8 @@ def summary_report(title: str, summary: Summary) -> RenderableType:
     def time_and_share(ns: int) -> tuple[str, str]:
         return show_time(ns), percent(ns, summary.duration_ns)
 
-    def overlap(heading: str, figures: Overlap) -> Table:
-        grid = table(heading, ">time", ">share")
+    def overlap(figures: Overlap) -> Table:
+        grid = table("", ">time", ">share")
         grid.add_row("computing", *time_and_share(figures.computing_ns))
         if figures.communication_ns:
             grid.add_row("communicating", *time_and_share(figures.communication_ns))
@@ -43,10 +43,7 @@ def summary_report(title: str, summary: Summary) -> RenderableType:
             grid.add_row("  with no kernel running", *time_and_share(figures.copy_exposed_ns))
         return grid
 
-    if len(summary.devices) > 1:
-        totals = [_devices_table(summary)]
-    else:
-        totals = [overlap("", summary)]
+    totals = [_devices_table(summary) if len(summary.devices) > 1 else overlap(summary)]
     if summary.host_ns:
         if len(summary.devices) > 1:
             totals.append(table("", ">time", ">share"))

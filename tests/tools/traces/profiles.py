@@ -26,8 +26,10 @@ LAUNCHES = [
 SYNC = ("aclrtSynchronizeStream", MAIN, 2010, 6500)
 # name, type, core, start, duration, its launch, shapes, data types, formats
 KERNELS = [
-    ("trans_TransData_0", "TransData", "AI_VECTOR_CORE", 1110, 100, 0, "8,8>8,8", "FLOAT>FLOAT", "ND>NCHW"),
-    ("MatMul1", "MatMulV2", "AI_CORE", 1211, 900, 0, "64,64;64,64>64,64", "FLOAT16;FLOAT16>FLOAT16", "ND;ND>ND"),
+    ("trans_TransData_0", "TransData", "AI_VECTOR_CORE", 1110, 100, 0,
+     "8,8>8,8", "FLOAT>FLOAT", "ND>NCHW"),
+    ("MatMul1", "MatMulV2", "AI_CORE", 1211, 900, 0,
+     "64,64;64,64>64,64", "FLOAT16;FLOAT16>FLOAT16", "ND;ND>ND"),
     ("aclnnReduceSum_Cast", "Cast", "AI_CPU", 2112, 300, 1, "4>4", "INT64>INT32", "ND>ND"),
 ]  # fmt: skip
 COLLECTIVE = ("hcom_allReduce__586_0_1", 2420, 6000, 1_000_001)

@@ -25,7 +25,7 @@ def test_markers_and_a_collectives_parts_are_not_work(trace):
     assert sum(each.total_ns for each in summary.tasks) == 7_300_000
     assert summary.peak_memory_bytes == 164 * 2**20
     [collective] = summary.collectives
-    assert (collective.waiting_ns, collective.transfer_ns) == (5_509_000, 491_000)
+    assert (collective.waiting_ns, collective.transfer_ns) == (5_510_000, 490_000)
 
 
 def test_a_kernel_has_its_shapes_call_operator_and_line(trace):
@@ -42,9 +42,9 @@ def test_a_kernel_has_its_shapes_call_operator_and_line(trace):
 def test_explain_leads_with_the_wait_for_an_absent_rank(trace):
     explanation = trace.explain()
     assert (explanation.shares[0].name, explanation.shares[0].ns) == ("hcom_allReduce", 6_000_000)
-    assert [(each.rank, each.waited_for_ns) for each in explanation.stragglers] == [(5, 5_509_000)]
+    assert [(each.rank, each.waited_for_ns) for each in explanation.stragglers] == [(5, 5_510_000)]
     best = explanation.changes[0]
-    assert (best.what[-18:], best.gain_ns, best.at_most) == ("waiting for rank 5", 5_509_000, True)
+    assert (best.what[-18:], best.gain_ns, best.at_most) == ("waiting for rank 5", 5_510_000, True)
 
 
 def test_known_causes(trace):
@@ -189,7 +189,7 @@ def test_a_folder_of_kineto_ranks(tmp_path):
                 ("ncclKernel_AllReduce_RING(a)", 8, start + compute_us, 1000 - compute_us)
             )
             events += (
-                {"ph": "X", "cat": "kernel", "name": name, "pid": 0, "tid": stream, "ts": us, "dur": dur}
+                {"ph": "X", "cat": "kernel", "name": name, "tid": stream, "ts": us, "dur": dur}
                 for name, stream, us, dur in kernels
             )  # fmt: skip
         content = {"distributedInfo": {"rank": rank + 8}, "traceEvents": events}

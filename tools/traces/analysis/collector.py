@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """Millions of objects stay alive here, and searching them for cycles took a third of the time."""
+    """Millions of objects stay alive, so a search for cycles would take a third of the time."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

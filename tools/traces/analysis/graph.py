@@ -13,7 +13,6 @@ from operator import attrgetter
 from typing import TYPE_CHECKING
 
 from ....scheduler.trace.model import Span
-from ....scheduler.trace.trace import extent_of
 from .edits import Edits
 
 if TYPE_CHECKING:
@@ -55,20 +54,21 @@ class ProfileGraph:
         self.starts = {span.id: 2 * at for at, span in enumerate(self._spans, 1)}
         """The node at which each span starts, by the span's id."""
         self.task_nodes = range(2 * len(calls) + 2, 2 * len(self._spans) + 2)
-        self.times = [extent_of(causes.trace)[0]] * 2
+        starts = (span.start_ns for span in causes.spans.values() if span.kind != "mark")
+        self.times = [min(starts, default=0)] * 2
         """The recorded time of each node."""
         for span in self._spans:
             self.times += span.start_ns, span.end_ns
         self._needs: list[_Needs] = [()] * len(self.times)
         self._launches = defaultdict[int, list[tuple[int, int]]](list)
-        """For the id of a call: the start node of each of its tasks, and when in it that was sent."""
+        """For the id of a call: the start node of each of its tasks, and when it sent that."""
         self.usual_launch_ns: dict[int | None, int] = {}
-        """For each device, the usual time from a launch to the start of a task on an idle stream."""
+        """For each device, the usual time from a launch until its task starts."""
         self._connect_calls()
         self._connect_tasks(tasks)
         self._connect_ranks()
         self._edges: list[tuple[int, int]] = []
-        """Each edge's source and target. The edges of a target stand together, after its sources'."""
+        """Each edge's source and target. A target's edges stand together, after its sources'."""
         self._delays: list[int] = []
         self._first_edge = [0] * len(self.times)
         self.held_by = [ORIGIN] * len(self.times)
@@ -177,9 +177,8 @@ class ProfileGraph:
             needs[start] = ((starts[previous.id] + 1, between_ns),)
         elif previous:  # The two overlap, so the task can follow only the other's start.
             needs[start] = ((starts[previous.id], 0),)
-        if previous and previous.lane != task.lane:
-            if on_track := self._causes.previous_task.get(task.id):
-                needs[start] += ((starts[on_track.id] + 1, 0),)
+        if (on_track := self._causes.previous_task.get(task.id)) and on_track is not previous:
+            needs[start] += ((starts[on_track.id] + 1, 0),)
         if task.after:
             for other in self._causes.awaited_by(task):
                 if other.id in starts:
@@ -222,7 +221,7 @@ class ProfileGraph:
                 held_by[root] = source
                 done[root] = True
                 continue
-            if all([done[source] for source, _ in own]):
+            if all(done[source] for source, _ in own):
                 self._add_edges_to(root)
                 done[root] = True
                 continue

@@ -90,7 +90,7 @@ def _compiling(calls: list[Span]) -> Iterator[Found]:
 
 
 def _unaligned(collectives: list[Span]) -> Iterator[Found]:
-    """Where aligned collectives of the same kind show what the links can do, they give the price."""
+    """Aligned collectives of the same kind, if there are any, show what the links can do."""
     large = [each for each in collectives if _size(each) >= _LARGE_BYTES and transfer_ns(each)]
     rates = defaultdict(list)
     for each in large:
@@ -173,10 +173,9 @@ def _slow_kernels(trace: Trace, kernels: list[Span]) -> Iterator[Found]:
     name = str(trace.chip.get("name"))
     problems = defaultdict(list)
     for span in kernels:
-        if span.vendor and span.detail and span.cost and span.cost.resource != "aicpu":
-            if span.cost.basis == "measured":
-                facts = span.vendor
-                problems[facts.type, span.detail, facts.dtypes, facts.formats].append(span)
+        is_on_cores = span.cost and span.cost.basis == "measured" and span.cost.resource != "aicpu"
+        if is_on_cores and span.detail and (facts := span.vendor):
+            problems[facts.type, span.detail, facts.dtypes, facts.formats].append(span)
     if not problems or not ("910B" in name or "unnamed" in name):
         return
     from ...prices.expected import expected_ns  # It loads all the operators, which takes a while.

@@ -56,7 +56,7 @@ class Ranks:
         self._meetings = meetings
         self._tasks = defaultdict[int, list[Span]](list)
         for span in body_of(window.trace).spans if meetings else ():
-            if span.cost and span.kind in ("kernel", "copy", "fill", "collective"):
+            if span.kind in ("kernel", "copy", "fill", "collective") and not causes.is_part(span):
                 self._tasks[self._rank(span)].append(span)
         late = self._lateness()
         self._punctual = [rank for rank in self._tasks if rank not in late]
@@ -92,7 +92,7 @@ class Ranks:
         return {
             rank: ns
             for rank, ns in times.items()
-            if self._is_long(ns) and ns > self._time_in(waiting[rank])
+            if rank in self._tasks and self._is_long(ns) and ns > self._time_in(waiting[rank])
         }
 
     def _with_causes(self, late: dict[int, int]) -> Iterator[Straggler]:
@@ -121,7 +121,8 @@ class Ranks:
         work = [each for each in tasks if each.kind != "collective"]
         if work or not self._causes.imported:
             times["compute"] = total_ns(union(work))
-            last_ns = max(each.end_ns for each in tasks if each.kind == "collective")
+            ends = (each.end_ns for each in tasks if each.kind == "collective")
+            last_ns = max(ends, default=self._window.end_ns)
             until_last = (each for each in tasks if each.start_ns < last_ns)
             times["host"] = max(last_ns - self._window.start_ns - total_ns(union(until_last)), 0)
         elif reported:

@@ -15,7 +15,7 @@ from .memory import ALLOCATORS, changes_from_totals
 
 SIGNATURE = b"SQLite format 3\0"
 _JOURNAL_MODE = slice(18, 20)
-"""The bytes of the header that ask for a write-ahead log, which a database in memory cannot have."""
+"""The bytes that ask for a write-ahead log, which a database in memory cannot have."""
 _API_PREFIXES = {"acl": "AscendCL@", "runtime": "Runtime@", "node": "Node@", "hccl": "Hccl@"}
 _TENSOR_COLUMNS = (
     "inputShapes outputShapes inputDataTypes outputDataTypes inputFormats outputFormats"

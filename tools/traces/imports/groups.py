@@ -14,7 +14,7 @@ _SET_UP_NS = 100_000
 
 
 class Groups:
-    """The vendor's files number the ranks within each group. This gives their numbers in the job."""
+    """The vendor's files number the ranks within each group. This finds them in the job."""
 
     def __init__(self, ranks: Mapping[int, Capture], members: Mapping[str, set[int]]) -> None:
         self._ranks = ranks

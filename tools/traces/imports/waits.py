@@ -1,6 +1,7 @@
 """Infers from the times of one rank what waited for what, since a profile rarely says."""
 
 import bisect
+import itertools
 from collections.abc import Callable
 from operator import attrgetter
 
@@ -147,7 +148,7 @@ def _infer_hand_overs(threads: list[list[Slice]]) -> None:
     for calls in threads:
         wakings += ((_NEVER, call) for call in calls[:1])
         pauses += ((call.end_ns, -_NEVER, call) for call in calls[-1:])
-        for before, call in zip(calls, calls[1:], strict=False):
+        for before, call in itertools.pairwise(calls):
             if call.start_ns - before.end_ns >= _SHORTEST_PAUSE_NS:
                 pauses.append((before.end_ns, call.start_ns, before))
                 wakings.append((before.end_ns, call))
