@@ -18,6 +18,7 @@ endif
 
 BIN := $(VENV)/bin
 OLDEST := .venv-$(VERSION)-oldest
+PAGE := tools/traces/exports/page
 INSTALL := pip install -q --disable-pip-version-check
 PYTEST := pytest -q -n auto --maxprocesses 4 --dist worksteal
 
@@ -41,11 +42,13 @@ test-torch: .venv-torch-$(TORCH)/has-torch
 test-oldest: $(OLDEST)/has-floors
 	$(OLDEST)/bin/$(PYTEST) -m ""
 
-lint: $(VENV)/has-test $(VENV)/has-lint
+lint: $(VENV)/has-test $(VENV)/has-lint $(VENV)/has-script-tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(VENV)/node_modules/.bin/tsc -p $(PAGE)/script
+	$(VENV)/node_modules/.bin/biome ci --error-on-warnings $(PAGE)
 
 bench: $(VENV)/has-bench
 	$(BIN)/npuloop bench
@@ -62,6 +65,11 @@ $(BIN)/python:
 
 $(VENV)/has-product: pyproject.toml | $(BIN)/python
 	$(BIN)/$(INSTALL) -e .
+	@touch $@
+
+# The checkers of the timeline page's script. Only they need Node.js.
+$(VENV)/has-script-tools: Makefile | $(BIN)/python
+	npm install --silent --no-package-lock --prefix $(VENV) typescript@5.9 @biomejs/biome@2.3
 	@touch $@
 
 $(VENV)/has-%: pyproject.toml | $(BIN)/python

@@ -30,6 +30,8 @@ allowed: ContextVar[Kinds] = ContextVar("npuloop.allowed", default=frozenset())
 
 Party = tuple[str, str, Site]
 """One line of a finding: a role such as "write", the task or call that had it, and its site."""
+Accesses = tuple[tuple[str, int], ...]
+"""The role and the span's id of each access that a finding was first made for."""
 
 
 class StoredFinding(Struct, frozen=True):
@@ -40,6 +42,7 @@ class StoredFinding(Struct, frozen=True):
     parties: list[Party]
     fixes: list[str]
     count: int
+    accesses: Accesses = ()
 
 
 @dataclass
@@ -57,6 +60,7 @@ class Finding:
     _fixes: list[str]
     count: int = 1
     _last_step: int = field(default=0, compare=False)
+    _accesses: Accesses = field(default=(), compare=False)
 
     @property
     def severity(self) -> Literal["error", "advice"]:
@@ -88,7 +92,7 @@ class Finding:
 
 def to_stored(finding: Finding) -> StoredFinding:
     parts = finding._headline, list(finding._parties), finding._fixes
-    return StoredFinding(finding.kind, *parts, finding.count)
+    return StoredFinding(finding.kind, *parts, finding.count, finding._accesses)
 
 
 class CheckError(NpuError):
@@ -136,9 +140,15 @@ class Findings:
         return taken
 
     def add(
-        self, kind: str, headline: str, parties: Sequence[Party], fix: str, step: int = 0
+        self,
+        kind: str,
+        headline: str,
+        parties: Sequence[Party],
+        fix: str,
+        step: int = 0,
+        accesses: Accesses = (),
     ) -> Finding:
-        new = Finding(kind, headline, parties, [fix], _last_step=step)
+        new = Finding(kind, headline, parties, [fix], _last_step=step, _accesses=accesses)
         found = self._found.setdefault((kind, frozenset(new.sites)), new)
         if found is not new:
             self.repeat(found, step)
@@ -147,13 +157,18 @@ class Findings:
     def restore(self, findings: Iterable[StoredFinding]) -> None:
         """Add the findings of other processes. One that several processes share appears once."""
         for stored in findings:
-            found = self.add(stored.kind, stored.headline, stored.parties, stored.fixes[0])
+            found = self.add(
+                stored.kind, stored.headline, stored.parties, stored.fixes[0], 0, stored.accesses
+            )
             found.count += stored.count - 1
             for fix in stored.fixes:
                 self.add_fix(found, fix)
 
     def reports(self) -> list[Report]:
-        return [Report(each.kind, each.severity, each.sites, each.fix, str(each)) for each in self]
+        return [
+            Report(each.kind, each.severity, each.sites, each.fix, str(each), each._accesses)
+            for each in self
+        ]
 
     def repeat(self, finding: Finding, step: int) -> None:
         """Count the fault again. One task or call, whose id is `step`, counts only once."""

@@ -8,7 +8,7 @@ from ...device.memory import Buffer
 from ..core.vector_clock import Actor, VectorClock
 from ..host.runtime import Runtime
 from ..memory.block import Block
-from .findings import Finding, Findings, Party
+from .findings import Accesses, Finding, Findings, Party
 from .hidden_races import find_bystander
 from .index import Access, UnwrittenRead
 from .wording import wording_of
@@ -91,7 +91,9 @@ class Reporter:
             )
             fix = self._fix_order(first, second)
         parties = self._with_library_lines(parties, first, second)
-        found = self._findings.add(kind, headline, parties, fix, other.id)
+        found = self._findings.add(
+            kind, headline, parties, fix, other.id, self._roles(first, second)
+        )
         self._findings.add_fix(found, fix)  # A loop can race both ways, and each way needs a wait.
         self._known_races[key] = found
 
@@ -120,8 +122,13 @@ class Reporter:
                 f"only because {bystander!r} happened to wait, with no hand-over from it"
             )
             fix = self._fix_order(first, second)
-            found = self._findings.add(kind, headline, parties, fix, second.id)
+            found = self._findings.add(
+                kind, headline, parties, fix, second.id, self._roles(first, second)
+            )
             self._known_races[kind, first.site, second.site] = found
+
+    def _roles(self, *accesses: Access) -> Accesses:
+        return tuple((self._party(each)[0], each.id) for each in accesses)
 
     def _place(self, actor: Actor) -> str:
         if actor.kind == "host":
@@ -243,7 +250,9 @@ class Reporter:
             earlier = f"{parties[0][0]} {self._place(use.actor)}"
             headline = f"{bytes_used} is freed with no order after its {earlier}"
             fix = f"{self._fix_order(use, free)}, or drop the tensor instead of freeing it"
-        self._findings.add("use-after-free", headline, parties, fix, max(use.id, free.id))
+        self._findings.add(
+            "use-after-free", headline, parties, fix, max(use.id, free.id), self._roles(use, free)
+        )
 
     def stale_address(self, buffer: Buffer, use: Access) -> None:
         if "use-after-free" not in use.allowed:

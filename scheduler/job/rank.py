@@ -26,6 +26,11 @@ _QUESTIONS = -(2 << 60)
 _ENDS = -(1 << 60)
 
 
+def as_foreign_span(rank: int, id: int) -> int:
+    """Return the negative number that names a span of some rank until the traces are merged."""
+    return -(id << _RANK_BITS | rank)
+
+
 def foreign_span(number: int) -> tuple[int, int]:
     """Return the rank and the id of the span that a negative entry of `Span.after` names."""
     id, rank = divmod(-number, 1 << _RANK_BITS)
@@ -61,7 +66,7 @@ class Rank:
         return bool(self._awaited)
 
     def span_number(self, id: int) -> int:
-        return -(id << _RANK_BITS | self.number)
+        return as_foreign_span(self.number, id)
 
     def exported(self, vector_clock: VectorClock) -> VectorClock:
         """Order can leave a rank and come back through others, so actors have job-wide keys too."""

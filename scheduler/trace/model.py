@@ -229,6 +229,7 @@ class Report(Struct, frozen=True):
         sites: The lines of the program that are involved, each as "file:line".
         fix: What to change in the program.
         text: The whole report, as it is printed.
+        accesses: For a race, the role of each side, such as "write", and the id of its span.
     """
 
     kind: str
@@ -236,6 +237,7 @@ class Report(Struct, frozen=True):
     sites: tuple[str, ...]
     fix: str
     text: str
+    accesses: tuple[tuple[str, int], ...] = ()
 
 
 class Block(Struct):

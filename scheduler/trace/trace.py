@@ -386,5 +386,5 @@ def require_timeline(trace: Trace, needed_by: str) -> None:
     if trace._header.totals and not trace._body.spans:
         raise TraceError(
             f"{needed_by} needs a timeline, but {trace._header.source} has only totals: "
-            "open the trace_view.json beside it, or ask for its summary"
+            "open the folder of a rank, or of all ranks, or ask for its summary"
         )

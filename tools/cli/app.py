@@ -45,7 +45,10 @@ def demo(
     """Run a bundled program, show its timeline and save its trace."""
     if name not in demos.DEMOS:
         raise ArgumentError(f"unknown demo {name!r}: expected {' or '.join(demos.DEMOS)}")
-    save(demos.DEMOS[name](console(), _given_options(chip=chip)), output or Path(f"{name}.npt"))
+    traces = demos.DEMOS[name](console(), _given_options(chip=chip))
+    path = output or Path(f"{name}.npt")
+    for ending, trace in traces.items() if isinstance(traces, dict) else [("", traces)]:
+        save(trace, path.parent / f"{path.stem}{ending}{path.suffix}")
 
 
 @app.command()

@@ -18,6 +18,7 @@ from ...scheduler.trace.trace import Trace, extent_of, require_timeline
 from ..traces.analysis.summary import summarize_window
 from ..traces.analysis.windows import Window
 from ..traces.exports.formats import default_format
+from ..traces.exports.page.writing import write_diff
 from ..views import reports
 from ..views.player import Player
 from ..views.terminal import console, print_json
@@ -134,6 +135,9 @@ def diff(
     fail_above: Annotated[
         float | None, Option(metavar="PERCENT", help="Exit with 1 if it is that much slower.")
     ] = None,
+    output: Annotated[
+        Path | None, Option("-o", "--output", help="Also write a page with both runs on one axis.")
+    ] = None,
     json: Json = False,
 ) -> None:
     """Show what got slower or faster, and why."""
@@ -141,6 +145,11 @@ def diff(
         raise ArgumentError(f"--fail-above: expected a percentage, found {fail_above}")
     first, second = Trace.load(before), Trace.load(after)
     difference = first.diff(second)
+    if output:
+        for source in (before, after):
+            _refuse_to_overwrite(source, output)
+        write_diff(first, second, output)
+        print(f"Wrote {output} (html)", file=sys.stderr)
     if json:
         print_json(difference)
     else:

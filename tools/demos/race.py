@@ -29,11 +29,13 @@ async def pipeline(fixed: bool) -> list[float]:
     return [float((await compute.download(y[:1]))[0]) for y in results]
 
 
-def show(console: Console, options: dict[str, Any]) -> npu.Trace:
+def show(console: Console, options: dict[str, Any]) -> dict[str, npu.Trace]:
     """Run the pipeline without the wait and with it, and print the findings of each run."""
+    traces = {}
     for title, fixed in (("The bug: nothing holds an upload back", False), ("With the fix", True)):
         sim = npu.Simulation(check="collect", **options)
         results = sim.run(pipeline, fixed)
+        traces["" if fixed else "-bug"] = sim.trace
         console.rule(title, align="left")
         console.print(Timeline(sim.trace), "")
         right = results == [10.0 * step for step in range(STEPS)]
@@ -43,4 +45,4 @@ def show(console: Console, options: dict[str, Any]) -> npu.Trace:
             console.print(f"{finding}\n", style="red", soft_wrap=True)
         if not sim.findings:
             console.print("No findings: it is right under every timing.", style="green")
-    return sim.trace
+    return traces

@@ -15,7 +15,7 @@ from ...device.errors import TraceError
 from ...scheduler.api.context import Launcher
 from ...scheduler.api.handles import runtime_of
 from ...scheduler.check.findings import Findings, StoredFinding
-from ...scheduler.job.rank import Rank
+from ...scheduler.job.rank import Rank, as_foreign_span
 from ...scheduler.job.stalls import name_ranks
 from ...scheduler.trace.trace import Trace
 from ..traces.merge import merge_ranks
@@ -96,8 +96,13 @@ def _shared_findings(reports: list[Report]) -> list[StoredFinding]:
     if reports[0].rank is None:
         return sorted((found for group in alike.values() for _, found in group), key=repr)
     return [
-        replace(group[0][1], headline=f"{group[0][1].headline} (on {_name(r for r, _ in group)})")
+        replace(
+            found,
+            headline=f"{found.headline} (on {_name(r for r, _ in group)})",
+            accesses=tuple((role, as_foreign_span(rank or 0, id)) for role, id in found.accesses),
+        )
         for group in alike.values()
+        for rank, found in group[:1]
     ]
 
 

@@ -1,5 +1,6 @@
 """Joins the traces of a job's ranks into one, in which each rank is a device."""
 
+import functools
 import itertools
 from collections import Counter
 from collections.abc import Mapping
@@ -17,7 +18,10 @@ def merge_ranks(traces: Mapping[int, Trace], findings: list[Report], notes: list
     for rank in sorted(traces):
         merger.add(rank, body_of(traces[rank]))
     merger.body.memory.sort(key=attrgetter("ns"))
-    merger.body.findings = findings
+    merger.body.findings = [
+        replace(each, accesses=tuple((role, merger.new_id(id, 0)) for role, id in each.accesses))
+        for each in findings
+    ]
     all_notes = itertools.chain(notes, *(traces[rank].notes for rank in sorted(traces)))
     header = replace(
         header_of(traces[min(traces)]),
@@ -34,15 +38,13 @@ class _Merger:
         self._places = {rank: place for place, rank in enumerate(ranks)}
         self._sites: dict[Site, int] = {}
 
+    def new_id(self, id: int, rank: int) -> int:
+        if id < 0:
+            rank, id = foreign_span(id)
+        return id * len(self._places) + self._places.get(rank, 0)
+
     def add(self, rank: int, part: Block) -> None:
-        ranks, place = len(self._places), self._places[rank]
-
-        def new_id(id: int) -> int:
-            if id >= 0:
-                return id * ranks + place
-            other, id = foreign_span(id)
-            return id * ranks + self._places.get(other, 0)
-
+        new_id = functools.partial(self.new_id, rank=rank)
         lanes, sites = self._add_lanes(rank, part), self._add_sites(part)
         self.body.spans += (
             replace(

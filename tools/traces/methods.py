@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from .analysis.summary import Summary, summarize
     from .analysis.whatif import what_if
     from .exports.formats import export
-    from .exports.html import notebook_frame
+    from .exports.page.writing import notebook_frame
     from .imports.opening import open_profile
 
 __all__ = [
@@ -39,7 +39,7 @@ _NAMES_BY_MODULE = {
     ".analysis.summary": ("Summary", "summarize"),
     ".analysis.whatif": ("what_if",),
     ".exports.formats": ("export",),
-    ".exports.html": ("notebook_frame",),
+    ".exports.page.writing": ("notebook_frame",),
     ".imports.opening": ("open_profile",),
 }
 

@@ -11,7 +11,7 @@ from rich.text import Text
 
 from ...device.units import show_bytes, show_time
 from ...scheduler.trace.model import LinkUse
-from ..traces.analysis.diff import Diff, Shift
+from ..traces.analysis.diff import Diff, Shift, diff_title
 from ..traces.analysis.explain import Explanation, Idle, KnownCause
 from ..traces.analysis.meetings import CollectiveUse
 from ..traces.analysis.moment import Moment
@@ -88,7 +88,7 @@ def summary_report(title: str, summary: Summary) -> RenderableType:
 
 
 def _devices_table(summary: Summary) -> Table:
-    columns = ("device", ">computing", ">communicating", ">with no kernel", ">free", ">copying")
+    columns = ("device", ">computing", ">communicating", ">of it exposed", ">free", ">copying")
     rows = [
         (index, *map(show_time, astuple(figures)[: len(columns) - 1]))
         for index, figures in summary.devices.items()
@@ -109,7 +109,7 @@ def _links_table(links: list[LinkUse]) -> Table:
     """Add up each link's groups and steps. The slowest link comes first."""
     sizes, times = Counter[tuple[str, str]](), Counter[tuple[str, str]]()
     for link in links:
-        ends = f"rank {link.rank} and {'its peers' if link.peer is None else link.peer}"
+        ends = f"rank {link.rank} with {'its peers' if link.peer is None else link.peer}"
         sizes[ends, link.kind] += link.bytes
         times[ends, link.kind] += link.ns
     rates = {key: size / max(times[key], 1) for key, size in sizes.items()}
@@ -147,8 +147,10 @@ def moment_report(moment: Moment) -> RenderableType:
         )
     ]
     used = [(f"device {device}", show_bytes(size)) for device, size in moment.memory_bytes.items()]
+    if len(used) > 1 and moment.tensors:
+        used.append(("all devices, by name", ""))
     used += [(f"  {name}", show_bytes(size)) for name, size in moment.tensors.items()]
-    parts.append(_table(("memory", ">in use"), used, most=6))
+    parts.append(_table(("memory", ">in use"), used, most=len(moment.memory_bytes) + 6))
     notes = moment.notes if moment.running else ["Nothing is running.", *moment.notes]
     return _page(f"At {show_time(moment.ns, 6)}", parts, notes)
 
@@ -209,7 +211,7 @@ def _known_cause_lines(cause: KnownCause) -> Iterator[RenderableType]:
     if cause.gain_ns is None:
         return _indented(heading, f"fix: {cause.fix} (its gain cannot be worked out)")
     if cause.gain_ns <= 0:
-        return _indented(heading, "Removing it gains nothing, while the rest stays as it is.")
+        return _indented(heading, f"fix: {cause.fix} (gains nothing while the rest stays as it is)")
     return _indented(heading, f"fix: {cause.fix} (gains {_gain(cause.gain_ns, cause.at_most)})")
 
 
@@ -238,7 +240,11 @@ def _idle_lines(idle: Idle, other_devices: int) -> Iterator[RenderableType]:
     gaps = f"{len(idle.gaps)} gaps" if len(idle.gaps) > 1 else "1 gap"
     heading = f"{idle.stream!r}{device} idled {show_time(idle.ns)} in {gaps}"
     if other_devices:
-        heading += f", as on {other_devices} more of the devices"
+        heading += (
+            f" (also on {other_devices} other devices)"
+            if other_devices > 1
+            else " (also on one other device)"
+        )
     longest = max(end - start for start, end in idle.gaps)
     lines = [f"{idle.next_task} was delayed {show_time(longest)} {idle.why}"]
     if idle.source:
@@ -250,18 +256,12 @@ def _idle_lines(idle: Idle, other_devices: int) -> Iterator[RenderableType]:
 
 
 def diff_report(diff: Diff) -> RenderableType:
-    if diff.after_ns == diff.before_ns:
-        verdict = "The same"
-    else:
-        verdict = "Slower" if diff.after_ns > diff.before_ns else "Faster"
-    share = f", {diff.percent:+.1f}%" if diff.percent else ""
-    title = f"{verdict}: {show_time(diff.before_ns)}, then {show_time(diff.after_ns)}{share}"
     parts = [
         _shifts_table("critical path", "kind", diff.critical_path),
         _shifts_table("work", "kind", diff.tasks),
         _shifts_table("idle stream", "cause", diff.idle),
     ]
-    return _page(title, parts, diff.notes)
+    return _page(diff_title(diff), parts, diff.notes)
 
 
 def _shifts_table(name_heading: str, kind_heading: str, shifts: list[Shift]) -> Table:

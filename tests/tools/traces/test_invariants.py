@@ -40,7 +40,7 @@ def check(trace):
     if any(span.duration_ns for span in trace.select(kind="kernel")):
         ends = [last_end(trace.what_if({"kernel": factor})) for factor in (0.5, 1, 2)]
         assert ends == sorted(ends), "faster kernels never end later"
-    if any(span.cost and span.queued_ns is not None for span in trace.spans):
+    if any(span.queued_ns is not None for span in trace.select(kind="kernel")):
         ends = [last_end(trace.what_if(host_scale=factor)) for factor in (0.01, 0.5, 1)]
         assert ends == sorted(ends), "a faster host never ends later"
 

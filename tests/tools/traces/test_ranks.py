@@ -1,5 +1,6 @@
 """Jobs with a planted fault: explain names it, and prices its repair as the repaired job runs."""
 
+import asyncio
 import json
 
 import pytest
@@ -39,6 +40,30 @@ def job(slow_rank=None, slow_host=None, slow_link=False, awaits=True, steps=4):
     return sim.trace
 
 
+def overlapped(slow_rank=None, slow_host=None, sleeper=None):
+    """As in DDP, each bucket is reduced on a second stream while the backward pass goes on."""
+
+    async def main(rank, world):
+        dev = npu.get_device(rank)
+        run, comm = dev.stream("run"), dev.stream("comm")
+        buckets = [dev.empty(2**22, "f2") for _ in range(3)]
+        for _ in range(3):
+            npu.host_work(5000 if rank == slow_host else 300)
+            if rank == sleeper:
+                await asyncio.sleep(0.004)
+            for bucket in buckets:
+                run.task("backward", 1800 if rank == slow_rank else 1000, writes=[bucket])
+                comm.wait(run)
+                world.all_reduce(bucket, stream=comm)
+            run.wait(comm)
+            run.task("update", 500)
+            await run
+
+    with npu.Simulation(devices=RANKS, values=False) as sim:
+        sim.run_ranks(main, npu.group(range(RANKS)))
+    return sim.trace
+
+
 def read_back(trace, folder):
     trace.export(folder, "ascend")
     return npu.Trace.load(folder)
@@ -66,6 +91,35 @@ def test_a_planted_fault(tmp_path, exported, awaits, fault, late, cause, fix):
     assert fix in best.what
     assert best.gain_ns == pytest.approx(slow.duration_ns - repaired.duration_ns, rel=0.05)
     assert (repaired.explain().stragglers, repaired.explain().known_causes) == ([], [])
+
+
+@pytest.mark.parametrize("exported", [False, True])
+@pytest.mark.parametrize("fault", ["slow_rank", "slow_host", "sleeper"])
+def test_a_planted_fault_behind_overlapped_collectives(tmp_path, exported, fault):
+    slow, repaired = overlapped(**{fault: 1}), overlapped()
+    if exported:
+        slow, repaired = read_back(slow, tmp_path / "a"), read_back(repaired, tmp_path / "b")
+    explanation = slow.explain()
+    assert [each.rank for each in explanation.stragglers] == [1]
+    [repair] = (each for each in explanation.changes if "rank 1" in each.what)
+    assert repair.gain_ns == pytest.approx(slow.duration_ns - repaired.duration_ns, rel=0.05)
+
+
+def test_an_even_pipeline_has_no_straggler():
+    async def main(rank, world):
+        dev = npu.get_device(rank)
+        run, activations = dev.stream("run"), dev.empty(2**24, "f2")
+        for _ in range(4):
+            if rank:
+                world.recv(activations, rank - 1, stream=run)
+            run.task("layers", 2000, writes=[activations])
+            if rank < RANKS - 1:
+                world.send(activations, rank + 1, stream=run)
+        await run
+
+    with npu.Simulation(devices=RANKS, values=False) as sim:
+        sim.run_ranks(main, npu.group(range(RANKS)))
+    assert sim.trace.explain().stragglers == []
 
 
 def test_a_folder_of_ranks_is_the_job(tmp_path):

@@ -177,10 +177,21 @@ def describe_cause(causes: Causes, delay: Delay) -> str:
 
 
 def _awaited_work(causes: Causes, wait: Span) -> Iterator[Span]:
-    """Yield what a wait was for. An event's record stands for the work before it on its stream."""
-    for record in causes.awaited_by(wait):
-        earlier = next(iter(causes.awaited_by(record)), causes.previous_task.get(record.id))
-        yield earlier if record.kind == "record" and earlier and earlier.duration_ns else record
+    """Return the work that a wait was for."""
+    return (work_behind(causes, record) for record in causes.awaited_by(wait))
+
+
+def work_behind(causes: Causes, span: Span) -> Span:
+    """Go back from an event's record, through other records and waits, to the work before it."""
+    found = span
+    for _ in range(_MAX_RECENT_CALLS):
+        if found.kind not in ("record", "wait"):
+            return found
+        earlier = [*causes.awaited_by(found), causes.previous_task.get(found.id)]
+        if not (last := max(filter(None, earlier), key=attrgetter("end_ns"), default=None)):
+            break
+        found = last
+    return span
 
 
 def _describe_host_span(causes: Causes, span: Span) -> str:

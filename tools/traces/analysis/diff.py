@@ -78,6 +78,15 @@ def diff(before: Trace, after: Trace) -> Diff:
     )
 
 
+def diff_title(diff: Diff) -> str:
+    if diff.after_ns == diff.before_ns:
+        verdict = "The same"
+    else:
+        verdict = "Slower" if diff.after_ns > diff.before_ns else "Faster"
+    share = f", {diff.percent:+.1f}%" if diff.percent else ""
+    return f"{verdict}: {show_time(diff.before_ns)}, then {show_time(diff.after_ns)}{share}"
+
+
 def _percent_longer(before_ns: int, after_ns: int) -> float | None:
     if before_ns:
         return 100 * (after_ns - before_ns) / before_ns

@@ -3,6 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -12,12 +13,12 @@ from ....scheduler.trace.model import Span
 from ....scheduler.trace.trace import Trace, body_of, require_timeline
 from .causes import Causes
 from .collector import collector_paused
-from .critical import HOST_GAP, Stretch, critical_path, path_to, unexplained_ns
+from .critical import UNEXPLAINED, Stretch, critical_path, path_to, unexplained_ns
 from .delays import Delay, delays, describe_cause
 from .edits import Edits, Remedy
-from .known import find_known_causes
+from .known import Found, find_known_causes
 from .latency import Latency, ranges_named, steps_around
-from .meetings import Meeting, common_name, transfer_ns
+from .meetings import common_name, transfer_ns
 from .pipes import bound, pipe_uses
 from .prices import Change, Prices, gains
 from .remedies import FASTER_TRANSFERS, remedies_for_path, remedy_for_gaps
@@ -145,6 +146,20 @@ class Explanation(Struct, frozen=True):
     latency: Latency | None = None
 
 
+class Inquiry(NamedTuple):
+    """An explanation, with the spans behind its parts."""
+
+    explanation: Explanation
+    gaps: list[list[Delay]]
+    """The delays of each entry of `Explanation.idle`."""
+    first_gaps: list[Delay]
+    """The time before each stream's first task, which `Explanation.idle` leaves out."""
+    edits: dict[str, Edits]
+    """What the what-if of each change or fix has edited, by the words of that change."""
+    known_spans: dict[str, list[Span]]
+    """The spans that show each known cause, by its `what`."""
+
+
 @collector_paused()
 def explain(
     trace: Trace,
@@ -156,7 +171,12 @@ def explain(
     """Implement `Trace.explain`."""
     require_timeline(trace, "explain")
     window = Window(trace, step, start_ns, end_ns)
-    causes = Causes(trace)
+    return inquire(Causes(trace), window, range).explanation
+
+
+def inquire(
+    causes: Causes, window: Window, range: str | None = None, is_priced: bool = True
+) -> Inquiry:
     inside = causes.spans if window.is_whole else {span.id for span in body_of(window.trace).spans}
     ranges = [] if range is None else [s for s in ranges_named(causes, range) if s.id in inside]
     if range is not None and not ranges:
@@ -165,10 +185,12 @@ def explain(
     pieces = [stretch for path in paths for stretch in path]
     meetings = [members for members in causes.meetings if members[0].id in inside]
     ranks = Ranks(causes, window, meetings)
-    prices = Prices(causes, window, range, ranges)
-    groups = _group_delays(causes, window)
+    prices = Prices(causes, window, range, ranges, is_priced)
+    all_delays = list(delays(causes))
+    groups = _group_delays(causes, window, all_delays)
     idle = [_idle(causes, group) for group in groups]
-    known = _known_causes(causes, window, meetings, prices)
+    found = list(find_known_causes(window.trace, meetings, causes.imported))
+    known = _known_causes(found, window, prices)
     for remedy in ranks.remedies():
         prices.offer(remedy)
     _price_gaps(causes, idle, groups, prices)
@@ -178,18 +200,22 @@ def explain(
         # While ranks wait for each other longer than they transfer, faster links are not the fix.
         if remedy.what != FASTER_TRANSFERS or waited_ns <= transfers_ns:
             prices.offer(remedy)
-    return Explanation(
+    explanation = Explanation(
         title=window.title,
         duration_ns=window.duration_ns,
         critical_path=paths[len(paths) // 2],
         shares=list(_shares(causes, pieces)),
         idle=idle,
         changes=prices.best()[:_MAX_CHANGES],
-        notes=[*trace.notes, *_notes(causes, window, pieces, ranges), *prices.notes],
+        notes=[*causes.trace.notes, *_notes(causes, window, pieces, ranges), *prices.notes],
         stragglers=ranks.stragglers,
         known_causes=known,
         unpriced=prices.unpriced,
         latency=prices.latency,
+    )
+    first_gaps = [delay for delay in all_delays if delay.cause == "start"]
+    return Inquiry(
+        explanation, groups, first_gaps, prices.edits, {each.what: each.spans for each in found}
     )
 
 
@@ -214,15 +240,13 @@ def _paths_of_ranges(causes: Causes, ranges: list[Span]) -> list[list[Stretch]]:
             last = causes.strands[span.lane][by_end - 1].span
             paths.append(path_to(causes, last, span.start_ns, span.end_ns))
         else:
-            paths.append([Stretch(span.start_ns, span.end_ns, span.id, HOST_GAP, "gap")])
+            paths.append([Stretch(span.start_ns, span.end_ns, span.id, UNEXPLAINED, "gap")])
     return paths
 
 
-def _known_causes(
-    causes: Causes, window: Window, meetings: list[Meeting], prices: Prices
-) -> list[KnownCause]:
+def _known_causes(found: list[Found], window: Window, prices: Prices) -> list[KnownCause]:
     known = []
-    for kind, what, spans, remedy in find_known_causes(window.trace, meetings, causes.imported):
+    for kind, what, spans, remedy in found:
         by_lane = Counter[int]()
         for span in spans:
             by_lane[span.lane] += (
@@ -302,11 +326,11 @@ def _shares(causes: Causes, path: list[Stretch]) -> Iterator[Share]:
         yield Share(*row, len(own), sum(own))
 
 
-def _group_delays(causes: Causes, window: Window) -> list[list[Delay]]:
+def _group_delays(causes: Causes, window: Window, all_delays: list[Delay]) -> list[list[Delay]]:
     """Group the delays by stream, cause and the line to blame, the largest total first."""
     groups = defaultdict[object, list[Delay]](list)
     lines = [str(site) for site in causes.trace.sites]
-    for delay in delays(causes):
+    for delay in all_delays:
         if not window.is_whole:
             start, end = max(delay.start_ns, window.start_ns), min(delay.end_ns, window.end_ns)
             delay = replace(delay, start_ns=start, end_ns=end)

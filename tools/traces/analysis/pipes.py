@@ -10,7 +10,7 @@ from ....scheduler.trace.intervals import total_ns, union
 from ....scheduler.trace.model import Span
 from ....scheduler.trace.trace import Trace, body_of
 
-_WORK_OF_PIPE = {
+WORK_OF_PIPE = {
     "s": "scalar instructions",
     "scalarldst": "scalar loads and stores",
     "flowctrl": "scalar flow control",
@@ -78,7 +78,7 @@ def bound(uses: list[PipeUse]) -> str:
     busiest = max(uses, key=attrgetter("busy_ns"), default=None)
     if busiest is None or not busiest.busy_ns:
         return "No pipe bounds the kernel, because none was busy."
-    work = _WORK_OF_PIPE.get(busiest.pipe, "its instructions")
+    work = WORK_OF_PIPE.get(busiest.pipe, "its instructions")
     return (
         f"The {busiest.pipe} pipe of {busiest.core} bounds the kernel: "
         f"it is busy for {show_time(busiest.busy_ns)} with {work}."

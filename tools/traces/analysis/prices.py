@@ -42,12 +42,19 @@ class Prices:
     """
 
     def __init__(
-        self, causes: Causes, window: Window, range_name: str | None, ranges: list[Span]
+        self,
+        causes: Causes,
+        window: Window,
+        range_name: str | None,
+        ranges: list[Span],
+        is_on: bool,
     ) -> None:
         self._causes = causes
         self._window = window
         self._ranges = ranges
+        self._is_on = is_on
         self._changes: list[Change] = []
+        self.edits: dict[str, Edits] = {}
         self.notes: list[str] = []
         self.unpriced: list[str] = []
         self.latency: Latency | None = None
@@ -60,7 +67,10 @@ class Prices:
             if is_listed:
                 self.unpriced.append(remedy.what)
             return None
-        edits = self._window.restrict(remedy.edits, self._causes.spans)
+        if not self._is_on:
+            self._add_note("The trace is large, so no change is priced here: run npuloop explain.")
+            return None
+        self.edits[remedy.what] = edits = self._window.restrict(remedy.edits, self._causes.spans)
         if not (before := self._unchanged) or not (after := self._measure(edits)):
             return None
         p99_gain_ns = before[1] - after[1] if self._ranges else None

@@ -80,14 +80,17 @@ def remedy_for_gaps(causes: Causes, group: list[Delay]) -> Remedy | None:
     at = at_location(trace, blamed)
     if cause == "event":
         return _narrow_wait(causes, blamed)
-    if cause == "blocked" and (copy := blocking_copy(causes, blamed)) and copy.cost:
-        what = _copy_advice(causes, blamed, is_upload=copy.cost.resource == "h2d")
-        dropped = _ids_of_repeats(causes, blamed) if copy.cost.resource == "h2d" else set()
-        return Remedy(what, Edits(dropped=dropped))
+    copy = blocking_copy(causes, blamed) if cause == "blocked" else None
+    if copy and copy.cost and copy.cost.resource == "h2d":
+        what = f"Upload from npu.pinned memory with stream.memcpy{at}, which does not block"
+        what = _torch_upload_advice(causes, blamed) if causes.is_torch else what
+        return Remedy(what, Edits(dropped=_ids_of_repeats(causes, blamed)))
+    if copy and not causes.is_torch:
+        return Remedy(f"Download into npu.pinned memory{at}, and wait for it later", Edits())
     if cause in ("blocked", "await") and blamed.cause == "device":
         what = f"Queue the next work before the host waits{at}, if it does not need the result"
         if causes.is_torch:
-            what = _torch_wait_advice(causes, blamed) or what
+            what = _torch_wait_advice(causes, blamed, is_download=bool(copy)) or what
         return Remedy(what, Edits(dropped={each.blamed.id for each in group if each.blamed}), True)
     if cause == "copy engine" and task.duration_ns * _SHORT_COPY_RATIO < blamed.duration_ns:
         what = f"Queue {describe(trace, task)} before {describe(trace, blamed)}"
@@ -97,34 +100,27 @@ def remedy_for_gaps(causes: Causes, group: list[Delay]) -> Remedy | None:
     return _share_cores(causes, task, blamed) if cause == "cores" else None
 
 
-def _copy_advice(causes: Causes, blocked: Span, is_upload: bool) -> str:
+def _torch_upload_advice(causes: Causes, blocked: Span) -> str:
     """Say how to make a copy asynchronous, without asking for what the program does already."""
     at = at_location(causes.trace, blocked)
-    if causes.is_torch:
-        return _torch_copy_advice(causes, blocked)
-    if is_upload:
-        return f"Upload from npu.pinned memory with stream.memcpy{at}, which does not block"
-    return f"Download into npu.pinned memory{at}, and wait for it later"
-
-
-def _torch_copy_advice(causes: Causes, blocked: Span) -> str:
-    at = at_location(causes.trace, blocked)
-    text = causes.trace.sites[blocked.site].text
-    if "non_blocking=True" in text or is_pageable(causes, blocked):
+    if "non_blocking=True" in causes.trace.sites[blocked.site].text or is_pageable(causes, blocked):
         return f"Pin the CPU tensor of the copy{at}, with pin_memory(), so that it does not block"
-    if "pin_memory()" in text:
+    if any("pin_memory" in span.name for span in causes.spans.values()):
         return f"Pass non_blocking=True to the copy{at}"
-    return f"Pass non_blocking=True to the copy{at}, whose CPU tensor has to be pinned"
+    return f"Pass non_blocking=True to the copy{at}, from a tensor that is pinned"
 
 
-def _torch_wait_advice(causes: Causes, blocked: Span) -> str | None:
+def _torch_wait_advice(causes: Causes, blocked: Span, is_download: bool) -> str | None:
     operator = blocked.operator or blocked.name
+    at = at_location(causes.trace, blocked)
     if operator.startswith(("aten::item", "aten::_local_scalar_dense")):
-        at = at_location(causes.trace, blocked)
         return f"Keep the value on the device{at}, or call .item() after the next work is queued"
-    if operator.startswith(("aten::copy_", "aten::_to_copy")):
-        return _torch_copy_advice(causes, blocked)
-    return None
+    if not operator.startswith(("aten::copy_", "aten::_to_copy")):
+        return None
+    text = causes.trace.sites[blocked.site].text
+    if is_download or ".cpu(" in text or ".tolist(" in text:
+        return f"Copy into a pinned tensor with non_blocking=True{at}, and synchronize later"
+    return _torch_upload_advice(causes, blocked)
 
 
 def _narrow_wait(causes: Causes, wait: Span) -> Remedy | None:

@@ -1,5 +1,6 @@
 """The ranks that others wait for, why they are late, and how to bring them into line."""
 
+import re
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -15,7 +16,7 @@ from .causes import Causes
 from .edits import Edits, Remedy, scaled_cost
 from .meetings import Meeting, absent_wait_ns, transfer_ns
 from .reported import totals_by_rank
-from .spans import name_ranks
+from .spans import at_location, name_ranks
 from .windows import Window
 
 _LEAST_SHARE = 0.02
@@ -23,10 +24,11 @@ _LEAST_SHARE = 0.02
 _LEAST_EXCESS = 0.1
 """A cause is given only if it accounts for this share of the time that others waited."""
 _NOTICEABLE = 1.05
+_SEND_OR_RECEIVE = re.compile(r"(hcom_)?(send|recv|receive|batchSendRecv)")
 _WHY = {
     "compute": "more compute: it computes for {}, and the others for {}",
     "host": "a late host: its device has nothing to run for {}, and the others' for {}",
-    "link": "a slow link: its transfers take {}, and the others' take {}",
+    "link": "a slow link: its transfers take {}, and at the others' bandwidth would take {}",
 }
 
 
@@ -58,6 +60,8 @@ class Ranks:
         for span in body_of(window.trace).spans if meetings else ():
             if span.kind in ("kernel", "copy", "fill", "collective") and not causes.is_part(span):
                 self._tasks[self._rank(span)].append(span)
+        self._late_for_groups: set[int] = set()
+        """The ranks that are late for anything but a send or a receive."""
         late = self._lateness()
         self._punctual = [rank for rank in self._tasks if rank not in late]
         self.stragglers = [*self._with_causes(late), *self._absent()]
@@ -87,6 +91,8 @@ class Ranks:
                 usual_ns, last_ns = statistics.median_low(arrivals), max(arrivals)
                 for each in members:
                     late[self._rank(each)].append((each, usual_ns, each.start_ns))
+                    if each.start_ns > usual_ns and not _SEND_OR_RECEIVE.match(each.name):
+                        self._late_for_groups.add(self._rank(each))
                     waiting[self._rank(each)].append((each, each.start_ns, last_ns))
         times = {rank: self._time_in(own) for rank, own in late.items()}
         return {
@@ -106,13 +112,26 @@ class Ranks:
                 for cause in times[rank]
                 if (others := [times[r][cause] for r in self._punctual if cause in times[r]])
             }
+            usual["link"] = self._usual_transfers_ns(rank)
             excess = {cause: times[rank][cause] - usual[cause] for cause in usual}
             cause = max(excess, key=excess.__getitem__, default="")
             if excess.get(cause, 0) > _LEAST_EXCESS * ns:
                 why = _WHY[cause].format(show_time(times[rank][cause]), show_time(usual[cause]))
                 yield Straggler(rank, ns, cause, why)
-            else:
+            elif rank in self._late_for_groups:  # In a pipeline, each stage waits for the last.
                 yield Straggler(rank, ns, "unknown", "no cause stands out in the trace")
+
+    def _usual_transfers_ns(self, rank: int) -> int:
+        """Return how long a rank's transfers would take at the others' time for each byte."""
+
+        def sums(rank: int) -> tuple[int, int]:
+            own = [each for each in self._tasks[rank] if each.kind == "collective"]
+            size = sum(each.cost.copied_bytes for each in own if each.cost)
+            return sum(map(transfer_ns, own)), size or len(own)
+
+        own_ns, own_size = sums(rank)
+        rates = [ns / size for ns, size in map(sums, self._punctual) if size]
+        return round(own_size * statistics.median_low(rates)) if rates else own_ns
 
     def _times(self, rank: int, reported: dict[str, int] | None) -> dict[str, int]:
         """Return the time that a rank spends on each cause, as far as the trace has it."""
@@ -177,20 +196,36 @@ class Ranks:
         calls = self._calls_by_rank()
         what = f"Make the host of {name_ranks(ranks)} as fast as the others'"
         others = [calls[rank] for rank in self._punctual if calls[rank]]
-        if not others or not all(calls[rank] for rank in ranks):
-            return Remedy(f"{what}. The trace lacks the calls of each rank's host", Edits())
+        is_known = others and all(calls[rank] for rank in ranks)
+        if not self._causes.imported and (not is_known or self._share_a_loop(calls[ranks[0]], others[0])):
+            return Remedy("One host launches for the ranks in turn: give each its own", Edits())
+        if not is_known:
+            return Remedy(f"{what}. The profile lacks the calls of each rank's host", Edits())
         edits = Edits()
         for rank in ranks:
             factors = _factors(calls[rank], others, lambda span: span.duration_ns)
             for span in calls[rank]:
                 if span.kind == "host" and span.name in factors:
                     edits.host_ns[span.id] = round(span.duration_ns * factors[span.name])
+            sleeps, *usual = (
+                [s for s in own if s.cause == "timer"] for own in (calls[rank], *others)
+            )
+            if sleeps and _factors(sleeps, usual, lambda span: span.duration_ns):
+                longest = max(sleeps, key=lambda span: span.duration_ns)
+                what += f": it sleeps{at_location(self._causes.trace, longest)}"
+                if any(usual):  # A what-if can leave a sleep out, but cannot shorten it.
+                    return Remedy(what, Edits())
+                edits.dropped |= {span.id for span in sleeps}
             if self._causes.imported:
                 factors = _factors(calls[rank], others, self._causes.graph.gap_before)
                 edits.gap_factors |= {
                     s.id: factors[s.name] for s in calls[rank] if s.name in factors
                 }
         return Remedy(what, edits)
+
+    def _share_a_loop(self, calls: list[Span], other_calls: list[Span]) -> bool:
+        one, other = (self._causes.trace.lanes[own[-1].lane] for own in (calls, other_calls))
+        return one.on_loop and other.on_loop and one.loop == other.loop
 
     def _calls_by_rank(self) -> defaultdict[int, list[Span]]:
         causes = self._causes

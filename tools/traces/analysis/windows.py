@@ -155,7 +155,8 @@ def _no_such_step(step: int, known: list[int]) -> ArgumentError:
             'step in npu.annotate("step")'
         )
     listed = ", ".join(map(str, known)) if len(known) < 8 else f"{known[0]} to {known[-1]}"
-    return ArgumentError(f"expected a step among {listed}, found {step}")
+    expected = f"a step among {listed}" if len(known) > 1 else f"the only step, {listed}"
+    return ArgumentError(f"expected {expected}, found {step}")
 
 
 def step_ranges(trace: Trace) -> dict[int, list[tuple[Span, int]]]:

@@ -17,6 +17,7 @@ from ....scheduler.trace.intervals import Intervals, intersection, total_ns, uni
 from ....scheduler.trace.model import Span
 from ....scheduler.trace.trace import Trace, extent_of
 from ..analysis.causes import Causes
+from ..analysis.meetings import absent_wait_ns, transfer_ns
 from ..analysis.spans import THREAD_WAITS
 from ..analysis.stragglers import ranks_of_host_lanes
 from ..analysis.windows import StepFinder, step_finder
@@ -180,7 +181,9 @@ def _device_events(
         stream = trace.lanes[span.lane].name
         if span.kind == "collective":
             pid = communication_pid
-            threads[pid, span.lane] = f"Group {stream} Communication"
+            threads[pid, span.lane] = (
+                stream if stream.startswith("Group ") else f"Group {stream} Communication"
+            )
         else:
             pid = hardware_pid
             threads[pid, span.lane] = f"Stream {stream}"
@@ -188,6 +191,8 @@ def _device_events(
         args |= {"connection_id": span.parent or -1, BASIS: _basis(trace, span)}
         if span.kind == "collective":
             args |= {"data_type": "INT8", "count": span.cost.copied_bytes}
+            if absent_wait_ns(span):
+                args["npuloop transfer(us)"] = microseconds(transfer_ns(span))
         if span.kind == "copy":
             args["operation"] = _DIRECTIONS.get(span.cost.resource or "", "other")
             args["size(B)"] = span.cost.copied_bytes

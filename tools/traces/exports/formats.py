@@ -4,9 +4,10 @@ from pathlib import Path
 
 from ....device.errors import ArgumentError
 from ....scheduler.trace.trace import Trace, require_timeline
-from . import ascend, html, perfetto
+from . import ascend, perfetto
+from .page import writing
 
-_WRITERS = {"html": html.write, "perfetto": perfetto.write, "ascend": ascend.write}
+_WRITERS = {"html": writing.write, "perfetto": perfetto.write, "ascend": ascend.write}
 
 
 def default_format(path: Path) -> str:

@@ -74,6 +74,8 @@ class _TimelineReader:
                 count = count_or_zero(args.get("count"))
                 size = vendor.collective_bytes(count, str(args.get("data_type")))
                 task = Slice(name, "collective", lane, start, end, copied_bytes=size)
+                if (transfer := args.get("npuloop transfer(us)")) is not None:
+                    task.transfer_ns = max(nanoseconds(transfer, "a transfer"), 0)
             task.basis = str(args.get("npuloop basis", "measured"))
             task.connection = _id(args.get("connection_id"))
             self._tasks[thread, start] = task

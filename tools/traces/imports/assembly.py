@@ -112,6 +112,10 @@ def _notes(ranks: Mapping[int, Capture], tasks: list[Slice]) -> Iterator[str]:
         yield f"Dependencies that are inferred from times, and marked so: {guessed}."
     if early := sum(bool(t.launch and t.start_ns < t.launch.start_ns) for t in tasks):
         yield f"The host's clock disagrees: {early} tasks start before their launch."
+    firsts = [own.slices[0].start_ns for own in ranks.values() if own.slices]
+    lasts = (max(each.end_ns for each in own.slices) for own in ranks.values() if own.slices)
+    if len(firsts) > 1 and max(firsts) > min(lasts):
+        yield "Some ranks' times do not overlap at all, so these may not be profiles of one job."
     without = [r for r, own in ranks.items() if not any(s.kind == "kernel" for s in own.slices)]
     if tasks and without:
         yield f"The files have no kernels of {name_ranks(without)}."

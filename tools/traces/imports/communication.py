@@ -17,6 +17,7 @@ from .times import nanoseconds, parse_times
 SOURCE = "an Ascend analysis of communication"
 _LINKS = ("HCCS", "RDMA", "PCIE", "SIO")
 """The kinds of link. The files also have "SDMA", which is the sum of those inside a server."""
+_MOST_LINKS = 16
 
 
 class Transit(Struct):
@@ -42,6 +43,8 @@ class Collective(NamedTuple):
     start_us: Any
     milliseconds: Any
     transits: dict[str, Transit]
+    transit_ms: Any = 0
+    """The time in which any link was busy. Some versions leave it 0."""
 
 
 class _Entry(Struct):
@@ -59,7 +62,8 @@ def read_communication(data: bytes) -> Capture:
             transits = msgspec.convert(links, dict[str, Transit], strict=False)
             start = entry.times.get("Start Timestamp(us)")
             elapsed = msgspec.convert(entry.times.get("Elapse Time(ms)"), float, strict=False)
-            found.append(Collective(name, group, step, start, elapsed, transits))
+            transit = msgspec.convert(entry.times.get("Transit Time(ms)", 0), float, strict=False)
+            found.append(Collective(name, group, step, start, elapsed, transits, transit))
     except msgspec.DecodeError as error:
         raise ValueError(f"expected the form of communication.json: {error}") from None
     return capture_of(found)
@@ -75,7 +79,10 @@ def capture_of(collectives: Iterable[Collective]) -> Capture:
         task.step = each.step
         used = {link: t for link, t in each.transits.items() if link in _LINKS and t.bytes}
         if used:
-            task.transfer_ns = sum(transit.ns for transit in used.values())
+            busy_ns = max(nanoseconds(float(each.transit_ms or 0) * 1000, "a transit time"), 0)
+            on_links_ns = sum(transit.ns for transit in used.values())
+            # Some versions count only a stray few bytes in the first, so the second checks it.
+            task.transfer_ns = busy_ns if busy_ns * _MOST_LINKS >= on_links_ns else on_links_ns
             task.copied_bytes = sum(transit.bytes for transit in used.values())
         capture.slices.append(task)
         capture.traffic += (

@@ -14,7 +14,7 @@ TASK_FILES = (
 )  # fmt: skip
 """The files that hold a rank's tasks, the one that says most first."""
 _ANALYSES = ("analysis.db", "communication.json*", "step_trace_time*.csv*")
-_WHOLE_JOB_FILES = ("trace.json*", "cluster_step_trace_time*.csv*", "cluster_analysis.db")
+_WHOLE_JOB_FILES = ("trace.json", "cluster_step_trace_time*.csv*", "cluster_analysis.db")
 _RANK_FOLDER = re.compile(r".*_ascend_(pt|ms)")
 _RANK_IN_NAME = (
     re.compile(r"(?:profiler_info|ascend_\w+_profiler)_(\d{1,6})\.\w+$"),
@@ -91,11 +91,14 @@ def single_files(folder: Path, files: list[Path]) -> list[Path]:
     """Return the files of a folder that are each a whole profile, such as Kineto's."""
     if found := _matching(files, "*.pt.trace.json*", "*rank*.json", "*rank*.json.gz"):
         return found
-    for pattern in (*_WHOLE_JOB_FILES, "*.json.gz", "*trace*.json"):
+    for pattern in _WHOLE_JOB_FILES:
         if found := _matching(files, pattern):
             # The kernel simulator also writes a trace for each core, in a folder below.
-            depth = min(len(path.parts) for path in found)
-            return [path for path in found if len(path.parts) == depth]
+            return [path for path in found if not re.match(r"core\d", path.parent.name)] or found
+    if found := _matching(files, "*trace*.json", "*trace*.json.gz") or _matching(
+        files, "*.json.gz"
+    ):
+        return found
     patterns = (*TASK_FILES, *_ANALYSES, "*.pt.trace.json", *_WHOLE_JOB_FILES)
     expected = ", ".join(pattern.removesuffix("*") for pattern in patterns)
     raise TraceError(f"cannot read {folder}: expected a profiler's folder, with one of {expected}")

@@ -8,6 +8,8 @@ from .capture import Capture, Slice
 
 _ROUNDING_NS = 1000
 """Some files hold times that a float has rounded."""
+_ANALYSIS_ERROR_NS = 1_000_000
+"""The vendor's analysis converts its clock by itself. A collective's name has its number anyway."""
 
 
 def join(capture: Capture, other: Capture) -> None:
@@ -29,7 +31,8 @@ def join(capture: Capture, other: Capture) -> None:
         tasks = tasks_by_name[row.name]
         at = bisect.bisect_left(tasks, row.start_ns, key=attrgetter("start_ns"))
         distances = {abs(t.start_ns - row.start_ns): t for t in tasks[max(at - 1, 0) : at + 1]}
-        if distances and min(distances) <= _ROUNDING_NS:
+        allowed_ns = _ANALYSIS_ERROR_NS if row.kind == "collective" else _ROUNDING_NS
+        if distances and min(distances) <= allowed_ns:
             _add_details(distances[min(distances)], row)
         else:
             unmatched += 1

@@ -24,7 +24,8 @@ def has_totals(keys: Collection[str]) -> bool:
 
 
 def read_totals(records: list[Record]) -> Capture:
-    capture = Capture(SOURCE, is_simulated=key("npuloop basis") in records[0].fields)
+    basis = records[0].fields.get(key("npuloop basis"), "measured")
+    capture = Capture(SOURCE, is_simulated=basis != "measured")
     for record in records:
         try:
             add_step(capture, record.fields)

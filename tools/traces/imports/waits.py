@@ -52,6 +52,9 @@ def infer_stream_waits(tasks: list[Slice]) -> None:
         return
     ended = _Ended(tasks)
     records = _Ended([task for task in tasks if task.kind == "record"])
+    collectives = _Ended([task for task in tasks if task.kind == "collective"])
+    # A stream with only waits and records serves collectives, which have a lane of their own.
+    with_work = {task.lane for task in tasks if task.kind not in ("wait", "record")}
     free_ns: dict[Lane, int] = {}
     for task in tasks:
         previous_ns = free_ns.get(task.lane, _NEVER)
@@ -67,6 +70,8 @@ def infer_stream_waits(tasks: list[Slice]) -> None:
         if not found and (is_wait or task.kind == "collective"):
             # It did not have to wait in this run, but it may in a what-if.
             found = _last_queued_before(task, records if is_wait else ended, resumed_ns)
+        if not found and task.kind == "record" and task.lane not in with_work:
+            found = _last_queued_before(task, collectives, resumed_ns)
         if found:
             task.after += found
             task.inferred = True
@@ -89,7 +94,13 @@ def _last_queued_before(task: Slice, ended: _Ended, by_ns: int) -> tuple[Slice, 
 
 
 def _may_wait_for(task: Slice, other: Slice) -> bool:
-    return other.lane != task.lane and (other.end_ns, other.id) < (task.end_ns, task.id)
+    """Of two tasks that end in one instant, a wait is taken to be the later."""
+    is_earlier = (other.end_ns, other.kind == "wait", other.id) < (
+        task.end_ns,
+        task.kind == "wait",
+        task.id,
+    )
+    return other.lane != task.lane and is_earlier
 
 
 def infer_host_waits(threads: Threads, tasks: list[Slice]) -> None:
