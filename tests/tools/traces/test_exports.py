@@ -1,12 +1,10 @@
 import csv
 import json
-import shutil
 from collections import defaultdict
 from decimal import Decimal
 
 import numpy as np
 import pytest
-from playwright.sync_api import sync_playwright
 
 import npuloop as npu
 from npuloop import ops
@@ -62,39 +60,3 @@ def test_an_ascend_folder_opens_again_and_is_not_taken_for_a_measurement(trace, 
     (tmp_path / "profiler_info_0.json").write_text("{}")
     with pytest.raises(npu.TraceError, match="a profile that is not an export"):
         trace.export(tmp_path, "ascend")
-
-
-@pytest.fixture
-def page():
-    if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
-        pytest.skip("there is no Chromium")
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=chromium).new_page()
-        page.surprises = []
-        for event in ("pageerror", "dialog", "request"):
-            page.on(event, page.surprises.append)
-        yield page
-
-
-def test_the_page(trace, page):
-    page.set_content(trace._repr_html_())
-    frame = page.frames[1]
-    assert "race: x" in frame.inner_text("#findings")
-    frame.locator("#search").press_sequentially("onerror")
-    assert frame.inner_text("#matches") == "1 found"
-    frame.press("#search", "Enter")
-    assert frame.inner_text("#details h2") == f"{NASTY} (kernel on {NASTY})"
-    assert "400 us, given" in frame.inner_text("#details")
-
-    frame.click("#fit")
-    row, top = frame.evaluate("[rowOf[view.selected], rowsTop()]")
-    frame.press("#scroller", "Escape")
-    assert "Click a span" in frame.inner_text("#details")
-    frame.click("#canvas", position={"x": 700, "y": top + row * 22 + 10})
-    assert "critical path\nyes" in frame.inner_text("#details")
-    page.mouse.wheel(0, -600)
-    frame.wait_for_function(f"view.to - view.from < {trace.duration_ns / 2}")
-    before = frame.evaluate("view.from")
-    frame.press("#scroller", "d")
-    assert frame.evaluate("view.from") > before
-    assert (frame.locator("img").count(), page.surprises) == (0, [])

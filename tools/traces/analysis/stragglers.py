@@ -197,7 +197,9 @@ class Ranks:
         what = f"Make the host of {name_ranks(ranks)} as fast as the others'"
         others = [calls[rank] for rank in self._punctual if calls[rank]]
         is_known = others and all(calls[rank] for rank in ranks)
-        if not self._causes.imported and (not is_known or self._share_a_loop(calls[ranks[0]], others[0])):
+        if not self._causes.imported and (
+            not is_known or self._share_a_loop(calls[ranks[0]], others[0])
+        ):
             return Remedy("One host launches for the ranks in turn: give each its own", Edits())
         if not is_known:
             return Remedy(f"{what}. The profile lacks the calls of each rank's host", Edits())

@@ -15,7 +15,7 @@ from ....scheduler.io.csvs import encode_csv
 from ....scheduler.io.files import replacing
 from ....scheduler.trace.intervals import Intervals, intersection, total_ns, union
 from ....scheduler.trace.model import Span
-from ....scheduler.trace.trace import Trace, extent_of
+from ....scheduler.trace.trace import Trace, extent_of, header_of
 from ..analysis.causes import Causes
 from ..analysis.meetings import absent_wait_ns, transfer_ns
 from ..analysis.spans import THREAD_WAITS
@@ -200,6 +200,11 @@ def _device_events(
             args["npuloop kind"] = "kernel" if span.kind == "kernel" else "other"
         times = span.start_ns - origin, span.end_ns - origin
         yield slice_event(_vendor_name(span, names), pid, span.lane, *times, args)
+        if span.kind == "collective" and not header_of(trace).source:
+            # As in the vendor's files, a part holds the collective's place in its stream's order.
+            threads[hardware_pid, span.lane] = f"Stream {stream}"
+            part = {name: args[name] for name in ("Physic Stream Id", "connection_id", BASIS)}
+            yield slice_event("SDMA", hardware_pid, span.lane, *times, part)
     for tid, (name, intervals) in enumerate(_overlap_analysis(tasks).items()):
         threads[overlap_pid, tid] = name
         for start, end in intervals:

@@ -81,17 +81,20 @@ def attach_parts(tasks: list[Slice]) -> None:
     collectives = [each for each in tasks if each.kind == "collective"]
     if not collectives:
         return
-    previous: dict[object, Slice] = {}
-    streams = {task.lane for task in tasks if task.kind == "step"}
     for task in tasks:
-        is_notify = task.kind == "wait" and task.name.upper().startswith("NOTIFY")
-        if is_notify or (task.kind in ("step", "copy") and task.lane in streams):
+        if task.kind == "step" or (task.kind == "wait" and task.name.upper().startswith("NOTIFY")):
             around = _enclosing(collectives, task.start_ns, task.end_ns)
             connected = (each for each in around if each.connection == task.connection)
             task.collective = next(connected, around[0] if around else None)
+    carried = {(task.lane, task.collective) for task in tasks if task.collective}
+    previous: dict[object, Slice] = {}
+    for task in tasks:
+        if task.kind == "copy":  # An older profile shows some parts as plain copies.
+            around = _enclosing(collectives, task.start_ns, task.end_ns)
+            task.collective = next((each for each in around if (task.lane, each) in carried), None)
         before = previous.get(task.lane)
         if (whole := task.collective) and before is not whole:
-            if before and before.end_ns <= whole.start_ns:
+            if before and before.end_ns <= whole.start_ns and before not in whole.after:
                 whole.after += (before,)
         elif not whole and before and before.lane != task.lane and before.end_ns <= task.start_ns:
             task.after += (before,)

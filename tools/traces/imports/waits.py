@@ -82,7 +82,8 @@ def _ended_just_before(task: Slice, ended: _Ended, since_ns: int, by_ns: int) ->
         gap_ns = 0 if since_ns == _NEVER else by_ns - since_ns
         since_ns = max(since_ns, by_ns - max(_PROMPT_NS, gap_ns // 10))
     recent = [each for each in ended.between(since_ns, by_ns) if _may_wait_for(task, each)]
-    return tuple(([each for each in recent if each.kind == "record"] or recent)[:1])
+    records = [each for each in recent if each.kind == "record" and task.kind == "wait"]
+    return tuple((records or recent)[:1])
 
 
 def _last_queued_before(task: Slice, ended: _Ended, by_ns: int) -> tuple[Slice, ...]:

@@ -235,8 +235,9 @@ def _needs(causes: Causes, span: Span) -> Iterable[Span]:
     if span.kind == "collective":
         found = causes.awaited_by(span)
     else:
-        found = [causes.spans[id] for id in span.after if id in causes.spans]
-    return dict.fromkeys(work_behind(causes, each) for each in found if each.lane != span.lane)
+        found = [causes.spans[id] for id in span.after if id in causes.spans and id != span.parent]
+    behind = (work_behind(causes, each) for each in found)
+    return dict.fromkeys(each for each in behind if each.lane != span.lane)
 
 
 def _column(values: Sequence[int]) -> tuple[str, str]:

@@ -1,4 +1,4 @@
-// Finds spans by their names, shapes, operators and lines.
+// Finds spans by their names, shapes and operators, or if none matches, by their lines.
 
 import { spans, startOf, words } from "./data.js";
 import { byId, inputById, showTime } from "./format.js";
@@ -17,9 +17,13 @@ export const found = {
 
 function findMatches() {
   const query = state.search.trim().toLowerCase();
-  const isMatch = words.map(({ name, shapes, operator, line, source }) =>
-    [name, shapes, operator, line, source].some((text) => text.toLowerCase().includes(query)),
-  );
+  /** @param {string[]} texts */
+  const has = (...texts) => texts.some((text) => text.toLowerCase().includes(query));
+  // A task's name is often in its line too, which would make every call of that line a match.
+  const byName = words.map(({ name, shapes, operator }) => has(name, shapes, operator));
+  const isMatch = byName.includes(true)
+    ? byName
+    : words.map(({ line, source }) => has(line, source));
   Object.assign(found, { isOn: query !== "", matches: [], byTime: null, at: -1, totalNs: 0 });
   for (let span = 0; found.isOn && span < spans.start.length; span++) {
     if (isMatch[spans.words[span]]) {
