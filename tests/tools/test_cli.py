@@ -148,6 +148,7 @@ def test_the_race_demo(cli):
     before, after = cli("demo", "race")[1].split("With the fix")
     assert "add copy.wait(compute.record())" in before
     assert "No findings" in after
+    assert [len(npu.Trace.load(name).findings) for name in ("race-bug.npt", "race.npt")] == [1, 0]
 
 
 def test_awkward_programs(cli):

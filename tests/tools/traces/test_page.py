@@ -396,7 +396,7 @@ def test_64_ranks_and_a_million_spans(driver, tmp_path, capsys):
     last = trace.select(kind="collective", device=63)[-1]
     page.find("#search").send_keys("all_reduce")
     page.settle()
-    assert page.texts("#matches")[0].startswith("6400 found")
+    assert page.texts("#matches")[0].startswith(f"{2 * len(trace.select(kind='collective'))} found")
     page.run("document.getElementById('search').dispatchEvent(new KeyboardEvent('keydown', "
              "{key: 'Enter', shiftKey: true, bubbles: true}))")  # fmt: skip
     page.settle()
