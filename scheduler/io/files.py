@@ -50,18 +50,14 @@ def read_within_limit(path: Path, what: str) -> bytes:
 def read_unzipped(path: Path, what: str) -> bytes:
     """Read a file as `read_within_limit` does, and decompress it if it is a gzip.
 
-    The size that a gzip states wraps around at 4 GiB. So unless the contents are small, a first
-    pass measures them without keeping them.
+    A first pass measures the contents without keeping them, because the size that a gzip states
+    wraps around at 4 GiB.
     """
     if not (data := read_within_limit(path, what)).startswith(b"\x1f\x8b"):
         return data
     most = min(_MAX_BYTES[what], max(_ALWAYS_UNZIPPED_BYTES, _MAX_EXPANSION * len(data)))
     try:
         with gzip.GzipFile(fileobj=io.BytesIO(data)) as file:
-            small = min(_ALWAYS_UNZIPPED_BYTES, most)
-            if len(contents := file.read(small)) < small:
-                return contents
-            del contents
             while file.read(_PIECE_BYTES):
                 if file.tell() > most:
                     raise _too_large(

@@ -27,7 +27,7 @@ class _TimelineReader:
         self.capture = Capture("an Ascend timeline")
         self._processes = metadata(events, "process_name", "name")
         self._labels = metadata(events, "process_labels", "labels")
-        self._threads = metadata(events, "thread_name", "name")
+        self._thread_names = metadata(events, "thread_name", "name")
         self._host_slices = defaultdict[Thread, list[Slice]](list)
         self._calls_by_connection: dict[int, Slice] = {}
         self._tasks: dict[tuple[Thread, int], Slice] = {}
@@ -61,7 +61,7 @@ class _TimelineReader:
             self.capture.slices.append(slice)
         elif process in ("Ascend Hardware", "HCCL", "Communication"):
             args = event.args
-            thread_name = self._threads.get(thread, "")
+            thread_name = self._thread_names.get(thread, "")
             device = count_or_zero(self._labels.get(pid, "").rpartition(" ")[2]) % 1024
             if process == "Ascend Hardware":
                 lane = Lane(thread_name.removeprefix("Stream ") or tid, "stream", device)
