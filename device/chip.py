@@ -55,6 +55,8 @@ class Chip(Struct, frozen=True, kw_only=True):
 
     name: str
     family: str = ""
+    version: Literal[1, 2] = 2
+    """The model that its operators' factors were fitted for. Version 1 does not track L2."""
     basis: dict[str, Basis]
     operators: dict[str, Factors] = {}
 
@@ -150,6 +152,7 @@ class Chip(Struct, frozen=True, kw_only=True):
     emulated_cycles: Amount
     vector_unaligned: Rate
     cube_unaligned: Rate
+    write_back: Amount
 
     flag_ids: Count
     print_area_bytes: Count
@@ -209,6 +212,7 @@ class Chip(Struct, frozen=True, kw_only=True):
 
 _CONSTANTS = Chip.__struct_fields__[Chip.__struct_fields__.index("cube_cores") :]
 _ADDED_LATER = (
+    "write_back",
     *_CONSTANTS[_CONSTANTS.index("server_cards") : _CONSTANTS.index("dma_block_bytes")],
     *_CONSTANTS[_CONSTANTS.index("bt_bytes") : _CONSTANTS.index("launch_call_ns")],
 )
@@ -255,9 +259,15 @@ def _load(path: Path, extended_by: tuple[Path, ...]) -> Chip:
             raise ValueError(f"expected a chain of at most {_MAX_DEPTH} profiles, found more")
         table = _read(path)
         fields: dict[str, Any] = {"basis": {}, "operators": {}}
+        # Factors that were fitted on top of a built-in chip hold only with that chip as it was.
+        version = table.pop("version", 1 if "operators" in table else None)
         if "extends" in table:
             parent = _locate(table.pop("extends"), path.parent)
+            earlier = _BUILT_IN / "v1" / parent.name
+            if version == 1 and parent.parent == _BUILT_IN and earlier.is_file():
+                parent = earlier
             fields = msgspec.structs.asdict(_load(parent, (*extended_by, path.resolve())))
+        fields["version"] = version or fields.get("version", 2)
         fields["name"] = table.pop("name", path.stem)
         fields["family"] = table.pop("family", fields.get("family", ""))
         fields["operators"] |= msgspec.convert(table.pop("operators", {}), dict[str, Any])
@@ -308,7 +318,7 @@ def _constants_with_basis(table: dict[str, Any]) -> dict[str, tuple[Any, str]]:
 
 
 def _hint(key: str) -> str:
-    if key in ("name", "family", "extends"):
+    if key in ("name", "family", "extends", "version"):
         return "it belongs above the first heading"
     close = difflib.get_close_matches(key.lower(), [*_CONSTANTS, "extends"], 1)
     return f"did you mean {close[0]!r}?" if close else "`npuloop chips 910B2` lists them"

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from .chip import Chip, Factors
 from .cores import Stage
+from .l2 import COLD, L2State
 
 _PIPES = {"vector": ("mte2", "v", "mte3"), "cube": ("mte2", "m", "fix")}
 
@@ -87,12 +88,28 @@ def _as_plain_kernel(chip: Chip, plan: StagePlan) -> _Prices:
     )
 
 
-def _as_measured(chip: Chip, plan: StagePlan, factors: Factors) -> _Prices:
+def _traffic(chip: Chip, plan: StagePlan, factors: Factors, l2: L2State | None) -> float:
+    """Return the bytes that reach memory. With no `l2`, the inputs miss it by a typical share.
+
+    Otherwise every byte that L2 does not hold is read at least once. So are a matmul's weights.
+    """
+    touched = plan.read_bytes + plan.written_bytes
+    missed = chip.missed * factors.missed
+    if chip.version == 1:
+        l2 = None
+    elif l2 or plan.unit == "cube":
+        missed = max(missed, 1)
+    cached, written_back = l2 or COLD
+    fetched = plan.read_bytes * (1 - cached) * missed
+    overflow = touched - chip.l2_kept * chip.l2_bytes
+    return min(max(fetched, overflow) + chip.write_back * written_back * touched, touched)
+
+
+def _as_measured(chip: Chip, plan: StagePlan, factors: Factors, l2: L2State | None) -> _Prices:
     """Price a plan with the constants that `npuloop calibrate` fits to the vendor's kernels."""
     touched = plan.read_bytes + plan.written_bytes
     cube = plan.unit == "cube"
-    least = min(plan.read_bytes * chip.missed * factors.missed, touched)
-    traffic = max(least, touched - chip.l2_kept * chip.l2_bytes)
+    traffic = _traffic(chip, plan, factors, l2)
     mixed = 2 * min(plan.read_bytes, plan.written_bytes) / max(touched, 1)
     rate = chip.memory_gb_s * (chip.cube_memory_share if cube else chip.vector_memory_share)
     memory_ns = traffic / rate * (1 + chip.turnaround * mixed)
@@ -121,9 +138,11 @@ def _as_measured(chip: Chip, plan: StagePlan, factors: Factors) -> _Prices:
 class Pipeline:
     """A stage plan on a chip: the instruction model of cores.py, in its steady state."""
 
-    def __init__(self, chip: Chip, plan: StagePlan, factors: Factors | None) -> None:
+    def __init__(
+        self, chip: Chip, plan: StagePlan, factors: Factors | None, l2: L2State | None = None
+    ) -> None:
         """With no `factors`, the plan is priced as a plain tile kernel."""
-        prices = _as_measured(chip, plan, factors) if factors else _as_plain_kernel(chip, plan)
+        prices = _as_measured(chip, plan, factors, l2) if factors else _as_plain_kernel(chip, plan)
         self.plan = plan
         self.memory_bytes = prices.memory_bytes
         self._start = prices.start_ns

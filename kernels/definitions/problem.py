@@ -159,6 +159,8 @@ class Definition:
 
     is_opaque = False
     """Whether nothing but the operator's name is known."""
+    is_only_timed = False
+    """Whether it has a time but no values. It is then measured under the name `timed_as`."""
 
     def __init__(
         self, function: Callable[..., Any], rule: Rule, planner: Planner | None, *,

@@ -10,6 +10,8 @@ from ...device.chip import Chip, Factors
 from ...device.cores import Stage
 from ...device.cost import Basis, Cost
 from ...device.errors import ArgumentError, Code, NpuError, expect, known_words, whole_number
+from ...device.l2 import L2, Access, L2State
+from ...device.memory import View
 from ...device.stages import Pipeline, StagePlan
 from ...device.units import to_ns
 from ...scheduler.api.simulation import EngineSettings
@@ -23,6 +25,8 @@ from .contract import Engine, KernelStore
 
 _DEFAULT_FACTORS = Factors()
 """The factors of an operator that the chip's profile has no measurements for."""
+_LEAST_TRACKED_BYTES = 2**18
+"""A smaller kernel's time is its start, whatever L2 holds."""
 
 
 class Solution(NamedTuple):
@@ -33,6 +37,8 @@ class Solution(NamedTuple):
     stages: Callable[[], Iterable[Stage]] | None = None
     """Lists the work of each pipe, for the trace. None if the engine gave no stage plan."""
     workspace_bytes: int = 0
+    with_l2: "Callable[[L2State], Solution] | None" = None
+    """Gives the solution for what L2 holds. It is None if that makes no difference."""
 
 
 class Engines:
@@ -55,8 +61,9 @@ class Engines:
         excluded = known_words(options.get("exclude_engines") or (), names, "exclude_engines")
         others = [each for each in by_name.values() if each.name not in given_names]
         engines = sorted((*given, *others), key=lambda engine: engine.cost)
-        self._chip = chip
+        self.chip = chip
         self._excluded = excluded
+        self._caches: dict[int, L2] = {}
         self._solve = functools.lru_cache(maxsize=4096, typed=True)(self._solve_uncached)
         self._stores: list[tuple[Engine, KernelStore]] = []
         self.optimizers: list[GraphOptimizer] = []
@@ -109,7 +116,7 @@ class Engines:
     ) -> Solution:  # fmt: skip
         count = len(values) - len(names)
         named = dict(zip(names, values[count:], strict=True))
-        problem = make_problem(operator, self._chip, values[:count], named, outputs, tiling)
+        problem = make_problem(operator, self.chip, values[:count], named, outputs, tiling)
         reasons = []
         for engine, store in self._stores:
             reason = "is excluded" if engine.name in self._excluded else store.refusal(problem)
@@ -120,7 +127,7 @@ class Engines:
 
     def priced(self, problem: Problem, plan: StagePlan | Cost | float) -> Solution:
         """Turn a store's plan, which may be a duration in microseconds, into a solution."""
-        chip = self._chip
+        chip = self.chip
         definition = definition_of(problem.operator)
         if isinstance(plan, Cost):
             return Solution(problem, plan)
@@ -134,14 +141,48 @@ class Engines:
             and bool(definition.planner)
             and plan is problem.stages
         )
-        own = chip.operators.get(definition.name) if is_vendor_kernel else None
+        measured_as = definition.timed_as if definition.is_only_timed else definition.name
+        own = chip.operators.get(measured_as) if is_vendor_kernel else None
         factors = own or (chip.operators.get(definition.timed_as) if is_vendor_kernel else None)
         basis: Basis = (
             "modelled" if own and own.rows else "extrapolated" if factors else "uncalibrated"
         )
-        pipeline = Pipeline(chip, plan, None if problem.tiling else factors or _DEFAULT_FACTORS)
-        cost = Cost(round(pipeline.ns), basis, plan.unit, plan.cores, pipeline.memory_bytes)
-        return Solution(problem, cost, pipeline.on_all_cores, plan.workspace_bytes)
+        if definition.is_only_timed and definition.name == "estimate":
+            basis = "estimated"
+        factors = None if problem.tiling else factors or _DEFAULT_FACTORS
+        stage_plan = plan
+
+        def solution(l2: L2State | None) -> Solution:
+            pipeline = Pipeline(chip, stage_plan, factors, l2)
+            cost = Cost(
+                round(pipeline.ns), basis, stage_plan.unit, stage_plan.cores, pipeline.memory_bytes
+            )
+            return Solution(problem, cost, pipeline.on_all_cores, stage_plan.workspace_bytes)
+
+        is_large = plan.read_bytes + plan.written_bytes >= _LEAST_TRACKED_BYTES
+        tracks_l2 = is_large and factors and chip.version > 1
+        return solution(None)._replace(with_l2=functools.cache(solution) if tracks_l2 else None)
+
+    def in_turn(
+        self, solution: Solution, device: int, reads: Sequence[View], writes: Sequence[View]
+    ) -> Solution:
+        """Return the solution for a kernel that is launched now, after the device's earlier ones."""
+        if not solution.with_l2:
+            return solution
+        if device not in self._caches:
+            self._caches[device] = L2(self.chip)
+        return solution.with_l2(self._caches[device].touch(_accesses(reads), _accesses(writes)))
+
+
+def _accesses(views: Sequence[View]) -> list[Access]:
+    """A tensor is known by its address, so one that reuses a pool's block finds that in L2."""
+    return [
+        (
+            view.buffer.address + view.layout.offset * view.dtype.stored_bytes,
+            min(view.nbytes, view.buffer.nbytes),
+        )
+        for view in views
+    ]
 
 
 def engines_of(runtime: Runtime) -> Engines:

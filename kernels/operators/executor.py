@@ -185,11 +185,16 @@ class Executor(Handle):
         return allocate(self._runtime, self._device, call, shape, dtype, name, may_wait=True)
 
     def _queue(self, host_call: HostCall, workspace: Tensor | None, stream: Stream) -> Any:
-        problem, cost, stages, size = self._solution
+        problem, cost, stages, size, with_l2 = self._solution
         definition = self._definition
         outputs = self._outputs
         call = Call(problem, tuple(map(view_of, self._inputs)), tuple(map(view_of, outputs)))
         reads, writes = call.accesses()
+        if with_l2:
+            engines = engines_of(self._runtime)
+            _, cost, stages, *_ = engines.in_turn(
+                self._solution, stream.device.index, reads, writes
+            )
         if size and workspace is not None:
             view = view_of(workspace)
             writes += (view.buffer.bytes(view.layout.offset * view.dtype.stored_bytes, size),)

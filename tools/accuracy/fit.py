@@ -17,6 +17,7 @@ from msgspec.structs import replace
 
 from ...device.chip import Chip, Factors
 from ...device.dtypes import Array
+from ...device.l2 import L2State
 from ...device.stages import Pipeline, StagePlan
 
 # The spread of each constant of a chip, and below, of each factor of an operator.
@@ -25,6 +26,7 @@ CONSTANTS = {
     "vector_memory_share": 0.2, "cube_memory_share": 0.2, "turnaround": 0.5,
     "vector_slowdown": 0.1, "cube_slowdown": 0.2, "cube_exposed": 0.5, "row_cycles": 0.7,
     "burst_ns": 0.7, "emulated_cycles": 0.7, "vector_unaligned": 0.2, "cube_unaligned": 0.5,
+    "write_back": 0.3,
 }  # fmt: skip
 FACTORS = {"start": 0.7, "compute": 0.25, "row": 0.7, "missed": 0.25}
 _FRACTIONS = ("l2_kept", "vector_memory_share", "cube_memory_share")
@@ -53,6 +55,9 @@ class Sample(NamedTuple):
     operator: str
     plan: StagePlan
     ns: float
+    l2: L2State | None = None
+    """What the operator found in L2, if that is known."""
+    weight: float = 1
 
 
 _Key = tuple[str, str, str]
@@ -70,7 +75,7 @@ def fit(chips: dict[str, Chip], samples: Sequence[Sample]) -> dict[str, Chip]:
     errors = model.errors(moves)
     for _ in range(_ROUNDS):
         jacobian = model.jacobian(moves)
-        weights = 1 / (_NOISE * np.hypot(errors, _NOISE))
+        weights = model.weights / (_NOISE * np.hypot(errors, _NOISE))
         prior_weights = 1 / (model.spreads * np.hypot(moves, model.spreads))
         curvature = jacobian.T * weights @ jacobian + np.diag(prior_weights)
         gradient = jacobian.T @ (weights * errors) + prior_weights * moves
@@ -94,6 +99,7 @@ class _Model:
     def __init__(self, chips: dict[str, Chip], samples: Sequence[Sample]) -> None:
         self._chips = chips
         self._samples = samples
+        self.weights = np.array([sample.weight for sample in samples])
         self._rows = Counter((sample.chip, sample.operator) for sample in samples)
         spreads: dict[_Key, float] = {}
         for chip, operator in self._rows:
@@ -168,12 +174,14 @@ class _Model:
         return jacobian
 
     def loss(self, errors: Array, moves: Array) -> float:
-        return float(np.hypot(errors / _NOISE, 1).sum() + np.hypot(moves / self.spreads, 1).sum())
+        return float(
+            self.weights @ np.hypot(errors / _NOISE, 1) + np.hypot(moves / self.spreads, 1).sum()
+        )
 
 
 def priced_ns(chip: Chip, sample: Sample) -> float:
     """Return the duration that `chip` predicts for a sample."""
-    return Pipeline(chip, sample.plan, chip.operators.get(sample.operator, Factors())).ns
+    return Pipeline(chip, sample.plan, chip.operators.get(sample.operator, Factors()), sample.l2).ns
 
 
 def cross_validate(chips: dict[str, Chip], samples: Sequence[Sample], folds: int) -> list[float]:

@@ -2,14 +2,17 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from ...device.chip import Chip, load_chip
 from ...device.errors import ArgumentError
+from ...device.l2 import L2State
+from ...kernels.definitions.problem import definition_of
 from ...kernels.engines.manager import Engines, Solution
+from ..prices.sequence import KernelSequence
 from .fit import Sample
 from .table import Row
 
@@ -20,6 +23,14 @@ class Priced(NamedTuple):
     row: Row
     chip: str
     solution: Solution | None
+    l2: L2State | None = None
+
+    @property
+    def name(self) -> str:
+        """The operator, or the family of kernels, whose factors price the row."""
+        assert self.solution
+        definition = definition_of(self.solution.problem.operator)
+        return definition.timed_as if definition.is_only_timed else definition.name
 
     @property
     def sample(self) -> Sample | None:
@@ -28,7 +39,7 @@ class Priced(NamedTuple):
         us = self.row.duration_us
         if not (solution and us and solution.stages):
             return None
-        return Sample(self.chip, solution.problem.operator.name, solution.problem.stages, us * 1000)
+        return Sample(self.chip, self.name, solution.problem.stages, us * 1000, self.l2)
 
 
 class Pricing:
@@ -44,6 +55,7 @@ class Pricing:
         self.chips: dict[str, Chip] = {}
         self.remarks = defaultdict[str, list[str]](list)
         self._engines: dict[str, Engines] = {}
+        self._sequences: dict[str, KernelSequence] = {}
         with contextlib.ExitStack() as self._closing:
             self.rows = [self._price(row, chip_of(row)) for row in rows]
 
@@ -53,6 +65,7 @@ class Pricing:
                 self.chips[chip] = load_chip(chip)
             except ArgumentError as error:
                 raise ArgumentError(f"{row.where}: {error}; or give --chip") from None
+            self._sequences[chip] = KernelSequence(self.chips[chip])
             self._engines[chip] = Engines(self.chips[chip], (), {}, self._closing)
         try:
             if not row.call:
@@ -61,9 +74,40 @@ class Pricing:
         except ArgumentError as error:
             self.remarks[f"not priced: {error}"].append(row.where)
             return Priced(row, chip, None)
-        for name in unused:
+        for name in () if row.kernel else unused:
             self.remarks[f"ignored: {row.op} has no attribute {name!r}"].append(row.where)
+        l2 = row.l2
+        if row.kernel and not l2:
+            l2 = self._sequences[chip].run(row.kernel)
+        if l2 and solution.with_l2:
+            return Priced(row, chip, solution.with_l2(l2), l2)
         return Priced(row, chip, solution)
+
+
+class StepAccuracy(NamedTuple):
+    """How well the kernels of a whole step are predicted. Each figure is a share of their time."""
+
+    measured_us: float
+    priced: float
+    error: float
+    """The error of the sum. A kernel that is not priced counts as 0."""
+    absolute_error: float
+    """The kernels' absolute errors added up, so that none makes up for another."""
+
+
+def step_accuracy(rows: Iterable[tuple[Row, float | None]]) -> StepAccuracy:
+    """Compare a profile's kernels with their predicted microseconds."""
+    times = [
+        (row.count * row.duration_us, None if us is None else row.count * us)
+        for row, us in rows
+        if row.duration_us and not row.is_collective
+    ]
+    whole = sum(measured for measured, _ in times)
+    errors = [(us or 0) - measured for measured, us in times]
+    priced = sum(measured for measured, us in times if us is not None)
+    return StepAccuracy(
+        whole, *(us / (whole or 1) for us in (priced, sum(errors), sum(map(abs, errors))))
+    )
 
 
 class Accuracy(NamedTuple):

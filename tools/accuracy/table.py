@@ -9,6 +9,7 @@ import msgspec
 
 from ...device.dtypes import DataType, Format
 from ...device.errors import ArgumentError, TraceError
+from ...device.l2 import L2State
 from ...kernels.definitions.spec import Spec
 from ...scheduler.io.csvs import Record, key, read_csv
 from ...scheduler.io.files import read_unzipped
@@ -33,6 +34,13 @@ class Row:
     chip: str
     call: Call | None = None
     duration_us: float | None = None
+    kernel: profiled.Kernel | None = None
+    """A profiler's own description of the row. Such rows ran one after another."""
+    is_collective: bool = False
+    l2: L2State | None = None
+    """What the call found in L2, if the table says."""
+    count: int = 1
+    """How many calls the row stands for."""
     unreadable: str = ""
     """Why a profiler's row cannot be read as a call. Empty if it can."""
 
@@ -78,7 +86,11 @@ def read_table(path: Path) -> Table:
             row.duration_us = None if text.upper() in ("", "N/A") else _duration(text, is_profile)
             if record.fields.get("npuloopbasis", "measured") != "measured":
                 row.duration_us = None  # npuloop exported this row, so it is no measurement
-            row.call = profiled.parse(_kernel(record)) if is_profile else _parse(record.fields)
+            if is_profile:
+                row.kernel = _kernel(record)
+                row.is_collective = row.kernel[0].lower().startswith("hcom")
+                _read_conditions(row, record.fields)
+            row.call = profiled.parse(row.kernel) if row.kernel else _parse(record.fields)
         except ValueError as error:
             if not (is_profile and isinstance(error, ArgumentError)):
                 raise ArgumentError(f"{row.where}: {error}") from None
@@ -93,6 +105,14 @@ def _kernel(record: Record) -> profiled.Kernel:
         for column in ("shapes", "datatypes", "formats")
     )
     return cell(record, "type") or "", shapes, dtypes, formats
+
+
+def _read_conditions(row: Row, fields: dict[str, str]) -> None:
+    """Read the columns that a table has if it sums up a profile, as measurements/steps.csv does."""
+    if fields.get("l2cached"):
+        shares = (float(fields.get(name) or 0) for name in ("l2cached", "l2writtenback"))
+        row.l2 = L2State(*(min(max(0.0, share), 1) for share in shares))
+        row.count = max(int(fields.get("count") or 1), 1)
 
 
 def _parse(fields: dict[str, str]) -> Call:

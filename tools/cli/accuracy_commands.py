@@ -12,10 +12,11 @@ import msgspec
 
 from ...device.chip import Chip, built_in_name, load_chip
 from ...device.errors import ArgumentError
+from ...device.units import show_time
 from ...scheduler.io.csvs import guarded
 from ...scheduler.io.files import replacing
 from ..accuracy.fit import CONSTANTS, cross_validate, fit, priced_ns
-from ..accuracy.pricing import Pricing, accuracies
+from ..accuracy.pricing import Pricing, accuracies, step_accuracy
 from ..accuracy.table import Row, read_table
 from ..views.terminal import console, printable, table
 
@@ -35,7 +36,7 @@ def predict(path: Path, chip: str | None) -> bool:
     results = []
     writer = csv.writer(sys.stdout, lineterminator="\n")
     writer.writerow([*(guarded(source.columns[at]) for at in kept), *_ADDED_COLUMNS])
-    for row, key, solution in pricing.rows:
+    for row, key, solution, _ in pricing.rows:
         added = (f"{solution.cost.ns / 1000:.3f}", solution.cost.basis) if solution else ("", "")
         writer.writerow([*(guarded(row.cells[at]) for at in kept), *added])
         if solution and row.duration_us:
@@ -45,6 +46,17 @@ def predict(path: Path, chip: str | None) -> bool:
     _print_errors(
         "Error against duration_us. Rows that the profile was fitted to flatter it.", results
     )
+    if any(row.kernel and row.duration_us for row in source.rows):
+        times = (
+            (each.row, each.solution and each.solution.cost.ns / 1000) for each in pricing.rows
+        )
+        step = step_accuracy(times)
+        print(
+            f"Of {show_time(step.measured_us * 1000)} of kernels, {step.priced:.1%} is priced. The "
+            f"sum is off by {step.error:+.1%}, and the absolute errors add up to "
+            f"{step.absolute_error:.1%}.",
+            file=sys.stderr,
+        )
     return _print_remarks(pricing)
 
 
@@ -139,6 +151,7 @@ def _profile_toml(key: str, start: Chip, fitted: Chip, rows: int, target: Path |
         f"# Written by `npuloop calibrate`, from {rows} measurements of this chip.",
         f"name = {json.dumps(fitted.name, ensure_ascii=False)}",
         f"extends = {json.dumps(parent, ensure_ascii=False)}",
+        f"version = {fitted.version}",
         "\n[fitted]",
         *(
             f"{constant} = {getattr(fitted, constant):g}"

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from ... import ops
 from ...device.errors import ArgumentError
 from ...device.layout import Layout
+from ...kernels.catalogue.timed import TIMED, timed_problem
 from ...kernels.definitions.arguments import plain
 from ...kernels.definitions.problem import definition_of
 from ...kernels.definitions.spec import Spec
@@ -19,20 +20,33 @@ class Call(NamedTuple):
     op: str
     inputs: list[Spec]
     attributes: dict[str, Any]
+    outputs: tuple[Spec, ...] = ()
+    """A profile gives them. With them, a call that no operator takes still gets an estimate."""
 
     def solve(self, engines: Engines) -> tuple[Solution, list[str]]:
         """Return how a chip's engines would run the call, and the attributes that they ignore."""
-        operator, inputs, named, unused = self._bind()
-        return engines.solve(operator, plain((*inputs, *named.values())), tuple(named)), unused
+        for spec in (*self.inputs, *self.outputs):
+            if math.prod(filter(None, spec.shape)) > _MAX_ELEMENTS:
+                raise ArgumentError(f"expected at most {_MAX_ELEMENTS} elements, found {spec}")
+        if self.op in TIMED and self.outputs:
+            problem = timed_problem(
+                self.op, engines.chip, self.inputs, self.outputs, **self.attributes
+            )
+            return engines.priced(problem, problem.stages), []
+        try:
+            operator, inputs, named, unused = self._bind()
+            solution = engines.solve(operator, plain((*inputs, *named.values())), tuple(named))
+        except ArgumentError:
+            if not self.outputs:
+                raise
+            return Call("estimate", self.inputs, {}, self.outputs).solve(engines)
+        return solution, unused
 
     def _bind(self) -> tuple[Operator[Any], list[Any], dict[str, Any], list[str]]:
         """Return the operator, its inputs, its keyword arguments, and the attributes it ignores.
 
         Raises ArgumentError if this is not a call of one of `npuloop.ops`.
         """
-        for spec in self.inputs:
-            if math.prod(filter(None, spec.shape)) > _MAX_ELEMENTS:
-                raise ArgumentError(f"expected at most {_MAX_ELEMENTS} elements, found {spec}")
         named = dict(self.attributes)
         inputs: list[Any] = list(self.inputs)
         name = "scaled_exp" if named.pop("fused_affine", 0) and self.op == "exp" else self.op
