@@ -8,6 +8,7 @@ import pytest
 from selenium.webdriver import Keys
 
 import npuloop as npu
+from npuloop.scheduler.trace.model import MemoryChange
 from npuloop.tools.demos import race
 
 from . import browser, profiles
@@ -318,6 +319,15 @@ def test_steps_ranges_and_hovering(show):
         assert page.texts("#tooltip")[0].startswith(f"{name}\n")
     page.click("#step option", "Step 1")
     assert page.view()[1] - page.view()[0] == trace.summary(step=1).duration_ns
+
+
+def test_live_tensors_add_up_when_a_free_has_another_name(show):
+    trace = pipeline()
+    trace.memory[:] = [MemoryChange(0, 0, 800, "x"), MemoryChange(10, 0, -300, "unnamed")]
+    page = show(trace)
+    page.mouse(page.point("Device 0, memory", 1_000_000))
+    assert page.heading.startswith("500 B in use")
+    assert page.table() == [["x", "800 B"], ["freed, but the profile does not say which", "-300 B"]]
 
 
 def test_a_narrow_window_a_larger_panel_and_a_dark_theme(show, driver):

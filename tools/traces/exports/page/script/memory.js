@@ -61,7 +61,8 @@ class Curve {
   }
 
   /**
-   * Returns a row of name and bytes for each name that holds memory at a time.
+   * Returns a row of name and bytes for each name that holds memory at a time. A profile may free
+   * memory under another name than it allocated it, and one negative row has all such frees.
    * @param {number} ns
    */
   liveAt(ns) {
@@ -69,7 +70,9 @@ class Curve {
     for (let at = 0, count = this.countAt(ns); at < count; at++) {
       sizes[this.name[at]] += this.bytes[at] - (this.bytes[at - 1] ?? 0);
     }
-    return this.names.flatMap((name, at) => (sizes[at] > 0 ? [[name, sizes[at]]] : []));
+    const rows = this.names.flatMap((name, at) => (sizes[at] > 0 ? [[name, sizes[at]]] : []));
+    const unmatched = sizes.reduce((sum, size) => sum + Math.min(size, 0), 0);
+    return unmatched ? [...rows, ["freed, but the profile does not say which", unmatched]] : rows;
   }
 }
 
