@@ -330,6 +330,14 @@ def test_live_tensors_add_up_when_a_free_has_another_name(show):
     assert page.table() == [["x", "800 B"], ["freed, but the profile does not say which", "-300 B"]]
 
 
+def test_escape_leaves_the_search_box_and_then_clears_it(show):
+    page = show(pipeline())
+    page.press("/", "norm", Keys.ESCAPE)
+    assert page.find("#search").get_property("value") == "norm"
+    page.press(Keys.ESCAPE)
+    assert (page.find("#search").get_property("value"), page.texts("#matches")) == ("", [""])
+
+
 def test_a_narrow_window_a_larger_panel_and_a_dark_theme(show, driver):
     page = show(pipeline(), size=(800, 600))
     assert page.run("return document.documentElement.scrollWidth") <= 800

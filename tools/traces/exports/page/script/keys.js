@@ -86,7 +86,10 @@ function pressKey(event) {
   const target = /** @type {HTMLElement} */ (event.target);
   if (target.id === "search") {
     if (key === "enter") nextMatch(event.shiftKey ? -1 : 1);
-    if (key === "escape") byId("scroller").focus();
+    if (key === "escape") {
+      event.preventDefault(); // Chromium would empty the box, and send no input event.
+      byId("scroller").focus();
+    }
     return;
   }
   // The panel, the splitter and the list of steps have their own uses for the arrows.
