@@ -70,7 +70,13 @@ def _place_of_change(run: "Run", what: str) -> _Place:
     edits = run.inquiry.edits[what]
     ids = {*edits.costs, *edits.host_ns, *edits.dropped, *edits.gap_factors}
     path = run.inquiry.explanation.critical_path
-    if edited := [at for at, stretch in enumerate(path) if stretch.span in ids]:
+    # A gap has the id of the span after it, and a change to that task's cost leaves the gap alone.
+    edited = [
+        at
+        for at, stretch in enumerate(path)
+        if stretch.span in ids and not (stretch.kind == "gap" and stretch.span in edits.costs)
+    ]
+    if edited:
         return "stretch", [max(edited, key=lambda at: path[at].end_ns - path[at].start_ns)]
     return _longest(run, (run.causes.spans[id] for id in ids))
 
