@@ -319,6 +319,8 @@ def test_steps_ranges_and_hovering(show):
         assert page.texts("#tooltip")[0].startswith(f"{name}\n")
     page.click("#step option", "Step 1")
     assert page.view()[1] - page.view()[0] == trace.summary(step=1).duration_ns
+    page.press(Keys.ESCAPE, "0")
+    assert page.find("#step").get_property("value") == "All steps"
 
 
 def test_live_tensors_add_up_when_a_free_has_another_name(show):

@@ -75,7 +75,7 @@ function connectSteps() {
   onChange("selection", () => {
     const { kind, values } = state.selection;
     const picked = data.steps.findIndex(([, from, to]) => from === values[0] && to === values[1]);
-    if (kind === "area") list.selectedIndex = picked + 1;
+    list.selectedIndex = kind === "area" ? picked + 1 : 0;
   });
 }
 
