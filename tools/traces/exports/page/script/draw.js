@@ -58,7 +58,9 @@ function drawAxis() {
   pen.fillStyle = colours.faint;
   for (let ns = Math.ceil(state.from / step) * step; ns <= state.to; ns += step) {
     pen.fillRect(Math.round(xOf(ns)), 5, 1, AXIS_HEIGHT - 6);
-    pen.fillText(ns ? showTime(ns, 12) : "0", xOf(ns) + 4, AXIS_HEIGHT / 2);
+    const text = ns ? showTime(ns, 12) : "0";
+    const x = xOf(ns) + 4;
+    if (x + pen.measureText(text).width <= layout.width) pen.fillText(text, x, AXIS_HEIGHT / 2);
   }
 }
 
