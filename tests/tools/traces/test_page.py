@@ -340,6 +340,15 @@ def test_escape_leaves_the_search_box_and_then_clears_it(show):
     assert (page.find("#search").get_property("value"), page.texts("#matches")) == ("", [""])
 
 
+def test_the_right_arrow_goes_from_a_gap_to_the_task_that_ends_it(show):
+    trace = pipeline()
+    page = show(trace)
+    page.mouse(page.point("Device 0, run", trace.select(name="matmul")[1].start_ns - 100_000))
+    assert page.heading.startswith("Idle for")
+    page.press(Keys.ARROW_RIGHT)
+    assert page.heading == "matmul (kernel on Device 0, run)"
+
+
 def test_a_narrow_window_a_larger_panel_and_a_dark_theme(show, driver):
     page = show(pipeline(), size=(800, 600))
     assert page.run("return document.documentElement.scrollWidth") <= 800

@@ -30,7 +30,8 @@ function moveAlong(direction, measures) {
   const span = currentSpan();
   if (span === undefined) return selectFirstInView();
   const [first, end] = tracks[trackOf(span)];
-  const next = span + direction;
+  const isGapBefore = state.selection.kind === "gap" && direction > 0;
+  const next = isGapBefore ? span : span + direction;
   if (next < first || next >= end) return;
   const anchor = markedSpans(state.selection).at(0)?.[1] ?? span;
   if (measures && anchor !== next) goTo("pair", [anchor, next]);
