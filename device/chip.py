@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, get_args
 
 import msgspec
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from .errors import ArgumentError
 from .units import show_bytes
@@ -27,6 +28,7 @@ Share = Annotated[float, Meta(ge=1e-6, le=1)]
 Amount = Annotated[float, Meta(ge=0, le=1e9)]
 
 _BUILT_IN = Path(__file__).with_name("chips")
+_OTHER_NAMES = {"910_9391": "A3", "910_9392": "A3"}
 _MAX_FILE_BYTES = 2**20
 _MAX_DEPTH = 32
 # The time and memory that tomllib needs grow with the square of the parts of a dotted key.
@@ -100,6 +102,7 @@ class Chip(Struct, frozen=True, kw_only=True):
     peer_notify_ns: Extra
 
     server_cards: Cores
+    link_is_switched: bool
     collective_start_ns: Extra
     collective_step_ns: Extra
     gather_share: Share
@@ -235,6 +238,7 @@ def built_in_name(chip: str) -> str | None:
     """
     base = "base/" if chip.startswith("base/") else ""
     name = chip.removeprefix(base).strip().upper().removeprefix("ASCEND").lstrip(" _-")
+    name = _OTHER_NAMES.get(name, name)
     return base + name if name in built_in_chips() else None
 
 
@@ -250,8 +254,15 @@ def _locate(chip: object, folder: Path) -> Path:
     )
 
 
-def _load(path: Path, extended_by: tuple[Path, ...]) -> Chip:
-    """Read a profile, on top of the one that it extends. `extended_by` led to this one."""
+def _load(
+    path: Path, extended_by: tuple[Path, ...], lender: Path | None = None, is_version_1: bool = False
+) -> Chip:
+    """Read a profile, on top of the one that it extends. `extended_by` led to this one.
+
+    What no profile of the chain states comes from `lender`, the chip that `borrows` names. The
+    first profile of the chain to name one decides it. `is_version_1` says that one of them has
+    factors of that version.
+    """
     try:
         if path.resolve() in extended_by:
             raise ValueError("it extends itself")
@@ -259,15 +270,20 @@ def _load(path: Path, extended_by: tuple[Path, ...]) -> Chip:
             raise ValueError(f"expected a chain of at most {_MAX_DEPTH} profiles, found more")
         table = _read(path)
         fields: dict[str, Any] = {"basis": {}, "operators": {}}
-        # Factors that were fitted on top of a built-in chip hold only with that chip as it was.
-        version = table.pop("version", 1 if "operators" in table else None)
+        chain = (*extended_by, path.resolve())
+        stated = table.pop("version", 1 if "operators" in table else None)
+        is_version_1 = is_version_1 or stated == 1
+        if "borrows" in table:
+            named = _locate(table.pop("borrows"), path.parent)
+            lender = lender or named
         if "extends" in table:
             parent = _locate(table.pop("extends"), path.parent)
-            earlier = _BUILT_IN / "v1" / parent.name
-            if version == 1 and parent.parent == _BUILT_IN and earlier.is_file():
-                parent = earlier
-            fields = msgspec.structs.asdict(_load(parent, (*extended_by, path.resolve())))
-        fields["version"] = version or fields.get("version", 2)
+            parent = _as_of_version_1(parent) if is_version_1 else parent
+            fields = msgspec.structs.asdict(_load(parent, chain, lender, is_version_1))
+        elif lender:
+            fields = msgspec.structs.asdict(_as_borrowed(_load(lender, chain)))
+        if stated is not None and not fields["operators"]:  # The first factors decide the model.
+            fields["version"] = stated
         fields["name"] = table.pop("name", path.stem)
         fields["family"] = table.pop("family", fields.get("family", ""))
         fields["operators"] |= msgspec.convert(table.pop("operators", {}), dict[str, Any])
@@ -290,6 +306,19 @@ def _load(path: Path, extended_by: tuple[Path, ...]) -> Chip:
         raise ArgumentError(f"chip profile {path}: it is nested far too deeply") from None
     except (OSError, ValueError, msgspec.ValidationError) as error:
         raise ArgumentError(f"chip profile {path}: {error}") from None
+
+
+def _as_of_version_1(path: Path) -> Path:
+    """Factors that were fitted on top of a built-in chip hold only with that chip as it was."""
+    earlier = _BUILT_IN / "v1" / path.name
+    return earlier if path.parent == _BUILT_IN and earlier.is_file() else path
+
+
+def _as_borrowed(chip: Chip) -> Chip:
+    """Return a chip's figures as they count on another chip, where none of them was measured."""
+    basis = {name: "assumed" if each != "documented" else each for name, each in chip.basis.items()}
+    operators = {name: replace(factors, rows=0) for name, factors in chip.operators.items()}
+    return replace(chip, basis=basis, operators=operators)
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -318,7 +347,7 @@ def _constants_with_basis(table: dict[str, Any]) -> dict[str, tuple[Any, str]]:
 
 
 def _hint(key: str) -> str:
-    if key in ("name", "family", "extends", "version"):
+    if key in ("name", "family", "version", "extends", "borrows"):
         return "it belongs above the first heading"
-    close = difflib.get_close_matches(key.lower(), [*_CONSTANTS, "extends"], 1)
+    close = difflib.get_close_matches(key.lower(), [*_CONSTANTS, "extends", "borrows"], 1)
     return f"did you mean {close[0]!r}?" if close else "`npuloop chips 910B2` lists them"

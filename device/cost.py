@@ -39,7 +39,8 @@ class Cost(Struct, frozen=True, array_like=True, gc=False):
     """The vector cores that a mixed kernel holds beside its cube cores."""
     links: int = 0
     """The links of its card that a collective holds, one for each bit. Bits 0 and 1 are the two
-    directions of the RoCE port, and bit 2 + n is the HCCS link to card n of the server."""
+    directions of the RoCE port, and bit 2 + n is the HCCS link to card n of the server. On a
+    switched fabric, bits 2 and 3 are the two directions of the link to the switch."""
 
 
 def resources(chip: Chip) -> dict[Resource, int]:

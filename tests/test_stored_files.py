@@ -43,3 +43,4 @@ def test_a_whole_profile_of_version_1_takes_the_network_of_the_910b(tmp_path):
     path.write_text("\n".join(f"{name} = {str(chip[name]).lower()}" for name in constants))
     loaded = npu.Simulation(path).trace.chip
     assert (loaded["server_cards"], loaded["basis"]["roce_gb_s"]) == (8, "assumed")
+    assert loaded["link_is_switched"] is False

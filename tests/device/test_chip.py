@@ -1,4 +1,6 @@
+import numpy as np
 import pytest
+from msgspec.structs import replace
 
 import npuloop as npu
 from npuloop.device.chip import Chip, built_in_chips, load_chip
@@ -12,6 +14,10 @@ from npuloop.device.chip import Chip, built_in_chips, load_chip
         ("910b3", 20, 40, 1800, 64),
         ("Ascend910B4", 20, 40, 1650, 32),
         ("950pr", 32, 64, 1650, 128),
+        ("a3", 24, 48, 1850, 64),
+        ("Ascend910_9391", 24, 48, 1850, 64),
+        ("910_9392", 24, 48, 1850, 64),
+        ("base/A3", 24, 48, 1850, 64),
     ],
 )
 def test_built_in_chips(name, cube, vector, mhz, gib):
@@ -33,6 +39,41 @@ def test_every_constant_has_a_basis(name):
 def test_no_910b_measurement_passes_for_one_of_the_950():
     measured = {key for key, basis in load_chip("950PR").basis.items() if basis == "measured"}
     assert measured == {"memory_gb_s", "dma_interval_ns"}
+
+
+def test_no_910b_figure_passes_for_one_measured_or_fitted_on_the_a3():
+    basis = load_chip("A3").basis
+    measured = {key for key in basis if basis[key] == "measured"}
+    fitted = {key for key in basis if basis[key] == "fitted"}
+    assert measured == {"h2d_gb_s", "d2h_gb_s", "link_gb_s", "roce_gb_s"}
+    assert fitted == {"collective_start_ns", "collective_step_ns", "gather_share", "reduce_share"}
+
+
+def test_the_a3_has_the_calibration_of_the_910b1_and_no_rows():
+    a3, lender, base = load_chip("A3"), load_chip("910B1"), load_chip("base/910B1")
+    calibrated = [key for key in base.basis if getattr(lender, key) != getattr(base, key)]
+    assert calibrated
+    assert all(getattr(a3, key) == getattr(lender, key) for key in calibrated)
+    assert a3.operators == {name: replace(each, rows=0) for name, each in lender.operators.items()}
+    assert all(a3.operators.keys() >= load_chip(f"910B{n}").operators.keys() for n in (2, 3, 4))
+    assert load_chip("base/A3").operators == {}
+
+
+@pytest.mark.parametrize(
+    ("text", "basis"),
+    [
+        ('extends = "910B1"', "modelled"),
+        ('borrows = "910B1"', "extrapolated"),
+        ('extends = "A3"', "extrapolated"),
+        ('extends = "A3"\n[operators]\nadd = { rows = 2 }', "modelled"),
+    ],
+)
+def test_an_operator_is_modelled_only_with_rows_of_its_own_chip(tmp_path, text, basis):
+    (tmp_path / "mine.toml").write_text(text)
+    with npu.Simulation(tmp_path / "mine.toml") as sim:
+        x = npu.get_device().tensor(np.ones(8, np.float32))
+        npu.ops.add(x, x)
+    assert [span.cost.basis for span in sim.trace.select(name="add")] == [basis]
 
 
 def test_a_profile_extends_a_chip_or_a_neighbouring_file(tmp_path):
@@ -57,6 +98,10 @@ def test_a_profile_extends_a_chip_or_a_neighbouring_file(tmp_path):
         ('extends = "910B2"\n[guessed]\nwake_ns = 1', r"found \[guessed\]"),
         ('extends = "910B2"\nwake_ns = 1\n[fitted]\nwake_ns = 2', "wake_ns is given twice"),
         ('[fitted]\nextends = "910B2"', "above the first heading"),
+        ('borrows = "910B9"', "unknown chip '910B9'"),
+        ("borrows = 3", "unknown chip 3"),
+        ('borrows = "bad.toml"', "extends itself"),
+        ('[fitted]\nborrows = "910B2"', "above the first heading"),
         ("extends = ", "Invalid value"),
     ],
 )

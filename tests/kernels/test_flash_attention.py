@@ -66,7 +66,7 @@ def test_scores_whose_exponential_would_overflow():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("chip", ["910B2", "950PR"])
+@pytest.mark.parametrize("chip", ["910B2", "A3", "950PR"])
 @pytest.mark.parametrize("causal", [False, True])
 def test_a_sweep_of_tails(chip, causal):
     for queries, more, dim in itertools.product((1, 8, 9, 17, 49), (0, 1, 31, 80), (1, 24, 48)):

@@ -108,7 +108,8 @@ def test_bad_usage_is_one_line_and_status_2(cli, arguments, message):
 
 
 def test_chips(cli):
-    assert len(re.findall("^Ascend", cli("chips")[1], re.MULTILINE)) == 5
+    assert len(re.findall("^Ascend", cli("chips")[1], re.MULTILINE)) == 6
+    assert "Ascend910_9391 (A3)" in cli("chips")[1]
     assert re.search(r"d2h_gb_s +23.0 +assumed", cli("chips", "910b2")[1])
     assert json.loads(cli("chips", "910b4", "--json")[1])["clock_mhz"] == 1650
 

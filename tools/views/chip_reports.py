@@ -5,7 +5,7 @@ from collections import Counter
 from msgspec.structs import astuple
 from rich.console import Group, RenderableType
 
-from ...device.chip import Chip
+from ...device.chip import Chip, built_in_name
 from ...device.units import show_bytes
 from .terminal import printable, table
 
@@ -14,8 +14,9 @@ def chips_report(chips: list[Chip]) -> RenderableType:
     """Return a table with the main figures of each chip."""
     grid = table("chip", ">cube", ">vector", ">MHz", ">memory", ">GB/s", ">host GB/s", ">assumed")
     for chip in chips:
+        short = built_in_name(chip.name) or chip.name
         grid.add_row(
-            chip.name,
+            chip.name if short in chip.name else f"{chip.name} ({short})",
             str(chip.cube_cores),
             str(chip.vector_cores),
             f"{chip.clock_mhz:g}",

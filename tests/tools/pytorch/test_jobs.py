@@ -41,6 +41,23 @@ def expect(result, status, *patterns):
     assert re.search(".*".join(patterns), " ".join(result[1].split())), result[1]
 
 
+def test_torch_names_an_a3_die_as_the_vendor_does(run):
+    script = """\
+import torch
+die = torch.npu.get_device_properties()
+print(torch.npu.get_device_name(), torch.npu.utils.get_soc_version())
+print(die.cube_core_num, die.vector_core_num, die.total_memory >> 30, die.L2_cache_size >> 20)
+"""
+    expect(run("--chip", "A3", "job.py", job=script), 0, "Ascend910_9391 250 24 48 64 192")
+
+
+@slow
+def test_sixteen_ranks_fill_one_a3_server(run):
+    script = START + 'print("sum", x[0].item(), "of", os.environ["LOCAL_WORLD_SIZE"])'
+    status, output = run("--chip", "A3", "--nproc", "16", "job.py", job=script)
+    assert (status, output.count("sum 16.0 of 16")) == (0, 16), output
+
+
 def test_every_collective_gives_the_right_values(run):
     status, output = run("--nproc", "3", "--strict", JOBS / "collectives.py")
     assert (status, output.count("passed 20")) == (0, 3), output

@@ -3,7 +3,14 @@
 from ....device.chip import Chip
 
 ASCEND_950 = 260
-_SOC_VERSIONS = {"910B1": 220, "910B2": 221, "910B3": 223, "910B4": 224, "950": ASCEND_950}
+_SOC_VERSIONS = {
+    "910B1": 220,
+    "910B2": 221,
+    "910B3": 223,
+    "910B4": 224,
+    "910_9391": 250,
+    "950": ASCEND_950,
+}
 
 
 def soc_version(chip: Chip) -> int:

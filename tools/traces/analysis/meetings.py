@@ -116,7 +116,8 @@ def modelled_traffic(trace: Trace, members: Meeting) -> Iterator[tuple[Span, int
     """Yield each rank's span with a peer, the kind of their link, and the bytes on it.
 
     Inside a server, the bytes spread evenly over the links to the other ranks. If the collective
-    spans servers, all of a rank's bytes are put under RDMA.
+    spans servers, all of a rank's bytes are put under RDMA. A link to a switch carries the bytes
+    for every peer, so it has no one peer unless there are only two ranks.
     """
     ranks = [trace.lanes[each.lane].device or 0 for each in members]
     cards = trace.chip.get("server_cards")
@@ -124,8 +125,9 @@ def modelled_traffic(trace: Trace, members: Meeting) -> Iterator[tuple[Span, int
     for span, rank in zip(members, ranks, strict=True):
         if not (len(members) > 1 and span.cost and (size := span.cost.copied_bytes)):
             continue
-        if len(servers) > 1:
-            yield span, sum(ranks) - rank if len(ranks) == 2 else None, "RDMA", size
+        if len(servers) > 1 or trace.chip.get("link_is_switched"):
+            kind = "RDMA" if len(servers) > 1 else "HCCS"
+            yield span, sum(ranks) - rank if len(ranks) == 2 else None, kind, size
         else:
             share = size // (len(ranks) - 1)
             yield from ((span, peer, "HCCS", share) for peer in ranks if peer != rank)
