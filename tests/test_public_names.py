@@ -111,7 +111,7 @@ def handed_out(things):
     classes = {
         (module.name, name): kind
         for module in modules
-        if not re.search(r"\.tools\.(?!traces|dumps)", module.name)
+        if not re.search(r"\.tools\.(?!traces|dumps)|\.traces\.imports", module.name)
         for name, kind in vars(importlib.import_module(module.name)).items()
         if inspect.isclass(kind) and kind.__module__ == module.name and name not in OPAQUE
     }
