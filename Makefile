@@ -57,7 +57,7 @@ bench-job: $(VENV)/has-torch
 	$(BIN)/npuloop bench --job examples/fsdp_llama.py --rounds 3
 
 calibrate: $(VENV)/has-plot
-	$(BIN)/npuloop calibrate measurements/ops.csv --fresh -o device/chips
+	$(BIN)/npuloop calibrate measurements/ops.csv measurements/steps.csv --fresh -o device/chips
 	$(BIN)/python measurements/report.py
 
 $(BIN)/python:

@@ -48,8 +48,10 @@ class Factors(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omi
     """Scales the compute cycles."""
     row: Rate = 1.0
     """Scales the cost of each row and of each burst."""
+    memory: Rate = 1.0
+    """Scales the time that the memory needs, down to that of its full bandwidth."""
     missed: Rate = 1.0
-    """Scales the share of the inputs that misses L2."""
+    """Scales the share of the inputs that misses L2, in a profile of version 1."""
 
 
 class Chip(Struct, frozen=True, kw_only=True):
@@ -281,12 +283,16 @@ def _load(
             parent = _as_of_version_1(parent) if is_version_1 else parent
             fields = msgspec.structs.asdict(_load(parent, chain, lender, is_version_1))
         elif lender:
-            fields = msgspec.structs.asdict(_as_borrowed(_load(lender, chain)))
+            fields = msgspec.structs.asdict(as_borrowed(_load(lender, chain)))
         if stated is not None and not fields["operators"]:  # The first factors decide the model.
             fields["version"] = stated
         fields["name"] = table.pop("name", path.stem)
         fields["family"] = table.pop("family", fields.get("family", ""))
-        fields["operators"] |= msgspec.convert(table.pop("operators", {}), dict[str, Any])
+        operators = msgspec.convert(table.pop("operators", {}), dict[str, Any])
+        for name, factors in operators.items():
+            if stated != 1 and name in fields["operators"] and isinstance(factors, dict):
+                factors = msgspec.structs.asdict(fields["operators"][name]) | factors
+            fields["operators"][name] = factors
         for constant, (value, basis) in _constants_with_basis(table).items():
             fields[constant] = value
             fields["basis"][constant] = basis
@@ -314,7 +320,7 @@ def _as_of_version_1(path: Path) -> Path:
     return earlier if path.parent == _BUILT_IN and earlier.is_file() else path
 
 
-def _as_borrowed(chip: Chip) -> Chip:
+def as_borrowed(chip: Chip) -> Chip:
     """Return a chip's figures as they count on another chip, where none of them was measured."""
     basis = {name: "assumed" if each != "documented" else each for name, each in chip.basis.items()}
     operators = {name: replace(factors, rows=0) for name, factors in chip.operators.items()}

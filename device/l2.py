@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 from .chip import Chip
 
+_USABLE = 0.7
+"""The share of L2 that holds tensors from one kernel to the next. It suits the real steps best."""
 _GRADES = 16
 """Shares are rounded to this many grades, so that a kernel has few prices to remember."""
 
@@ -30,7 +32,7 @@ COLD = L2State(0, 0)
 
 class L2:
     def __init__(self, chip: Chip) -> None:
-        self._capacity = round(chip.l2_bytes * chip.l2_kept)
+        self._capacity = round(chip.l2_bytes * _USABLE)
         self._held: OrderedDict[Hashable, tuple[int, bool]] = OrderedDict()
         """The bytes that are left of each tensor, and whether memory lacks them. Oldest first."""
         self._used = 0

@@ -88,31 +88,28 @@ def _as_plain_kernel(chip: Chip, plan: StagePlan) -> _Prices:
     )
 
 
-def _traffic(chip: Chip, plan: StagePlan, factors: Factors, l2: L2State | None) -> float:
-    """Return the bytes that reach memory. With no `l2`, the inputs miss it by a typical share.
-
-    Otherwise every byte that L2 does not hold is read at least once. So are a matmul's weights.
-    """
-    touched = plan.read_bytes + plan.written_bytes
-    missed = chip.missed * factors.missed
-    if chip.version == 1:
-        l2 = None
-    elif l2 or plan.unit == "cube":
-        missed = max(missed, 1)
-    cached, written_back = l2 or COLD
-    fetched = plan.read_bytes * (1 - cached) * missed
-    overflow = touched - chip.l2_kept * chip.l2_bytes
-    return min(max(fetched, overflow) + chip.write_back * written_back * touched, touched)
+def _traffic(chip: Chip, plan: StagePlan, factors: Factors, l2: L2State) -> tuple[float, float]:
+    """Return the bytes that memory must read, and those that it must write."""
+    touched = max(plan.read_bytes + plan.written_bytes, 1)
+    kept_bytes = chip.l2_kept * chip.l2_bytes
+    if chip.version == 1:  # The inputs miss L2 by a typical share.
+        least = min(plan.read_bytes * chip.missed * factors.missed, touched)
+        share = max(least, touched - kept_bytes) / touched
+        return plan.read_bytes * share, plan.written_bytes * share
+    # Results share L2 with the inputs that pass through it. `l2_kept` is for as much of each.
+    spilled = plan.written_bytes * max(1 - 2 * kept_bytes / touched, 0)
+    return plan.read_bytes * (1 - l2.cached), spilled + chip.write_back * l2.written_back * touched
 
 
-def _as_measured(chip: Chip, plan: StagePlan, factors: Factors, l2: L2State | None) -> _Prices:
+def _as_measured(chip: Chip, plan: StagePlan, factors: Factors, l2: L2State) -> _Prices:
     """Price a plan with the constants that `npuloop calibrate` fits to the vendor's kernels."""
-    touched = plan.read_bytes + plan.written_bytes
     cube = plan.unit == "cube"
-    traffic = _traffic(chip, plan, factors, l2)
-    mixed = 2 * min(plan.read_bytes, plan.written_bytes) / max(touched, 1)
-    rate = chip.memory_gb_s * (chip.cube_memory_share if cube else chip.vector_memory_share)
-    memory_ns = traffic / rate * (1 + chip.turnaround * mixed)
+    read, written = _traffic(chip, plan, factors, l2)
+    traffic = read + written
+    mixed = 2 * min(read, written) / max(traffic, 1)
+    share = chip.cube_memory_share if cube else chip.vector_memory_share
+    slowdown = max(factors.memory * (1 + chip.turnaround * mixed) / share, 1)
+    memory_ns = traffic / chip.memory_gb_s * slowdown
 
     slowdown = (chip.cube_slowdown if cube else chip.vector_slowdown) * factors.compute
     if cube:  # the cube's cycles are exact, so no kernel is faster
@@ -139,7 +136,7 @@ class Pipeline:
     """A stage plan on a chip: the instruction model of cores.py, in its steady state."""
 
     def __init__(
-        self, chip: Chip, plan: StagePlan, factors: Factors | None, l2: L2State | None = None
+        self, chip: Chip, plan: StagePlan, factors: Factors | None, l2: L2State = COLD
     ) -> None:
         """With no `factors`, the plan is priced as a plain tile kernel."""
         prices = _as_measured(chip, plan, factors, l2) if factors else _as_plain_kernel(chip, plan)

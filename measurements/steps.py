@@ -17,7 +17,7 @@ if __name__ == "__main__":
     groups = defaultdict(list)
     for each in Pricing(read_table(Path(path)).rows, lambda row: f"base/{chip}").rows:
         if each.row.duration_us and not each.row.is_collective:
-            groups[each.row.kernel, each.l2 or (0, 0)].append(each.row.duration_us)
+            groups[each.row.kernel, each.l2].append(each.row.duration_us)
     writer = csv.writer(sys.stdout, lineterminator="\n")
     for ((type, *tensors), l2), times in groups.items():
         sides = [side for text in tensors for side in text.split(" -> ")]

@@ -18,8 +18,8 @@ from .reductions import softmax_of
 
 _QUERIES, _KEYS = 128, 512
 """The rows and columns of one tile of scores."""
-_TILE_ROWS = 30
-"""The fixed cost of a tile, in rows of softmax."""
+_TILE_ROWS = {1: 30, 2: 8}
+"""The fixed cost of a tile, in rows of softmax, for each version of a chip's profile."""
 
 
 def _sizes(problem: Problem, name: str) -> tuple[int, int, int, int]:
@@ -98,7 +98,7 @@ def attention_plan(
         unit="cube", cores=cores, tiles=ceil_div(tiles, cores), steps=steps, buffers=tiling.buffers,
         load_bytes=(queries * widths[0] + keys * sum(widths)) * item_bytes / steps,
         cycles=cube_cycles, store_bytes=queries * widths[1] * item_bytes, setups=32,
-        rows=softmaxes + _TILE_ROWS / steps, read_bytes=read_bytes,
+        rows=softmaxes + _TILE_ROWS[chip.version] / steps, read_bytes=read_bytes,
         written_bytes=problem.outputs[0].nbytes, workspace_bytes=cores * math.ceil(scores) * 4,
     )  # fmt: skip
 

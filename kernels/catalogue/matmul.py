@@ -13,6 +13,10 @@ from ..definitions.problem import Problem, Tiling
 from ..definitions.spec import FLOATS, Spec, broadcast
 from .declare import built_in
 
+_PANELS_FETCHED = {1: 1, 2: 0.7}
+"""The share of its panels that a tile fetches from memory when L2 is too small for them, for each
+version of a chip's profile. The cores of one wave share the rest."""
+
 
 def _matmul_rule(problem: Problem) -> Spec:
     a, b = problem["a"], problem["b"]
@@ -59,7 +63,7 @@ def matmul_plan(problem: Problem) -> StagePlan:
     tile_bytes = (rows + columns) * k * item_bytes
     is_nz = Format.FRACTAL_NZ in (a.format, b.format) or problem.operator is matmul_nz
     if tile_bytes * math.sqrt(cores) > chip.l2_bytes:  # L2 evicts a panel before its next use
-        read_bytes = max(read_bytes, tiles * tile_bytes)
+        read_bytes = max(read_bytes, round(tiles * tile_bytes * _PANELS_FETCHED[chip.version]))
     pitches = (max(spec.layout.strides[-2:]) * item_bytes for spec in (a, b) if len(spec.shape) > 1)
     rescaled = "scale" in problem.arguments
     return StagePlan(

@@ -72,7 +72,7 @@ def estimate(problem: Problem) -> StagePlan:
 
     If it has `multiplications`, the cube does those.
     """
-    plan = streamed(_joined(problem), 4, widens=True, setups=4)
+    plan = streamed(_joined(problem), 4, widens=True, setups=12)
     if not (multiplications := problem.arguments.get("multiplications")):
         return plan
     chip = problem.chip
@@ -130,7 +130,7 @@ def activation_grad(problem: Problem) -> StagePlan:
 @_timed("add")
 def elementwise(problem: Problem) -> StagePlan:
     """One or two instructions for each element, as for a ReLU's gradient or a dropout's mask."""
-    return streamed(problem, 2, widens=True)
+    return streamed(problem, 2, widens=True, setups=6)
 
 
 @_timed("foreach")
@@ -153,13 +153,23 @@ def slice(problem: Problem) -> StagePlan:
     return streamed(problem, 0, bursts=rows if is_short else 0, read_bytes=written, setups=4)
 
 
+@_timed("gather")
+def scatter(problem: Problem) -> StagePlan:
+    """It writes only the rows of its updates, which are the largest input but for the target."""
+    target = problem.outputs[0]
+    others = [spec for spec in problem.inputs if spec.shape != target.shape] or problem.inputs
+    updates = max(others, key=lambda spec: spec.nbytes)
+    rows = updates.size / max(math.prod(updates.shape[-1:]), 1)
+    return streamed(_with(problem, [updates] * 2, [updates]), 2, rows=rows, setups=4)
+
+
 @_timed("format")
 def format_conversion(problem: Problem) -> StagePlan:
     """TransData transposes blocks in UB. Filters, whose rows are a few elements, are slowest."""
     size = max(spec.size for spec in (*problem.inputs, *problem.outputs))
     if problem.arguments.get("of_filters"):
-        return streamed(problem, 8, rows=size / problem.chip.cube_block, setups=8)
-    return streamed(problem, 8, setups=16)
+        return streamed(problem, 8, rows=size / problem.chip.cube_block, setups=4)
+    return streamed(problem, 8, setups=12)
 
 
 @_timed("pool")
@@ -170,7 +180,8 @@ def pool(problem: Problem) -> StagePlan:
     large = max((problem.inputs[0], problem.outputs[0]), key=lambda spec: spec.size)
     rows = small.size / max(problem["width"] * chip.cube_block, 1)
     passes = 3 * problem["window"] * small.size / max(large.size, 1)
-    return streamed(problem, passes, rows=rows * problem["window"], setups=16)
+    item_bytes = large.dtype.stored_bytes
+    return streamed(problem, passes, rows=rows * problem["window"] * item_bytes / 1.5, setups=64)
 
 
 @_timed("convolution")

@@ -10,7 +10,7 @@ from ...device.chip import Chip, Factors
 from ...device.cores import Stage
 from ...device.cost import Basis, Cost
 from ...device.errors import ArgumentError, Code, NpuError, expect, known_words, whole_number
-from ...device.l2 import L2, Access, L2State
+from ...device.l2 import COLD, L2, Access, L2State
 from ...device.memory import View
 from ...device.stages import Pipeline, StagePlan
 from ...device.units import to_ns
@@ -152,7 +152,7 @@ class Engines:
         factors = None if problem.tiling else factors or _DEFAULT_FACTORS
         stage_plan = plan
 
-        def solution(l2: L2State | None) -> Solution:
+        def solution(l2: L2State) -> Solution:
             pipeline = Pipeline(chip, stage_plan, factors, l2)
             cost = Cost(
                 round(pipeline.ns), basis, stage_plan.unit, stage_plan.cores, pipeline.memory_bytes
@@ -161,7 +161,7 @@ class Engines:
 
         is_large = plan.read_bytes + plan.written_bytes >= _LEAST_TRACKED_BYTES
         tracks_l2 = is_large and factors and chip.version > 1
-        return solution(None)._replace(with_l2=functools.cache(solution) if tracks_l2 else None)
+        return solution(COLD)._replace(with_l2=functools.cache(solution) if tracks_l2 else None)
 
     def in_turn(
         self, solution: Solution, device: int, reads: Sequence[View], writes: Sequence[View]

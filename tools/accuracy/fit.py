@@ -2,14 +2,14 @@
 
 A constant is its starting value, times a factor that the chips of a family share, times a factor of
 the chip's own. The fit minimizes the errors, taken as ratios, and also keeps those factors near 1.
-So one row cannot move a constant far, and a chip with no row for an operator takes its family's
-values. A "move" is the logarithm of such a factor, and its "spread" is how large it may well be.
+So one row cannot move a constant far. An operator's factors belong to the whole family.
+A "move" is the logarithm of such a factor, and its "spread" is how large it may well be.
 """
 
 import math
 import random
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -17,33 +17,32 @@ from msgspec.structs import replace
 
 from ...device.chip import Chip, Factors
 from ...device.dtypes import Array
-from ...device.l2 import L2State
+from ...device.l2 import COLD, L2State
 from ...device.stages import Pipeline, StagePlan
 
 # The spread of each constant of a chip, and below, of each factor of an operator.
 CONSTANTS = {
-    "lead": 0.1, "ramp": 0.7, "setup_ns": 0.7, "l2_kept": 0.5, "missed": 0.5,
-    "vector_memory_share": 0.2, "cube_memory_share": 0.2, "turnaround": 0.5,
+    "lead": 0.1, "ramp": 0.7, "setup_ns": 0.7, "l2_kept": 0.5, "write_back": 0.3,
+    "vector_memory_share": 0.2, "cube_memory_share": 0.2, "turnaround": 0.2,
     "vector_slowdown": 0.1, "cube_slowdown": 0.2, "cube_exposed": 0.5, "row_cycles": 0.7,
     "burst_ns": 0.7, "emulated_cycles": 0.7, "vector_unaligned": 0.2, "cube_unaligned": 0.5,
-    "write_back": 0.3,
 }  # fmt: skip
-FACTORS = {"start": 0.7, "compute": 0.25, "row": 0.7, "missed": 0.25}
+FACTORS = {"start": 0.7, "compute": 0.25, "row": 0.7, "memory": 0.1}
 _FRACTIONS = ("l2_kept", "vector_memory_share", "cube_memory_share")
 """The constants that cannot be above 1."""
 _CHIP_SPREAD = 0.7
 """The spread of a chip's own move, as a fraction of the spread of its family's move."""
-_CORE_CONSTANTS = ("vector_slowdown", "row_cycles", "burst_ns", "emulated_cycles", "compute", "row")
-"""The chips of a family have the same cores, so only the family's move applies to these."""
+_SHARED = ("vector_slowdown", "row_cycles", "burst_ns", "emulated_cycles", *FACTORS)
+"""The chips of a family have the same cores and run the same kernels, so only the family's move applies to these."""
 _FIXED = 1e-4
 """A scale of a spread that is so small that the value stays as it is."""
 _ENOUGH_OPERATORS = 4
-_NOISE = 0.06
+_NOISE = 0.08
 """The loss is quadratic for errors below this, and linear above."""
 _ROUNDS = 16
 _STEP = 0.04
 """The step of the finite differences."""
-_NEGLIGIBLE = 0.08
+_NEGLIGIBLE = 0.05
 """An operator's factor that moves less than this is left as it was."""
 
 
@@ -55,8 +54,7 @@ class Sample(NamedTuple):
     operator: str
     plan: StagePlan
     ns: float
-    l2: L2State | None = None
-    """What the operator found in L2, if that is known."""
+    l2: L2State = COLD
     weight: float = 1
 
 
@@ -108,7 +106,7 @@ class _Model:
                     shared, own = self._keys(chip, scope, name)
                     spread *= 1 if scope else self._spread_scale(chip)
                     spreads[shared] = spread
-                    spreads[own] = spread * (_FIXED if name in _CORE_CONSTANTS else _CHIP_SPREAD)
+                    spreads[own] = spread * (_FIXED if name in _SHARED else _CHIP_SPREAD)
         self._index = {key: at for at, key in enumerate(spreads)}
         self.spreads = np.array(list(spreads.values()))
 
@@ -184,15 +182,22 @@ def priced_ns(chip: Chip, sample: Sample) -> float:
     return Pipeline(chip, sample.plan, chip.operators.get(sample.operator, Factors()), sample.l2).ns
 
 
-def cross_validate(chips: dict[str, Chip], samples: Sequence[Sample], folds: int) -> list[float]:
-    """Predict each sample by a fit that has not seen it. The folds are the same each time."""
+def cross_validate(
+    chips: dict[str, Chip], samples: Sequence[Sample], folds: int,
+    group_of: Callable[[Sample], Hashable] = lambda sample: (sample.chip, sample.plan),
+) -> list[float]:  # fmt: skip
+    """Predict each sample by a fit that has seen none of its group, which is the same call.
+
+    The folds are the same each time.
+    """
+    groups = list(dict.fromkeys(map(group_of, samples)))
+    random.Random(0).shuffle(groups)
     predicted = [0.0] * len(samples)
-    order = list(range(len(samples)))
-    random.Random(0).shuffle(order)
-    for fold in range(min(folds, len(samples))):
-        held_out = set(order[fold::folds])
-        kept = [sample for at, sample in enumerate(samples) if at not in held_out]
+    for fold in range(min(folds, len(groups))):
+        held_out = set(groups[fold::folds])
+        kept = [sample for sample in samples if group_of(sample) not in held_out]
         fitted = fit(chips, kept) if kept else chips
-        for at in held_out:
-            predicted[at] = priced_ns(fitted[samples[at].chip], samples[at])
+        for at, sample in enumerate(samples):
+            if group_of(sample) in held_out:
+                predicted[at] = priced_ns(fitted[sample.chip], sample)
     return predicted

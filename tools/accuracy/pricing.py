@@ -1,6 +1,7 @@
 """Prices the rows of a table, and compares predictions with measurements."""
 
 import contextlib
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -9,12 +10,17 @@ import numpy as np
 
 from ...device.chip import Chip, load_chip
 from ...device.errors import ArgumentError
-from ...device.l2 import L2State
+from ...device.l2 import COLD, L2State
 from ...kernels.definitions.problem import definition_of
 from ...kernels.engines.manager import Engines, Solution
 from ..prices.sequence import KernelSequence
 from .fit import Sample
 from .table import Row
+
+_STEP_WEIGHT = 40
+"""A whole step counts for about this many rows of a table."""
+_LEAST_WEIGHT, _MOST_WEIGHT = 0.15, 8
+_LONG_KERNEL_NS = 1e6
 
 
 class Priced(NamedTuple):
@@ -23,7 +29,7 @@ class Priced(NamedTuple):
     row: Row
     chip: str
     solution: Solution | None
-    l2: L2State | None = None
+    l2: L2State = COLD
 
     @property
     def name(self) -> str:
@@ -37,7 +43,7 @@ class Priced(NamedTuple):
         """The row as an input of the fit, or None if it lacks a duration or a stage plan."""
         solution = self.solution
         us = self.row.duration_us
-        if not (solution and us and solution.stages):
+        if not (solution and us and solution.stages) or solution.cost.basis == "estimated":
             return None
         return Sample(self.chip, self.name, solution.problem.stages, us * 1000, self.l2)
 
@@ -55,9 +61,24 @@ class Pricing:
         self.chips: dict[str, Chip] = {}
         self.remarks = defaultdict[str, list[str]](list)
         self._engines: dict[str, Engines] = {}
-        self._sequences: dict[str, KernelSequence] = {}
+        self._sequences: dict[tuple[str, str], KernelSequence] = {}
         with contextlib.ExitStack() as self._closing:
             self.rows = [self._price(row, chip_of(row)) for row in rows]
+
+    def measured(self) -> list[tuple[Row, Sample]]:
+        """Return the rows that can be fitted. A step's kernels weigh by their share of its time."""
+        step_ns = defaultdict[str, float](float)
+        pairs = [(each.row, sample) for each in self.rows if (sample := each.sample)]
+        for row, sample in pairs:
+            step_ns[row.step] += row.count * sample.ns
+
+        def weight(row: Row, sample: Sample) -> float:
+            if not row.step:  # Long kernels decide the time of a step.
+                return math.sqrt(max(sample.ns / _LONG_KERNEL_NS, 1))
+            share = row.count * sample.ns / step_ns[row.step]
+            return min(_LEAST_WEIGHT + _STEP_WEIGHT * share, _MOST_WEIGHT)
+
+        return [(row, sample._replace(weight=weight(row, sample))) for row, sample in pairs]
 
     def _price(self, row: Row, chip: str) -> Priced:
         if chip not in self.chips:
@@ -65,7 +86,6 @@ class Pricing:
                 self.chips[chip] = load_chip(chip)
             except ArgumentError as error:
                 raise ArgumentError(f"{row.where}: {error}; or give --chip") from None
-            self._sequences[chip] = KernelSequence(self.chips[chip])
             self._engines[chip] = Engines(self.chips[chip], (), {}, self._closing)
         try:
             if not row.call:
@@ -78,7 +98,9 @@ class Pricing:
             self.remarks[f"ignored: {row.op} has no attribute {name!r}"].append(row.where)
         l2 = row.l2
         if row.kernel and not l2:
-            l2 = self._sequences[chip].run(row.kernel)
+            if (chip, row.step) not in self._sequences:
+                self._sequences[chip, row.step] = KernelSequence(self.chips[chip])
+            l2 = self._sequences[chip, row.step].run(row.kernel)
         if l2 and solution.with_l2:
             return Priced(row, chip, solution.with_l2(l2), l2)
         return Priced(row, chip, solution)

@@ -36,6 +36,8 @@ class Row:
     duration_us: float | None = None
     kernel: profiled.Kernel | None = None
     """A profiler's own description of the row. Such rows ran one after another."""
+    step: str = ""
+    """The profile that the row is from, if it is a profiler's."""
     is_collective: bool = False
     l2: L2State | None = None
     """What the call found in L2, if the table says."""
@@ -77,7 +79,7 @@ def read_table(path: Path) -> Table:
     except ValueError as error:
         raise ArgumentError(f"{path}: {error}") from None
     rows = []
-    for record in records:
+    for record, following in zip(records, [*records[1:], None], strict=True):
         row = Row(f"{path}, line {record.line}", record.cells, record.fields.get("chip", ""))
         try:
             text = (
@@ -88,6 +90,9 @@ def read_table(path: Path) -> Table:
                 row.duration_us = None  # npuloop exported this row, so it is no measurement
             if is_profile:
                 row.kernel = _kernel(record)
+                if following:
+                    row.kernel = profiled.with_what_it_clears(row.kernel, _kernel(following))
+                row.step = record.fields.get("capture") or str(path)
                 row.is_collective = row.kernel[0].lower().startswith("hcom")
                 _read_conditions(row, record.fields)
             row.call = profiled.parse(row.kernel) if row.kernel else _parse(record.fields)

@@ -1,22 +1,21 @@
 """The work of `npuloop predict` and `npuloop calibrate`."""
 
 import csv
-import json
-import os
 import sys
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-import msgspec
+from msgspec.structs import replace
 
-from ...device.chip import Chip, built_in_name, load_chip
+from ...device.chip import as_borrowed, built_in_name, load_chip
 from ...device.errors import ArgumentError
 from ...device.units import show_time
 from ...scheduler.io.csvs import guarded
 from ...scheduler.io.files import replacing
-from ..accuracy.fit import CONSTANTS, cross_validate, fit, priced_ns
+from ..accuracy.fit import cross_validate, fit, priced_ns
 from ..accuracy.pricing import Pricing, accuracies, step_accuracy
+from ..accuracy.profile_file import profile_toml
 from ..accuracy.table import Row, read_table
 from ..views.terminal import console, printable, table
 
@@ -61,10 +60,10 @@ def predict(path: Path, chip: str | None) -> bool:
 
 
 def calibrate(
-    path: Path, output: Path | None, chip: str | None, fresh: bool, folds: int | None
+    paths: list[Path], output: Path | None, chip: str | None, fresh: bool, folds: int | None
 ) -> bool:
-    """Write profiles that are fitted to a table, and return whether any row could not be priced."""
-    rows = read_table(path).rows
+    """Write profiles that are fitted to tables, and return whether any row could not be priced."""
+    rows = [row for path in paths for row in read_table(path).rows]
     table_chips = {_profile_key(row.chip, fresh=False) for row in rows}
     chip_for_all_rows = None  # --chip, if the table does not name it
     if chip:
@@ -75,17 +74,22 @@ def calibrate(
                 raise ArgumentError(f"--chip: expected one of the table's, {known}")
             chip_for_all_rows = chip
     pricing = Pricing(rows, lambda row: _profile_key(chip_for_all_rows or _chip_of_row(row), fresh))
-    measured = [(each.row, sample) for each in pricing.rows if (sample := each.sample)]
+    measured = pricing.measured()
     if not (samples := [sample for _, sample in measured]):
         _print_remarks(pricing)
-        raise ArgumentError(f"{path}: expected rows of cube or vector operators with a duration_us")
+        raise ArgumentError(f"{paths[0]}: expected rows of cube or vector operators with a duration_us")
     counts = Counter(sample.chip for sample in samples)
     targets = _output_paths(
-        [_profile_key(chip, fresh)] if chip else sorted(counts), pricing, output, path
+        [_profile_key(chip, fresh)] if chip else sorted(counts), pricing, output, paths
     )
     fitted = fit(pricing.chips, samples)
+    first_of_family: dict[str, str] = {}
     for key, target in targets.items():
-        text = _profile_toml(key, pricing.chips[key], fitted[key], counts[key], target)
+        start, lender = pricing.chips[key], None
+        first = first_of_family.setdefault(start.family or key, key)
+        if first != key and not (start.operators or pricing.chips[first].operators):
+            start, lender = replace(start, operators=as_borrowed(fitted[first]).operators), targets[first]
+        text = profile_toml(key, start, fitted[key], counts[key], target, lender)
         if target:
             with replacing(target, ArgumentError) as file:
                 file.write(text.encode())
@@ -101,11 +105,11 @@ def calibrate(
     _print_errors(title, [(fitted[s.chip].name, row.op, ns / s.ns) for (row, s), ns in pairs])
     for each in pricing.rows:
         if each.solution and not each.sample:
-            why = (
-                "it does not run on the cube or vector cores"
-                if each.row.duration_us
-                else "no duration"
-            )
+            why = "it does not run on the cube or vector cores"
+            if not each.row.duration_us:
+                why = "no duration"
+            elif each.solution.cost.basis == "estimated":
+                continue  # Any kernel of a profile can have an estimate, which has no factors.
             pricing.remarks[f"not fitted: {why}"].append(each.row.where)
     for target in filter(None, targets.values()):
         print(f"Wrote {target}", file=sys.stderr)
@@ -127,7 +131,7 @@ def _profile_key(chip: str, fresh: bool) -> str:
 
 
 def _output_paths(
-    keys: list[str], pricing: Pricing, output: Path | None, source: Path
+    keys: list[str], pricing: Pricing, output: Path | None, sources: list[Path]
 ) -> dict[str, Path | None]:
     """Return the file to write for each chip, or None for standard output."""
     if output and output.is_dir():
@@ -137,34 +141,11 @@ def _output_paths(
     else:
         names = ", ".join(pricing.chips[key].name for key in keys)
         raise ArgumentError(f"the table has {names}: pick one with --chip, or give -o a folder")
-    inputs = {source.resolve(), *(Path(key).resolve() for key in pricing.chips)}
+    inputs = {Path(each).resolve() for each in (*sources, *pricing.chips)}
     for target in targets.values():
         if target and target.resolve() in inputs:
             raise ArgumentError(f"cannot write {target}: the new profile is made from that file")
     return targets
-
-
-def _profile_toml(key: str, start: Chip, fitted: Chip, rows: int, target: Path | None) -> str:
-    """Return a profile that extends the starting one, and holds only what the fit changed."""
-    parent = built_in_name(key) or os.path.relpath(key, target.parent if target else None)
-    lines = [
-        f"# Written by `npuloop calibrate`, from {rows} measurements of this chip.",
-        f"name = {json.dumps(fitted.name, ensure_ascii=False)}",
-        f"extends = {json.dumps(parent, ensure_ascii=False)}",
-        f"version = {fitted.version}",
-        "\n[fitted]",
-        *(
-            f"{constant} = {getattr(fitted, constant):g}"
-            for constant in CONSTANTS
-            if getattr(fitted, constant) != getattr(start, constant)
-        ),
-        "\n[operators]",
-    ]
-    for name, factors in fitted.operators.items():
-        if factors != start.operators.get(name):
-            fields = msgspec.to_builtins(factors) | {"rows": factors.rows}
-            lines.append(f"{name} = {{ {', '.join(f'{k} = {v}' for k, v in fields.items())} }}")
-    return "\n".join([*lines, ""])
 
 
 def _print_errors(title: str, results: Sequence[tuple[str, str, float]]) -> None:

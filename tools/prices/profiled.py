@@ -26,7 +26,7 @@ _OUR_NAMES = {
     "mul": "Muls|Neg|Square",
     "div": "RealDiv|Reciprocal",
     "copy": "TensorMove|Identity|Assign",
-    "fill": "ZerosLike|OnesLike|Fills",
+    "fill": "ZerosLike|OnesLike|Fills|MemSet",
     "gelu": "FastGelu",
     "swiglu": "SwiGlu|GeGlu",
     "silu": "Swish",
@@ -34,7 +34,7 @@ _OUR_NAMES = {
     "argmax": "ArgMax|ArgMaxWithValue",
     "reduce_sum": "LpNorm|LpNormReduce|SquareSum",
     "reduce_max": "ReduceMin",
-    "softmax": "LogSoftmax",
+    "softmax": "LogSoftmax|ScaledMaskedSoftmax",
     "concat": "Pack",
     "add_rms_norm": "InplaceAddRmsNorm",
     "rotary_embedding": "RotaryPositionEmbedding|RotaryMul",
@@ -50,7 +50,10 @@ _OUR_NAMES = {
     ),
     "foreach": "Foreach.*",
     "optimizer": "Apply(Adam|AdamW|Momentum|Lamb)|AdamApplyOne.*",
-    "slice": "Slice|StridedSlice|AsStrided|Split|SplitV|Unpack",
+    "slice": "Slice|StridedSlice|AsStrided|Split|SplitV|Unpack|Index|GatherNd",
+    "scatter": (
+        "EmbeddingDenseGrad|(Inplace)?IndexAdd|IndexPut|Scatter(Nd)?(Add|Update|Elements)|ViewCopy"
+    ),
     "format_conversion": "TransData",
     "pool": "(Max|Avg)Pool(3D)?(Grad)?(WithArgmax)?",
     "convolution": "Conv2D(BackpropInput|BackpropFilter)?",
@@ -66,6 +69,7 @@ _TENSOR_INPUTS = {
     "transpose": 1,
     "argmax": 1,
     "layer_norm": 3,
+    "softmax": 1,
 }
 """How many inputs are operands. The vendor passes the axes as a further input."""
 _STATISTICS = 8
@@ -86,9 +90,9 @@ def parse(kernel: Kernel) -> Call:
         return _READERS[op](op, kernel, inputs, outputs) or Call(
             "estimate", inputs, {}, (*outputs,)
         )
+    inputs = outputs[:1] if op == "fill" else inputs[: _TENSOR_INPUTS.get(op)]
     if op in TIMED or not inputs:
         return Call(op if inputs else "estimate", inputs, {}, (*outputs,))
-    inputs = outputs[:1] if op == "fill" else inputs[: _TENSOR_INPUTS.get(op)]
     if kernel[0].startswith("Axpy"):
         inputs = inputs[:2]
     shapes = [spec.shape for spec in inputs]
@@ -115,6 +119,14 @@ def parse(kernel: Kernel) -> Call:
         differs = (at for at, (a, b) in enumerate(zip(shapes[0], out, strict=False)) if a != b)
         attributes["dim"] = next(differs, 0)
     return Call(op, inputs, attributes, (*outputs,))
+
+
+def with_what_it_clears(kernel: Kernel, following: Kernel) -> Kernel:
+    """A MemSet has no shapes. It clears the last output of the next kernel, which adds into it."""
+    if kernel[0] != "MemSet" or re.search(r"\d", kernel[1]):
+        return kernel
+    shape, dtype, format = (text.partition(" -> ")[2].rpartition(";")[2] for text in following[1:])
+    return kernel[0], f" -> {shape}", f" -> {dtype}", f" -> {format}"
 
 
 def tensors_of(kernel: Kernel) -> tuple[list[Spec], list[Spec]]:
