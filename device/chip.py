@@ -198,6 +198,8 @@ class Chip(Struct, frozen=True, kw_only=True):
 
     launch_call_ns: Extra
     operator_call_ns: Extra
+    enqueue_share: Amount
+    dequeue_share: Amount
     replay_call_ns: Extra
     copy_call_ns: Extra
     blocking_copy_call_ns: Extra
@@ -218,6 +220,8 @@ class Chip(Struct, frozen=True, kw_only=True):
 _CONSTANTS = Chip.__struct_fields__[Chip.__struct_fields__.index("cube_cores") :]
 _ADDED_LATER = (
     "write_back",
+    "enqueue_share",
+    "dequeue_share",
     *_CONSTANTS[_CONSTANTS.index("server_cards") : _CONSTANTS.index("dma_block_bytes")],
     *_CONSTANTS[_CONSTANTS.index("bt_bytes") : _CONSTANTS.index("launch_call_ns")],
 )
@@ -257,7 +261,10 @@ def _locate(chip: object, folder: Path) -> Path:
 
 
 def _load(
-    path: Path, extended_by: tuple[Path, ...], lender: Path | None = None, is_version_1: bool = False
+    path: Path,
+    extended_by: tuple[Path, ...],
+    lender: Chip | None = None,
+    is_version_1: bool = False,
 ) -> Chip:
     """Read a profile, on top of the one that it extends. `extended_by` led to this one.
 
@@ -277,13 +284,13 @@ def _load(
         is_version_1 = is_version_1 or stated == 1
         if "borrows" in table:
             named = _locate(table.pop("borrows"), path.parent)
-            lender = lender or named
+            lender = lender or as_borrowed(_load(named, chain))
         if "extends" in table:
             parent = _locate(table.pop("extends"), path.parent)
             parent = _as_of_version_1(parent) if is_version_1 else parent
             fields = msgspec.structs.asdict(_load(parent, chain, lender, is_version_1))
         elif lender:
-            fields = msgspec.structs.asdict(as_borrowed(_load(lender, chain)))
+            fields = msgspec.structs.asdict(lender)
         if stated is not None and not fields["operators"]:  # The first factors decide the model.
             fields["version"] = stated
         fields["name"] = table.pop("name", path.stem)

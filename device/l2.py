@@ -24,7 +24,7 @@ class L2State(NamedTuple):
     cached: float
     """The share of its inputs that L2 holds."""
     written_back: float
-    """The earlier kernels' results that it pushes out to memory, as a share of all its own bytes."""
+    """The earlier results that it pushes out to memory, as a share of all its own bytes."""
 
 
 COLD = L2State(0, 0)

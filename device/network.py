@@ -18,7 +18,7 @@ Kind = Literal[
     "scatter", "barrier", "send", "recv",
 ]  # fmt: skip
 
-# The bits of `Cost.links`. In a mesh, the HCCS links follow RoCE, by the peer's place in the server.
+# The bits of `Cost.links`. In a mesh, the HCCS links follow RoCE, in the order of the peers.
 _ROCE_OUT = 1
 _ROCE_IN = 2
 _SWITCH_OUT = 4

@@ -71,8 +71,8 @@ def ratios_by_basis(pricing, predicted):
 
 def errors_toml(ratios):
     lines = [
-        "# Written by measurements/report.py. For each basis, the measured time of an operator over",
-        "# the predicted one, at the 10th and the 90th percentile.",
+        "# Written by measurements/report.py. For each basis, the measured time of an operator",
+        "# over the predicted one, at the 10th and the 90th percentile.",
     ]
     for basis, values in ratios.items():
         low, high = np.quantile(values, (0.1, 0.9))

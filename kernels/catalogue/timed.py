@@ -174,7 +174,7 @@ def format_conversion(problem: Problem) -> StagePlan:
 
 @_timed("pool")
 def pool(problem: Problem) -> StagePlan:
-    """A core takes one row of 16 channels at a time, and passes over it for each place of `window`."""
+    """A core takes a row of 16 channels, and passes over it for each place of `window`."""
     chip = problem.chip
     small = min((*problem.inputs[:2], problem.outputs[0]), key=lambda spec: spec.size)
     large = max((problem.inputs[0], problem.outputs[0]), key=lambda spec: spec.size)

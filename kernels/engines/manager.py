@@ -166,12 +166,18 @@ class Engines:
     def in_turn(
         self, solution: Solution, device: int, reads: Sequence[View], writes: Sequence[View]
     ) -> Solution:
-        """Return the solution for a kernel that is launched now, after the device's earlier ones."""
+        """Return the solution for a kernel that follows the device's earlier ones."""
         if not solution.with_l2:
             return solution
+        return solution.with_l2(self.pass_through_l2(device, reads, writes))
+
+    def pass_through_l2(
+        self, device: int, reads: Sequence[View], writes: Sequence[View]
+    ) -> L2State:
+        """Return what a kernel finds in the device's L2, and leave its own tensors there."""
         if device not in self._caches:
             self._caches[device] = L2(self.chip)
-        return solution.with_l2(self._caches[device].touch(_accesses(reads), _accesses(writes)))
+        return self._caches[device].touch(_accesses(reads), _accesses(writes))
 
 
 def _accesses(views: Sequence[View]) -> list[Access]:

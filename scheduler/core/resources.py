@@ -149,6 +149,8 @@ class Hardware:
         self._units: dict[tuple[str | None, int | None], Units] = {}
         self.bandwidth = Bandwidth(clock, chip.memory_gb_s)
         self.vector_cores = self.units(Cost(0, "given", "vector"))
+        self.launching_until = 0
+        """When the host's task queue for this device will have launched all that it holds."""
         self.stops_on_failure = False
         self.stopped_by: TaskError | None = None
         """In stop mode, the failure that has halted the device."""

@@ -69,14 +69,17 @@ class Worker:
 
     def enqueue(self, task: Task, call_id: int) -> None:
         """Put `task` in the queue, on behalf of the host call `call_id`."""
-        scheduler = self.scheduler
-        if self.hardware.stopped_by:
+        scheduler, hardware = self.scheduler, self.hardware
+        if hardware.stopped_by:
             self.raise_failure()
         if task.dependency:
             task.dependency.queued(task)
         task.id = scheduler.recorder.next_id()
         task.call_id = call_id
-        task.queued_ns = scheduler.clock.now
+        task.queued_ns = now = scheduler.clock.now
+        if task.cost.launch_ns or hardware.launching_until > now:
+            launched_ns = max(hardware.launching_until, now) + task.cost.launch_ns
+            task.queued_ns = hardware.launching_until = launched_ns
         task.actor = self.actor
         for hook in scheduler.observers.task_queued:
             hook(task, self)
@@ -177,6 +180,9 @@ class Worker:
                 yield self._wake_up.append
                 cause, after = "host", (pending[0].call_id,)
             task = pending[0]
+            if task.queued_ns > clock.now:  # The task is still in the host's task queue.
+                yield task.queued_ns - clock.now
+                cause, after = "host", (task.call_id,)
             start = ready = clock.now
 
             predecessors: Sequence[Task] = ()

@@ -33,7 +33,7 @@ _FRACTIONS = ("l2_kept", "vector_memory_share", "cube_memory_share")
 _CHIP_SPREAD = 0.7
 """The spread of a chip's own move, as a fraction of the spread of its family's move."""
 _SHARED = ("vector_slowdown", "row_cycles", "burst_ns", "emulated_cycles", *FACTORS)
-"""The chips of a family have the same cores and run the same kernels, so only the family's move applies to these."""
+"""A family's chips have the same cores and kernels, so only the family's move applies to these."""
 _FIXED = 1e-4
 """A scale of a spread that is so small that the value stays as it is."""
 _ENOUGH_OPERATORS = 4

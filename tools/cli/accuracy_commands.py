@@ -77,7 +77,9 @@ def calibrate(
     measured = pricing.measured()
     if not (samples := [sample for _, sample in measured]):
         _print_remarks(pricing)
-        raise ArgumentError(f"{paths[0]}: expected rows of cube or vector operators with a duration_us")
+        raise ArgumentError(
+            f"{paths[0]}: expected rows of cube or vector operators with a duration_us"
+        )
     counts = Counter(sample.chip for sample in samples)
     targets = _output_paths(
         [_profile_key(chip, fresh)] if chip else sorted(counts), pricing, output, paths
@@ -88,7 +90,10 @@ def calibrate(
         start, lender = pricing.chips[key], None
         first = first_of_family.setdefault(start.family or key, key)
         if first != key and not (start.operators or pricing.chips[first].operators):
-            start, lender = replace(start, operators=as_borrowed(fitted[first]).operators), targets[first]
+            start, lender = (
+                replace(start, operators=as_borrowed(fitted[first]).operators),
+                targets[first],
+            )
         text = profile_toml(key, start, fitted[key], counts[key], target, lender)
         if target:
             with replacing(target, ArgumentError) as file:
@@ -141,7 +146,7 @@ def _output_paths(
     else:
         names = ", ".join(pricing.chips[key].name for key in keys)
         raise ArgumentError(f"the table has {names}: pick one with --chip, or give -o a folder")
-    inputs = {Path(each).resolve() for each in (*sources, *pricing.chips)}
+    inputs = {each.resolve() for each in (*sources, *map(Path, pricing.chips))}
     for target in targets.values():
         if target and target.resolve() in inputs:
             raise ArgumentError(f"cannot write {target}: the new profile is made from that file")

@@ -138,7 +138,9 @@ def predict(table: TablePath, chip: ChipName = None) -> None:
 
 @app.command()
 def calibrate(
-    table: Annotated[list[Path], Argument(metavar="TABLE", help="One or more CSV files of operators.")],
+    table: Annotated[
+        list[Path], Argument(metavar="TABLE", help="One or more CSV files of operators.")
+    ],
     output: Annotated[
         Path | None, Option("-o", "--output", help="A TOML file, or a folder for several chips.")
     ] = None,

@@ -58,7 +58,7 @@ _OUR_NAMES = {
     "pool": "(Max|Avg)Pool(3D)?(Grad)?(WithArgmax)?",
     "convolution": "Conv2D(BackpropInput|BackpropFilter)?",
 }
-"""The vendor's types of kernel for each of our names. Any other type is tried under its own name."""
+"""The vendor's types of kernel for each of our names. Any other is tried under its own name."""
 _IN_PLACE_INPUTS = {"optimizer": 3}
 """How many inputs a kernel writes, if the profile gives it no outputs."""
 _TENSOR_INPUTS = {
@@ -137,7 +137,7 @@ def tensors_of(kernel: Kernel) -> tuple[list[Spec], list[Spec]]:
 
 
 def _attention(op: str, kernel: Kernel, inputs: list[Spec], outputs: list[Spec]) -> Call | None:
-    """The softmax's statistics are [batch, heads, queries, 8] in any layout, so they give the sizes.
+    """The softmax's statistics are [batch, heads, queries, 8] in any layout, and give the sizes.
 
     A kernel that has a mask is taken to be causal.
     """
@@ -181,7 +181,7 @@ def _convolution(op: str, kernel: Kernel, inputs: list[Spec], outputs: list[Spec
 
 
 def _pool(op: str, kernel: Kernel, inputs: list[Spec], outputs: list[Spec]) -> Call | None:
-    """The indices of the maxima have an axis for the places of the window. Otherwise it is 3 x 3."""
+    """The indices of the maxima have an axis for the places of the window. If not, it is 3 x 3."""
     images = [
         spec.shape for spec in (*inputs, *outputs) if len(spec.shape) == 5 and spec.dtype in FLOATS
     ]

@@ -16,6 +16,7 @@ from .npu import devices, memory
 from .npu.front_end import TorchFrontEnd
 from .operators import allocation, composites, copies, pinned, storages
 from .operators.autocast import register_autocast
+from .operators.foreach import foreach_kernels
 from .operators.launch import launch
 from .patches import function_mode
 
@@ -34,6 +35,7 @@ def register_device(module: ModuleType) -> None:
         aten.record_stream.default: memory.record_stream,
         private.TO_COPY: copies.to_copy,
         private.COPY_FROM: copies.copy,
+        **foreach_kernels(),
     }
     for op in private.METADATA_OPS:
         kernels[op] = functools.partial(private.redispatch_to_cpu, op)

@@ -11,6 +11,7 @@ from rich.text import Text
 
 from ...device.units import show_bytes, show_time
 from ...scheduler.trace.model import LinkUse
+from ..traces.analysis.certainty import Certainty
 from ..traces.analysis.diff import Diff, Shift, diff_title
 from ..traces.analysis.explain import Explanation, Idle, KnownCause
 from ..traces.analysis.meetings import CollectiveUse
@@ -84,7 +85,18 @@ def summary_report(title: str, summary: Summary) -> RenderableType:
     parts = [*totals, reported, streams, engines, tasks, _collectives_table(summary.collectives)]
     parts += _links_table(summary.links), _pipes_table(summary)
     verdict = [bound(summary.pipes)] if summary.pipes and not summary.devices else []
+    if summary.certainty and summary.times != "measured":
+        verdict.append(_how_sure(summary.certainty))
     return _page(title, [*parts, *map(Text, map(printable, verdict))], summary.notes)
+
+
+def _how_sure(certainty: Certainty) -> str:
+    shares = [f"{share:.0%} {basis}" for basis, share in certainty.shares.items() if share >= 0.005]
+    text = f"The time on the critical path is {', '.join(shares)}."
+    if certainty.low_ns == certainty.high_ns:
+        return text
+    low, high = show_time(certainty.low_ns), show_time(certainty.high_ns)
+    return f"{text} With the usual errors of its operators, the run takes {low} to {high}."
 
 
 def _devices_table(summary: Summary) -> Table:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -116,6 +116,27 @@ def _memory_over(buffer: Buffer, lease: Lease | None, offset_bytes: int) -> Memo
     return Memory(Tensor(runtime_of(device), device, view, lease, Format.ND), offset_bytes)
 
 
+class Blank(NamedTuple):
+    """All that is needed to allocate a tensor, worked out once for many allocations."""
+
+    layout: Layout
+    dtype: torch.dtype
+    allocation_shape: tuple[int, ...]
+
+    @staticmethod
+    def of(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> "Blank":
+        return Blank(Layout(tuple(shape), tuple(strides)), dtype, _allocation_shape(shape, strides))
+
+
+def allocate_blank(stream: Stream, blank: Blank, operator: str) -> tuple[torch.Tensor, View]:
+    """Allocate an uninitialized device tensor. `operator` is as for `new_storage`."""
+    layout, dtype, allocation_shape = blank
+    storage = new_storage(stream, allocation_shape, dtype, operator)
+    buffer = native_view_of(storage.npuloop_memory.tensor).buffer
+    tensor = private.tensor_on_storage(storage, dtype, layout.shape, layout.strides)
+    return tensor, View(buffer, buffer.dtype, layout)
+
+
 def new_tensor(
     stream: Stream,
     shape: Sequence[int],
@@ -123,9 +144,7 @@ def new_tensor(
     dtype: torch.dtype,
     operator: str = "",
 ) -> torch.Tensor:
-    """Allocate an uninitialized device tensor. `operator` is as for `new_storage`."""
-    storage = new_storage(stream, _allocation_shape(shape, strides), dtype, operator)
-    return private.tensor_on_storage(storage, dtype, shape, strides)
+    return allocate_blank(stream, Blank.of(shape, strides, dtype), operator)[0]
 
 
 def weak_alias(tensor: torch.Tensor) -> torch.Tensor:

@@ -380,6 +380,20 @@ def with_flags(tensor: torch.Tensor, is_conj: bool, is_neg: bool) -> torch.Tenso
     return tensor
 
 
+is_view: Callable[[torch.Tensor], bool] = torch.Tensor._is_view
+
+
+def metadata_twin(tensor: torch.Tensor) -> torch.Tensor:
+    """Return another object for the same tensor."""
+    with no_dispatch():
+        return aten.alias(tensor)
+
+
+def call_generic_kernel(op: Op, /, *args: Any, **named: Any) -> Any:
+    """Run the kernel that torch has for any device, which calls other operators."""
+    return op._op_dk(_C.DispatchKey.CompositeExplicitAutograd, *args, **named)
+
+
 def has_meta(op: Op) -> bool:
     """`custom_op` gives each operator a meta kernel, which raises if the program has given none."""
     custom = torch._library.custom_ops._maybe_get_opdef(op)

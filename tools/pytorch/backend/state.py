@@ -3,6 +3,7 @@
 import asyncio
 import bisect
 import multiprocessing.util
+import os
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -97,6 +98,13 @@ class State:
         """Whether C++ code may ask for pinned memory in a backward pass, as DDP's does."""
         self.objects: dict[object, Any] = {}
         """What the modules of `torch.npu` keep, each under keys of its own."""
+        chip = runtime.chip
+        self.enqueue_ns = round(chip.operator_call_ns * chip.enqueue_share)
+        self.dequeue_ns = round(chip.operator_call_ns * chip.dequeue_share)
+        self._has_task_queue = (
+            os.environ.get("TASK_QUEUE_ENABLE") != "0"
+            and os.environ.get("ASCEND_LAUNCH_BLOCKING") != "1"
+        )
         for index, stream in enumerate(self.default_streams):
             self.add_stream(stream, DEFAULT_STREAM_ID)
             worker_of(stream).actor.variable = f"torch.npu.default_stream({index or ''})"
@@ -145,6 +153,10 @@ class State:
     def capture_of(self, stream: Stream) -> tuple[PoolId, Draws] | None:
         recording = worker_of(stream).slots.get(Recording) if self.captures else None
         return self.captures.get(recording) if recording else None
+
+    def queues_launches(self, stream: Stream) -> bool:
+        """Return whether an operator goes to torch_npu's task queue, for its thread to launch."""
+        return self._has_task_queue and Recording not in worker_of(stream).slots
 
     def host_call(self, name: str, ns: int) -> HostCall:
         """Spend the host's time on a call that queues no work, such as an allocation."""

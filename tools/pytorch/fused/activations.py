@@ -28,7 +28,7 @@ def swiglu(x: Tensor, dim: int) -> Tensor:
     return (torch.nn.functional.silu(gate) * value).to(x.dtype)
 
 
-@kernel()
+@kernel(timed_as="activation_grad")
 def swiglu_backward(grad: Tensor, x: Tensor, dim: int) -> Tensor:
     gate, value = _halves(x, dim)
     slopes = value * _silu_slope(gate), torch.nn.functional.silu(gate)
@@ -73,7 +73,7 @@ def fast_gelu(x: Tensor) -> Tensor:
     return (x.float() * (_GELU_SLOPE * x.float()).sigmoid()).to(x.dtype)
 
 
-@kernel()
+@kernel(timed_as="activation_grad")
 def fast_gelu_backward(grad: Tensor, x: Tensor) -> Tensor:
     return (grad.float() * _silu_slope(_GELU_SLOPE * x.float())).to(x.dtype)
 

@@ -24,6 +24,7 @@ from ....kernels.catalogue.paged_cache import (
 )
 from ....kernels.definitions.spec import Spec
 from ..operators.records import Arguments, NativeCall
+from ..operators.vendor_kernels import Step, attention_gradient, dense
 from .declare import Written, choose, kernel
 
 ALL = 2**31 - 1
@@ -283,13 +284,16 @@ attention, paged_attention = (
 )
 
 
-def _backward_multiplications(a: Arguments, out: Spec) -> int:
-    scores = sum(q * k for q, k in zip(a["query_lengths"], a["lengths"], strict=True))
-    seen = scores // 2 if Window(*a["window"]).after == 0 else scores
-    return int(5 * seen * a["query"].shape[-2] * a["query"].shape[-1])
+def _backward_steps(a: Arguments, outputs: list[Spec]) -> list[Step]:
+    query, key, value, _ = inputs = [dense(a[name]) for name in ("query", "key", "value", "grad")]
+    sequences = tuple(zip(a["query_lengths"], a["lengths"], strict=True))
+    causal = Window(*a["window"]).after == 0 and all(q <= k for q, k in sequences)
+    sizes = {"sequences": sequences, "heads": query.shape[-2], "groups": key.shape[-2]}
+    widths = query.shape[-1], value.shape[-1]
+    return [attention_gradient(inputs, outputs, widths, causal, **sizes)]
 
 
-@kernel(multiplications=_backward_multiplications, selects=_SELECTS)
+@kernel(steps=_backward_steps, selects=_SELECTS)
 def fused_attention_backward(
     grad: Tensor, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None,
     kept: Tensor | None, saved: list[Tensor], query_lengths: list[int], lengths: list[int],

@@ -34,7 +34,7 @@ def rms_norm(x: Tensor, gamma: Tensor, epsilon: float, shift: float) -> tuple[Te
     return y.to(x.dtype), rstd
 
 
-@kernel()
+@kernel(timed_as="norm_grad")
 def rms_norm_backward(
     grad: Tensor, x: Tensor, gamma: Tensor, rstd: Tensor
 ) -> tuple[Tensor, Tensor]:

@@ -45,7 +45,7 @@ def rotary_mul(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor
     return rotated(x, cos, sin, interleaved).to(x.dtype)
 
 
-@kernel()
+@kernel(timed_as="elementwise")
 def rotary_mul_backward(
     grad: Tensor, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool
 ) -> tuple[Tensor, Tensor, Tensor]:

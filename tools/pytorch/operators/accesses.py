@@ -24,15 +24,18 @@ class Access(NamedTuple):
         view = view_of(self.tensor)
         if not self.select:
             return view
-        return self.select.of(view, self.deciding(arguments, _on_host_or_view))
-
-    def deciding(self, arguments: Arguments, convert: Callable[[torch.Tensor], Any]) -> Arguments:
-        """Return the arguments that select, with each tensor converted."""
-        names = {key.partition(".")[0] for key in self.select.by} if self.select else set()
-        return {name: map_nested(arguments[name], convert) for name in names & arguments.keys()}
+        return self.select.of(view, deciding(self.select, arguments, on_host_or_view))
 
 
-def _on_host_or_view(tensor: torch.Tensor) -> Any:
+def deciding(
+    select: Selector, arguments: Arguments, convert: Callable[[Any], Any], kind: type = torch.Tensor
+) -> Arguments:
+    """Return the arguments that select, with each instance of `kind` converted."""
+    names = {key.partition(".")[0] for key in select.by}
+    return {name: map_nested(arguments[name], convert, kind) for name in names & arguments.keys()}
+
+
+def on_host_or_view(tensor: torch.Tensor) -> Any:
     return tensor.clone().numpy() if tensor.is_cpu else view_of(tensor)
 
 

@@ -8,6 +8,7 @@ import torch
 from ....device.cost import Cost, copy_cost
 from ....device.errors import CaptureError, Code
 from ....kernels.definitions.spec import Spec
+from ....kernels.engines.manager import engines_of
 from ....scheduler.api.handles import worker_of
 from ....scheduler.api.launch import expect_running
 from ....scheduler.api.stream import Stream
@@ -136,7 +137,7 @@ def _compute(
         task = Task(name, COPY, _scalar_cost(state), reads, (), Function(run))
     else:
         specs = [Spec(view.layout.shape, view.dtype) for view in reads]
-        cost = price(runtime, name, Record(), {}, specs, []).cost
+        cost = price(engines_of(runtime), name, Record(), {}, specs, []).main.solution.cost
         task = Task(name, KERNEL, cost, reads, (), Function(run))
     with allow("uninitialized") if record.moves else contextlib.nullcontext():
         state.launch(stream, task, blocking=True)

@@ -1,69 +1,76 @@
-"""The cost of an ATen operator: that of the matching npuloop operator, or else an estimate."""
+"""The kernels that an ATen operator launches on the chip, and what each costs."""
 
-from msgspec.structs import replace
+from typing import NamedTuple
 
 from .... import ops
 from ....device.dtypes import DataType
 from ....device.errors import ArgumentError
-from ....device.stages import StagePlan
-from ....device.units import ceil_div
 from ....kernels.definitions.arguments import plain
-from ....kernels.definitions.cube_tiles import cube_depth
 from ....kernels.definitions.problem import Problem
 from ....kernels.definitions.spec import Spec
-from ....kernels.definitions.vector_plan import streamed
-from ....kernels.engines.manager import Solution, engines_of
-from ....scheduler.host.runtime import Runtime
+from ....kernels.engines.manager import Engines, Solution
+from ...prices.call import Call
 from .records import Arguments, NativeCall, Record
+from .vendor_kernels import MAIN, Step
 
-_ESTIMATED_PASSES = 4
-"""How many vector instructions an estimate assumes for each element."""
+
+class Kernel(NamedTuple):
+    name: str
+    solution: Solution
+
+
+class Kernels(NamedTuple):
+    """The kernels of one call. Only the main one reads and writes, and the others take time."""
+
+    before: list[Kernel]
+    main: Kernel
+    after: list[Kernel]
 
 
 def price(
-    runtime: Runtime, name: str, record: Record, arguments: Arguments, inputs: list[Spec],
+    engines: Engines, name: str, record: Record, arguments: Arguments, inputs: list[Spec],
     outputs: list[Spec],
-) -> Solution:  # fmt: skip
-    """Return the cost and the stages of a call of the ATen operator `name`.
+) -> Kernels:  # fmt: skip
+    """Return the kernels of a call of the ATen operator `name`.
 
     `arguments` has a `Spec` for each tensor on the device, and a number for each on the host.
     """
     outputs = outputs or [Spec((), DataType.FLOAT)]
+    if record.steps and (steps := record.steps(arguments, outputs)):
+        kernels = price_steps(engines, steps)
+        at = [step.name for step in steps].index(MAIN)
+        return Kernels(kernels[:at], kernels[at]._replace(name=name), kernels[at + 1 :])
+    return Kernels([], Kernel(name, _solve(engines, name, record, arguments, inputs, outputs)), [])
+
+
+def price_steps(engines: Engines, steps: list[Step]) -> list[Kernel]:
+    return [Kernel(step.name, step.call.solve(engines)[0]) for step in steps]
+
+
+def _solve(
+    engines: Engines, name: str, record: Record, arguments: Arguments, inputs: list[Spec],
+    outputs: list[Spec],
+) -> Solution:  # fmt: skip
+    """Price a call as the matching npuloop operator, or else as one of the vendor's kernels."""
     call = record.native(arguments, outputs[0]) if record.native else None
-    solution = _solve(runtime, call) if call else None
+    solution = _solve_natively(engines, call) if call else None
     if solution and (
         record.is_always_native or solution.problem.outputs[0].size == outputs[0].size
     ):
         return solution
-    operator = ops.named(name.removesuffix("_"))
-    problem = Problem(operator, runtime.chip, {"inputs": tuple(inputs)}, None, tuple(outputs))
     if record.us:
-        return engines_of(runtime).priced(problem, record.us(arguments))
+        operator = ops.named(name.removesuffix("_"))
+        problem = Problem(operator, engines.chip, {"inputs": tuple(inputs)}, None, tuple(outputs))
+        return engines.priced(problem, record.us(arguments))
     multiplications = record.multiplications(arguments, outputs[0]) if record.multiplications else 0
-    solution = engines_of(runtime).priced(problem, _estimate(problem, multiplications))
-    return solution._replace(cost=replace(solution.cost, basis="estimated"))
+    kind = record.timed_as if inputs else "estimate"
+    return Call(kind, inputs, {"multiplications": multiplications}, (*outputs,)).solve(engines)[0]
 
 
-def _solve(runtime: Runtime, call: NativeCall) -> Solution | None:
+def _solve_natively(engines: Engines, call: NativeCall) -> Solution | None:
     """Return None if our operator refuses these types or shapes, which torch's accepts."""
     operator, *args = call
     try:
-        return engines_of(runtime).solve(operator, plain(args))
+        return engines.solve(operator, plain(args))
     except ArgumentError:
         return None
-
-
-def _estimate(problem: Problem, multiplications: int) -> StagePlan:
-    """Plan an operator that has no match, and assume that it moves each byte once.
-
-    The cube does its `multiplications`. With none, each element takes a few vector instructions.
-    """
-    plan = streamed(problem, _ESTIMATED_PASSES, widens=True)
-    if not multiplications:
-        return plan
-    chip = problem.chip
-    depth = cube_depth(chip, problem.inputs[0].dtype.stored_bytes)
-    cycles = multiplications / chip.cube_block**2 / depth
-    cores = min(chip.cube_cores, plan.cores)
-    tiles = max(ceil_div(plan.tiles * plan.cores, cores), 1)
-    return replace(plan, unit="cube", cores=cores, tiles=tiles, cycles=cycles / cores / tiles)

@@ -1,123 +1,146 @@
-"""Queues an ATen operator as a task. A meta kernel gives its shapes, a CPU kernel its values."""
+"""Queues an ATen operator as tasks. A meta kernel gives its shapes, a CPU kernel its values."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 
+from ....device.l2 import L2State
 from ....device.memory import View
+from ....device.selection import Selector
+from ....kernels.engines.manager import engines_of
 from ....scheduler.api.stream import Stream
-from ....scheduler.core.task import KERNEL, Move, Task
+from ....scheduler.core.task import KERNEL, Task
 from ..backend.generator import Generator, Seeds, default_generator, draw
-from ..backend.memory import new_tensor, view_of
+from ..backend.memory import allocate_blank, view_of
 from ..backend.private import Op, aten, schema_of
-from ..backend.state import State, current_state, index_or_current
-from ..backend.unmodelled import not_modelled
+from ..backend.state import State, current_state
 from ..backend.wording import chip_refuses
-from .accesses import Accesses, accesses_of
+from .accesses import deciding, on_host_or_view
 from .allocation import resize
-from .arguments import bind, collect, map_arguments, map_nested, new_results, return_value
-from .blocking import must_block, read_on_host, run_blocking
-from .plans import Plan, TensorMeta, plan_for
-from .records import Arguments, Record, record_of
-from .values import Compute, Operand, OperatorMove, PlainMove
+from .arguments import bind, map_nested, return_value
+from .blocking import read_on_host, run_blocking
+from .costs import Kernel, Kernels
+from .plans import Plan, common_device, misplaced_indices, plan_for
+from .records import record_of
+from .shapes import TensorMeta
+from .values import Compute, OperatorMove, PlainMove, Slot
 
-_SUMS = aten.add.Tensor, aten.add_.Tensor
+_COPY = aten.copy_.default
 
 
 def launch(op: Op, /, *args: Any, **named: Any) -> Any:
     """Queue `op` on the current stream, and return its results. This is torch's fallback kernel."""
     state = current_state()
-    name = schema_of(op).name
-    arguments = bind(op, args, named)
-    device = _common_device(name, arguments)
-    if op.is_view:
-        raise not_modelled(str(op))
-    if isinstance(arguments.get("indices"), list):  # torch allows these to be on the host
-        moved = map_nested(arguments["indices"], lambda t: t.to(torch.device("npu", device)))
-        arguments["indices"] = moved
-    record = record_of(op, arguments)
+    tensors: list[torch.Tensor] = []
     with state.runtime.lock:
-        stream = state.stream(device)
-        if op in _SUMS and (for_sum := state.thread.stream_for_sum):
-            addends = collect([arguments["other"], arguments["self"]])
-            stream = next(filter(None, map(for_sum, addends)), stream)
-        if must_block(op, arguments):
-            return run_blocking(state, stream, op, record, arguments)
-        accesses = accesses_of(op, record, arguments)
-        plan = plan_for(state, op, record, arguments, accesses)
-        needed = record.host_reads(arguments) if record.host_reads else None
-        if isinstance(needed, torch.Tensor) and not needed.is_cpu:
-            read_on_host(state, stream, name, needed)
-        state.call(f"{schema_of(op).namespace}::{name}", state.runtime.chip.operator_call_ns)
-        for access, wanted in zip(accesses.writes, plan.written, strict=True):
-            if tuple(access.tensor.shape) != wanted.shape:
-                resize(access.tensor, wanted.shape)
-        return _queue(state, stream, op, record, arguments, accesses, plan)
-
-
-def _common_device(name: str, arguments: Arguments) -> int:
-    """Return the device of a call's tensors. Scalars and lists of indices may be on the host."""
-    tensors = collect(
-        [value for key, value in arguments.items() if key != "indices" or type(value) is not list]
-    )
-    devices = {each.device for each in tensors if each.ndim or not each.is_cpu}
-    if len(devices) > 1 or any(device.type != "npu" for device in devices):
-        found = " and ".join(sorted(map(str, devices)))
-        if len(devices) == 1:
-            found += " and an NPU"
-        raise RuntimeError(
-            f"{name}: Expected all tensors to be on the same device, but found {found}"
+        if not (plan := plan_for(state, op, args, named, tensors)):
+            return _launch_unplanned(state, op, bind(op, args, named))
+        stream = state.stream(plan.device)
+        if plan.is_sum and (for_sum := state.thread.stream_for_sum):
+            stream = next(filter(None, map(for_sum, reversed(tensors))), stream)
+        if plan.read_by_host is not None:
+            read_on_host(state, stream, schema_of(op).name, tensors[plan.read_by_host])
+        is_queued = state.queues_launches(stream)
+        state.call(
+            plan.call_name, state.enqueue_ns if is_queued else state.runtime.chip.operator_call_ns
         )
-    return devices.pop().index if devices else index_or_current(arguments.get("device"))
+        for number, shape in plan.resized:
+            resize(tensors[number], shape)
+        made = [
+            each and allocate_blank(stream, each, plan.kernels.main.name) for each in plan.blanks
+        ]
+        outputs = [each and each[1] for each in made]
+        seeds = _seeds(state, stream, op, bind(op, args, named)) if plan.is_random else None
+        _queue(state, stream, plan, tensors, outputs, seeds, is_queued)
+    if plan.returns_one_new_tensor and made[0]:
+        return made[0][0]
+    new = (each[0] for each in made if each)
+    return return_value(op, bind(op, args, named), plan.results, lambda _: next(new), TensorMeta)
+
+
+def _launch_unplanned(state: State, op: Op, arguments: dict[str, Any]) -> Any:
+    device = common_device(schema_of(op).name, arguments)
+    stream = state.stream(device)
+    if misplaced_indices(arguments, device):
+        target = torch.device("npu", stream.device.index)
+        moved = map_nested(arguments["indices"], lambda index: index.to(target))
+        return launch(op, **arguments | {"indices": moved})
+    return run_blocking(state, stream, op, record_of(op, arguments), arguments)
 
 
 def _queue(
-    state: State, stream: Stream, op: Op, record: Record, arguments: Arguments, accesses: Accesses,
-    plan: Plan,
-) -> Any:  # fmt: skip
-    """Allocate the outputs, submit the task that will fill them, and return them."""
-    name = schema_of(op).name
+    state: State, stream: Stream, plan: Plan, tensors: list[torch.Tensor],
+    outputs: list[View | None], seeds: Seeds | None, is_queued: bool,
+) -> None:  # fmt: skip
+    """Submit the task that will fill the outputs, and the kernels around it."""
+    # A scalar on the host is passed by value.
+    operands: list[Any] = [each.clone() if each.is_cpu else view_of(each) for each in tensors]
+    reads = _touched(plan.reads, plan, tensors, operands)
+    writes = tuple([each for each in outputs if each is not None])
+    if plan.writes:
+        writes += _touched(plan.writes, plan, tensors, operands)
+    tasks = _timed_tasks(state, stream, plan.kernels, reads, writes, is_queued)
+    task = tasks[len(plan.kernels.before)]
+    task.reads = reads
+    task.writes = writes
+    task.body = body = Compute(plan.op, plan.record, plan.template, operands, outputs, seeds)
+    if plan.moved:
+        sources = [reads[at] for at in plan.moved]
+        if plan.op is _COPY:
+            task.move = PlainMove(sources, writes[0])
+        else:
+            task.move = OperatorMove(sources, writes[0], body, state.runtime.values)
+    for each in tasks:
+        state.launch(stream, each)
 
-    def allocate(meta: TensorMeta) -> torch.Tensor:
-        return new_tensor(stream, meta.shape, meta.strides, meta.dtype, name)
 
-    results = return_value(op, arguments, plan.results, allocate, TensorMeta)
-    outputs = [None if each is None else view_of(each) for each in new_results(op, results)]
-    operands = map_arguments(arguments, Operand.of)
-    seeds = _seeds(state, stream, op, operands)
+def _touched(
+    accesses: list[tuple[int, Selector | None]], plan: Plan, tensors: list[torch.Tensor],
+    views: list[View],
+) -> tuple[View, ...]:  # fmt: skip
+    """Return the memory that some of a plan's accesses touch in this call."""
 
-    on_device = [access for access in accesses.reads if not access.tensor.is_cpu]
-    reads = tuple([access.view(arguments) for access in on_device])
-    written = (access.view(arguments) for access in accesses.writes)
-    writes = (*(view for view in outputs if view is not None), *written)
-    solution = plan.solution
-    task = Task(name, KERNEL, solution.cost, reads, writes)
+    def selected(view: View, select: Selector) -> View:
+        by = deciding(select, plan.template, lambda s: on_host_or_view(tensors[s.number]), Slot)
+        return select.of(view, by)
+
+    return tuple([selected(views[n], select) if select else views[n] for n, select in accesses])
+
+
+def _timed_tasks(
+    state: State, stream: Stream, kernels: Kernels, reads: Sequence[View], writes: Sequence[View],
+    is_queued: bool,
+) -> list[Task]:  # fmt: skip
+    """Return a task for each kernel of a call, with the time that it takes after earlier calls."""
+    before, main, after = kernels
+    runtime = state.runtime
+    l2 = None
+    if main.solution.with_l2:
+        l2 = engines_of(runtime).pass_through_l2(stream.device.index, reads, writes)
+    first, *rest = *before, main, *after
+    tasks = [_task(first, l2, state.dequeue_ns if is_queued else 0)]
+    if rest:  # Each of these reads what the kernel before it has just written.
+        if l2 and sum(view.nbytes for view in (*reads, *writes)) < runtime.chip.l2_bytes / 2:
+            l2 = l2._replace(cached=1)
+        tasks += (_task(each, l2, runtime.chip.launch_call_ns if is_queued else 0) for each in rest)
+    return tasks
+
+
+def _task(kernel: Kernel, l2: L2State | None, launch_ns: int) -> Task:
+    solution = kernel.solution
+    if l2 and solution.with_l2:
+        solution = solution.with_l2(l2)
+    task = Task(kernel.name, KERNEL, replace(solution.cost, launch_ns=launch_ns))
     task.stages = solution.stages
     task.detail = solution.problem.detail
-    task.body = Compute(op, record, operands, outputs, seeds)
-    if record.moves:
-        pairs = zip(on_device, reads, strict=True)
-        sources = [view for access, view in pairs if access.argument in record.moves]
-        task.move = _move(state, op, record, operands, sources, writes[0]) if sources else None
-    state.launch(stream, task)
-    return results
+    return task
 
 
-def _move(
-    state: State, op: Op, record: Record, operands: Arguments, sources: list[View], target: View
-) -> Move:
-    if op is aten.copy_.default:
-        return PlainMove(sources, target)
-    return OperatorMove(sources, target, op, record, operands, state.runtime.values)
-
-
-def _seeds(state: State, stream: Stream, op: Op, operands: Arguments) -> Seeds | None:
-    """Return a random operator's seeds, and take its generator out of `operands`."""
-    if torch.Tag.nondeterministic_seeded not in op.tags or schema_of(op).name == "attention":
-        return None
+def _seeds(state: State, stream: Stream, op: Op, arguments: dict[str, Any]) -> Seeds:
     generator = default_generator(stream.device.index)
-    if (given := operands.get("generator")) is not None:
-        operands["generator"] = None
+    if (given := arguments.get("generator")) is not None:
         generator = Generator.behind(given) or _in_place_of_cpu_generator(state, op, given)
     if capture := state.capture_of(stream):
         return capture[1].add(generator)

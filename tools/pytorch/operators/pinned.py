@@ -15,7 +15,7 @@ from ....scheduler.check.findings import allow
 from ....scheduler.check.known_values import host_accessed
 from ..backend import private
 from ..backend.memory import as_npuloop, memory_of, new_pinned, view_of
-from .accesses import Access, accesses_of
+from .accesses import Access, accesses_of, deciding
 from .arguments import bind, collect, map_nested
 from .records import Arguments, record_of
 
@@ -94,7 +94,7 @@ def _selected(access: Access, arguments: Arguments) -> list[Footprint] | None:
     """Return the bytes that an index or a mask selects in pinned memory, if the access has one."""
     if not (access.select and memory_of(access.tensor)):
         return None
-    arrays = access.deciding(arguments, lambda tensor: _unwrap(tensor).numpy())
+    arrays = deciding(access.select, arguments, lambda tensor: _unwrap(tensor).numpy())
     return access.select.of(view_of(access.tensor), arrays).footprints(True)
 
 

@@ -5,7 +5,6 @@ that has no record, such as `cumsum`, is served by those three alone, and its ti
 An in-place operator shares the record of its plain form.
 """
 
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -16,7 +15,8 @@ from .... import ops
 from ....device.selection import Selector, along, each_element
 from ....kernels.definitions.spec import Spec
 from ..backend.private import Op, schema_of
-from . import selections
+from . import selections, vendor_kernels
+from .vendor_kernels import Step
 
 Arguments = dict[str, Any]
 NativeCall = tuple[Any, ...]
@@ -64,6 +64,14 @@ class Record:
     """Gives a duration that the program has stated."""
     multiplications: Callable[[Arguments, Spec], int] | None = None
     """Counts the work of the cube, for an estimate."""
+    timed_as: str = "estimate"
+    """The vendor's kernel that gives the time if no npuloop operator does."""
+    steps: Callable[[Arguments, list[Spec]], list[Step]] | None = None
+    """Gets all the outputs, and gives the kernels that torch_npu runs for the call."""
+    promotes: bool = False
+    """Whether each input is first cast to the type of the result."""
+    reads_in_place: Callable[[Spec], bool] = lambda spec: False
+    """Whether the kernel takes an input that is not contiguous without a copy."""
 
 
 _PLAIN = Record()
@@ -118,21 +126,38 @@ def _copy(a: Arguments, out: Spec) -> NativeCall | None:
     return (ops.copy, source) if source.dtype is out.dtype else (ops.cast, source, out.dtype)
 
 
-def _convolution(a: Arguments, out: Spec) -> int:
-    """Each element of one tensor takes a multiplication with each weight of a filter."""
-    is_backward = "grad_output" in a
-    tensor = a["input"] if a["transposed"] else a["grad_output"] if is_backward else out
-    return int(tensor.size * math.prod(a["weight"].shape[1:]) * (2 if is_backward else 1))
+def _product(native: Callable[[Arguments, Spec], NativeCall], **fields: Any) -> Record:
+    return Record(native=native, reads_in_place=vendor_kernels.is_matrix, **fields)
 
 
-def _attention(matmuls: int) -> Callable[[Arguments, Spec], int]:
-    return lambda a, out: int(a["query"].size * a["key"].shape[-2] * matmuls)
+def _timed_as(kernel: str, names: str) -> dict[str, Record]:
+    return dict.fromkeys(names.split(), Record(timed_as=kernel))
 
 
-_SAME_NAMES = (
-    "abs", "add", "cos", "div", "exp", "log", "maximum", "minimum", "mish", "mul", "relu", "rsqrt",
-    "sigmoid", "silu", "sin", "sqrt", "sub", "tanh",
+_ARITHMETIC = "add", "div", "maximum", "minimum", "mul", "sub"
+_FUNCTIONS = (
+    "abs",
+    "cos",
+    "exp",
+    "log",
+    "mish",
+    "relu",
+    "rsqrt",
+    "sigmoid",
+    "silu",
+    "sin",
+    "sqrt",
+    "tanh",
+)
+FOREACH = tuple(
+    f"_foreach_{name}"
+    for name in (
+        *_ARITHMETIC, "abs", "addcdiv", "addcmul", "exp", "lerp", "neg", "norm", "pow",
+        "reciprocal", "sigmoid", "sqrt", "zero",
+    )
 )  # fmt: skip
+"""The operators on lists of tensors that are one kernel."""
+_POOLS = "max_pool2d_with_indices", "avg_pool2d"
 _LOGICAL = (
     "all", "any", "bitwise_and", "bitwise_not", "bitwise_or", "logical_and", "logical_not",
     "logical_or",
@@ -145,13 +170,22 @@ _REARRANGEMENTS = (
     *(f"{kind}_pad{axes}d" for kind in ("reflection", "replication") for axes in (1, 2, 3)),
 )  # fmt: skip
 _INDEX_PUT = Record(
-    overwrites=True, scatters=selections.advanced, moves=("self", "values"), host_reads=_mask_of_put
+    overwrites=True,
+    scatters=selections.advanced,
+    moves=("self", "values"),
+    host_reads=_mask_of_put,
 )
 _EMBEDDING_BAG = Record(selects={"weight": along("indices", 0)}, has_true_meta=False)
 
 _RECORDS: dict[str, Record] = {
     # Element by element
-    **{name: _elementwise(getattr(ops, name)) for name in _SAME_NAMES},
+    **{name: _elementwise(getattr(ops, name), promotes=True) for name in _ARITHMETIC},
+    **{name: _elementwise(getattr(ops, name)) for name in _FUNCTIONS},
+    **_timed_as("elementwise", "addcdiv addcmul lerp neg native_dropout_backward"),
+    **_timed_as("elementwise", "threshold_backward leaky_relu_backward"),
+    **_timed_as("elementwise", "sigmoid_backward tanh_backward"),
+    **_timed_as("activation_grad", "gelu_backward silu_backward mish_backward"),
+    "native_dropout": Record(steps=vendor_kernels.dropout),
     "eq": _elementwise(ops.equal),
     "ne": _elementwise(ops.not_equal),
     "lt": _elementwise(ops.less),
@@ -179,7 +213,7 @@ _RECORDS: dict[str, Record] = {
     ),
     **{name: Record(moves=("self", "input")) for name in _REARRANGEMENTS},
     # Gathering
-    "index": Record(selects={"self": selections.advanced}, moves=("self",)),
+    "index": Record(selects={"self": selections.advanced}, moves=("self",), timed_as="slice"),
     "index_select": Record(
         selects={"self": along("index")},
         moves=("self",),
@@ -192,7 +226,12 @@ _RECORDS: dict[str, Record] = {
     ),
     "take": Record(selects={"self": selections.flat}, moves=("self",)),
     "masked_select": Record(selects={"self": selections.masked}, moves=("self",)),
-    "embedding": Record(selects={"weight": along("indices", 0)}, moves=("weight",)),
+    "embedding": Record(
+        selects={"weight": along("indices", 0)},
+        moves=("weight",),
+        native=lambda a, out: (ops.gather, a["weight"], a["indices"], 0),
+    ),
+    "embedding_dense_backward": Record(steps=vendor_kernels.embedding_backward),
     "_embedding_bag": _EMBEDDING_BAG,
     "_embedding_bag_forward_only": _EMBEDDING_BAG,
     # Scattering
@@ -225,18 +264,22 @@ _RECORDS: dict[str, Record] = {
     "_cummax_helper": Record(overwrites=True),
     "_cummin_helper": Record(overwrites=True),
     # Multiplying
-    "mm": Record(native=lambda a, out: (ops.matmul, a["self"], a["mat2"])),
-    "bmm": Record(native=lambda a, out: (ops.batch_matmul, a["self"], a["mat2"])),
-    "addmm": Record(
-        unread=_unless_beta, native=lambda a, out: (ops.matmul, a["mat1"], a["mat2"], a["self"])
+    "mm": _product(lambda a, out: (ops.matmul, a["self"], a["mat2"])),
+    "bmm": _product(lambda a, out: (ops.batch_matmul, a["self"], a["mat2"])),
+    "addmm": _product(
+        lambda a, out: (ops.matmul, a["mat1"], a["mat2"], a["self"]), unread=_unless_beta
     ),
-    "baddbmm": Record(
-        unread=_unless_beta,
-        native=lambda a, out: (ops.batch_matmul, a["batch1"], a["batch2"], a["self"]),
+    "baddbmm": _product(
+        lambda a, out: (ops.batch_matmul, a["batch1"], a["batch2"], a["self"]), unread=_unless_beta
     ),
     **{name: Record(unread=_unless_beta) for name in ("addbmm", "addmv", "addr")},
-    "convolution": Record(multiplications=_convolution),
-    "convolution_backward": Record(multiplications=_convolution),
+    "convolution": Record(steps=vendor_kernels.convolution),
+    "convolution_backward": Record(steps=vendor_kernels.convolution_backward),
+    **{
+        name + end: Record(steps=vendor_kernels.pool)
+        for name in _POOLS
+        for end in ("", "_backward")
+    },
     "attention": Record(
         native=lambda a, out: (
             (
@@ -249,11 +292,14 @@ _RECORDS: dict[str, Record] = {
                 "BNSD",
             )
         ),
-        multiplications=_attention(matmuls=2),
+        multiplications=lambda a, out: 2 * a["query"].size * a["key"].shape[-2],
     ),
-    "attention_backward": Record(multiplications=_attention(matmuls=5)),
+    "attention_backward": Record(steps=vendor_kernels.attention_backward),
     # Normalizing
     "_softmax": Record(native=lambda a, out: (ops.softmax, a["self"], a["dim"])),
+    "_log_softmax": Record(native=lambda a, out: (ops.softmax, a["self"], a["dim"])),
+    **_timed_as("softmax_grad", "_softmax_backward_data _log_softmax_backward_data"),
+    **_timed_as("norm_grad", "native_layer_norm_backward"),
     "native_layer_norm": Record(
         has_true_meta=False,
         native=lambda a, out: (ops.layer_norm, a["input"], a["weight"], a["bias"]),
@@ -266,8 +312,11 @@ _RECORDS: dict[str, Record] = {
     "_batch_norm_no_update": Record(has_true_meta=False),
     "batch_norm_update_stats": Record(also_writes=_running_statistics),
     # Optimizing
+    **{name: Record(timed_as="foreach", overwrites=name.endswith("zero")) for name in FOREACH},
+    **_timed_as("optimizer", "_fused_adam _fused_adamw"),
     "_fused_sgd": Record(
         unread=lambda a: ("momentum_buffer_list",) if a["is_first_step"] else (),
         host_reads=lambda a: a.get("found_inf"),
+        timed_as="foreach",
     ),
 }

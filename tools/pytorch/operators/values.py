@@ -42,21 +42,41 @@ class Operand(NamedTuple):
         return tensor
 
 
+class Slot(NamedTuple):
+    """Stands for a tensor among the arguments of all the calls that have one signature."""
+
+    number: int
+    is_conj: bool
+    is_neg: bool
+
+
 class Compute(Computation):
-    """The body of an operator's task."""
+    """The body of an operator's task. `tensors` has the view, or the scalar, for each `Slot`."""
+
+    __slots__ = ("_outputs", "_seeds", "_template", "_tensors", "op", "record")
 
     def __init__(
-        self, op: Op, record: Record, operands: Arguments, outputs: list[View | None],
-        seeds: Seeds | None,
+        self, op: Op, record: Record, template: Arguments, tensors: list[View | torch.Tensor],
+        outputs: list[View | None], seeds: Seeds | None,
     ) -> None:  # fmt: skip
-        self._op = op
-        self._record = record
-        self._operands = operands
+        self.op = op
+        self.record = record
+        self._template = template
+        self._tensors = tensors
         self._outputs = outputs
         self._seeds = seeds
 
+    def operands(self) -> Arguments:
+        """Return the arguments, with an `Operand` for each tensor on the device."""
+
+        def operand(slot: Slot) -> Operand | torch.Tensor:
+            held = self._tensors[slot.number]
+            return Operand(held, slot.is_conj, slot.is_neg) if isinstance(held, View) else held
+
+        return map_arguments(self._template, operand, Slot)
+
     def traced_inputs(self, task: Task) -> Sequence[View]:
-        return task.reads if self._record.is_logical else super().traced_inputs(task)
+        return task.reads if self.record.is_logical else super().traced_inputs(task)
 
     def skip(self) -> None:
         if self._seeds:  # A graph queues a seed for each replay.
@@ -65,8 +85,8 @@ class Compute(Computation):
     def compute(self, task: Task) -> None:
         seed = None if self._seeds is None else self._seeds()
         with no_dispatch(), seeded_cpu_generator(seed):
-            values = map_arguments(self._operands, Operand.on_cpu, Operand)
-            results = new_results(self._op, call_kernel(self._op, values, "cpu"))
+            values = map_arguments(self.operands(), Operand.on_cpu, Operand)
+            results = new_results(self.op, call_kernel(self.op, values, "cpu"))
             for view, value in zip(self._outputs, results, strict=True):
                 if view is not None:
                     self._store(view, value)
@@ -79,7 +99,7 @@ class Compute(Computation):
             target.copy_(value)
         else:
             raise NotImplementedError(
-                f"{self._op} is not modelled for these arguments: torch's meta kernel gave "
+                f"{self.op} is not modelled for these arguments: torch's meta kernel gave "
                 f"{target.dtype}{list(target.shape)}, and its CPU kernel "
                 f"{value.dtype}{list(value.shape)}"
             )
@@ -103,9 +123,7 @@ class OperatorMove(NamedTuple):
 
     sources: Sequence[View]
     target: View
-    op: Op
-    record: Record
-    operands: Arguments
+    body: Compute
     has_values: bool
 
     def follow(self, marked: Sequence[Array | bool]) -> list[tuple[View, Array | bool]]:
@@ -113,13 +131,14 @@ class OperatorMove(NamedTuple):
         if max(view.layout.size for view in (*self.sources, self.target)) > _MAX_SHADOW_ELEMENTS:
             return []
         masks = {_place(view): mask for view, mask in zip(self.sources, marked, strict=True)}
-        parameters = schema_of(self.op).arguments
+        op, record = self.body.op, self.body.record
+        parameters = schema_of(op).arguments
         written = {each.name for each in parameters if each.is_written}
 
         def shadow(name: str, operand: Any) -> Any:
             if isinstance(operand, torch.Tensor):
                 return torch.zeros(operand.shape)
-            is_replaced = name in written and (self.record.overwrites or name != "self")
+            is_replaced = name in written and (record.overwrites or name != "self")
             mask = False if is_replaced else masks.get(_place(operand.view), False)
             return torch.tensor(np.broadcast_to(mask, operand.view.layout.shape), dtype=torch.float)
 
@@ -130,15 +149,15 @@ class OperatorMove(NamedTuple):
 
         with no_dispatch(), contextlib.suppress(RuntimeError, LookupError):
             values = {}
-            for name, value in self.operands.items():
-                if name not in (*self.record.moves, *written):
+            for name, value in self.body.operands().items():
+                if name not in (*record.moves, *written):
                     values[name] = map_nested(value, real, Operand)
                 elif isinstance(value, int | float | complex):
                     values[name] = 0
                 else:
                     kinds = Operand, torch.Tensor
                     values[name] = map_nested(value, lambda each: shadow(name, each), kinds)  # noqa: B023
-            return [(self.target, call_kernel(self.op, values, "cpu").numpy() != 0)]
+            return [(self.target, call_kernel(op, values, "cpu").numpy() != 0)]
         return []
 
 

@@ -126,6 +126,9 @@ class Report:
 
     def _range_events(self) -> Iterator[Event]:
         """A range of mstx on a stream also covers the tasks that the stream got during it."""
+        called_ns: dict[int | None, int] = {
+            call.id: call.end_ns for call in self.recording.trace.select(kind="host")
+        }
         for span in self.recording.trace.select(kind="range"):
             domain, lane = domain_and_lane(span.detail)
             if domain and not self.config.shows_domain(domain):
@@ -134,7 +137,8 @@ class Report:
             tasks = [
                 task
                 for task in (self._tasks if lane is not None else ())
-                if task.lane == lane and span.start_ns < (task.queued_ns or 0) <= span.end_ns
+                if task.lane == lane
+                and span.start_ns < called_ns.get(task.parent, -1) <= span.end_ns
             ]
             if tasks:
                 args["device start(us)"] = microseconds(tasks[0].start_ns - self._origin_ns)

@@ -113,6 +113,31 @@ class Causes:
         step = self.steps.get(task.parent or 0)
         return step.span if step else None
 
+    @functools.cached_property
+    def from_task_queues(self) -> dict[tuple[int | None, int | None], Span]:
+        """The tasks that a host's task queue launched, by their device and the launch's end."""
+        return {
+            (self.trace.lanes[lane].device, task.queued_ns): task
+            for lane, tasks in self.tasks.items()
+            for task in tasks
+            if task.cost and task.cost.launch_ns
+        }
+
+    def call_before_task_queue(self, task: Span, start_ns: int) -> Span | None:
+        """If a task's work began as it left a task queue, return the call that made that busy."""
+        if not (task.cost and self.from_task_queues):
+            return None
+        call = None
+        for each in (task, *self.peers_of(task)):
+            device, at = self.trace.lanes[each.lane].device, each.queued_ns
+            while at and each.queued_ns == start_ns and not (call and call.end_ns >= at):
+                if not ((launched := self.from_task_queues.get((device, at))) and launched.cost):
+                    break
+                call, at = self.launch_of(launched), at - launched.cost.launch_ns
+            if call:
+                break
+        return call
+
     def awaited_by(self, task: Span) -> list[Span]:
         """Return the work of its own rank's other streams that a task needed."""
         after = [self.spans[id] for id in task.after if id in self.spans]

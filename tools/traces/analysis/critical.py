@@ -5,11 +5,13 @@ from collections.abc import Iterable, Iterator
 from operator import attrgetter
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ....scheduler.trace.model import WAITS, Span
 from .causes import Causes
 from .graph import ORIGIN, SHORT_GAP_NS, SLOW_LAUNCH_NS
 from .pipes import instruction_path
+from .windows import Window
 
 _GAP_NAMES = {
     "device": "the host hearing of the device",
@@ -19,6 +21,7 @@ _GAP_NAMES = {
 }
 """The name of a gap, by the cause of the span that follows it."""
 HOST_GAP = "the host, between calls"
+TASK_QUEUE = "the host's task queue, launching operators"
 UNEXPLAINED = "time that the profile does not explain"
 _BETWEEN_TASKS = "a stream, between tasks"
 _PIPE_GAP = "a pipe, between instructions"
@@ -63,6 +66,18 @@ def critical_path(causes: Causes) -> list[Stretch]:
     return path_to(causes, last, trace.start_ns, trace.start_ns + trace.duration_ns) if last else []
 
 
+def path_in(causes: Causes, window: Window) -> list[Stretch]:
+    """Return the part of the critical path that lies in a window."""
+    path = critical_path(causes)
+    if window.is_whole:
+        return path
+    return [
+        replace(each, start_ns=start, end_ns=end)
+        for each in path
+        if (start := max(each.start_ns, window.start_ns)) < (end := min(each.end_ns, window.end_ns))
+    ]
+
+
 def path_to(causes: Causes, last: Span, first_ns: int, last_ns: int) -> list[Stretch]:
     """Return the chain that leads to the end of a span, as far as it lies between two instants.
 
@@ -90,6 +105,11 @@ def _walk_simulation(causes: Causes, last: Span) -> Iterator[_Piece]:
         if span.kind not in WAITS or (span.cost and span.cost.ns):
             now = min(causes.work_start_ns(span), now)
             yield now, span, span.name, span.kind
+        if call := causes.call_before_task_queue(span, now):
+            now = call.end_ns
+            yield now, span, TASK_QUEUE, "gap"
+            span = call
+            continue
         candidates = (
             each
             for each in _predecessors(causes, span)

@@ -39,6 +39,11 @@ class Schedule(Protocol):
         """Return the new start and end of a call or a wait of the host."""
 
 
+def with_scaled_launch(cost: Cost, factor: float) -> Cost:
+    """Return the cost of a task whose launch from the task queue takes `factor` times as long."""
+    return replace(cost, launch_ns=round(cost.launch_ns * factor))
+
+
 def scaled_cost(cost: Cost, factor: float) -> Cost:
     """Return the cost of a task that takes `factor` times as long, at the same memory bandwidth."""
     if factor == 1:

@@ -13,7 +13,7 @@ from ....scheduler.trace.model import Span
 from ....scheduler.trace.trace import Trace, body_of, require_timeline
 from .causes import Causes
 from .collector import collector_paused
-from .critical import UNEXPLAINED, Stretch, critical_path, path_to, unexplained_ns
+from .critical import UNEXPLAINED, Stretch, path_in, path_to, unexplained_ns
 from .delays import Delay, delays, describe_cause
 from .edits import Edits, Remedy
 from .known import Found, find_known_causes
@@ -181,7 +181,7 @@ def inquire(
     ranges = [] if range is None else [s for s in ranges_named(causes, range) if s.id in inside]
     if range is not None and not ranges:
         raise ArgumentError(f"expected ranges named {range!r} in that step or window, found none")
-    paths = _paths_of_ranges(causes, ranges) if ranges else [_path_in(causes, window)]
+    paths = _paths_of_ranges(causes, ranges) if ranges else [path_in(causes, window)]
     pieces = [stretch for path in paths for stretch in path]
     meetings = [members for members in causes.meetings if members[0].id in inside]
     ranks = Ranks(causes, window, meetings)
@@ -217,17 +217,6 @@ def inquire(
     return Inquiry(
         explanation, groups, first_gaps, prices.edits, {each.what: each.spans for each in found}
     )
-
-
-def _path_in(causes: Causes, window: Window) -> list[Stretch]:
-    path = critical_path(causes)
-    if window.is_whole:
-        return path
-    return [
-        replace(each, start_ns=start, end_ns=end)
-        for each in path
-        if (start := max(each.start_ns, window.start_ns)) < (end := min(each.end_ns, window.end_ns))
-    ]
 
 
 def _paths_of_ranges(causes: Causes, ranges: list[Span]) -> list[list[Stretch]]:

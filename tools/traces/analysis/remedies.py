@@ -10,9 +10,9 @@ from msgspec.structs import replace
 
 from ....scheduler.trace.model import Span
 from .causes import Causes
-from .critical import HOST_GAP, Stretch
+from .critical import HOST_GAP, TASK_QUEUE, Stretch
 from .delays import Delay, blocking_copy, is_pageable
-from .edits import Edits, Remedy, scaled_cost
+from .edits import Edits, Remedy, scaled_cost, with_scaled_launch
 from .meetings import absent_wait_ns
 from .spans import at_location, describe
 
@@ -44,8 +44,10 @@ def remedies_for_path(causes: Causes, path: list[Stretch]) -> Iterator[Remedy]:
     times = Counter[str]()
     for stretch in path:
         span = causes.spans[stretch.span]
-        if stretch.kind not in ("gap", "wait") or (causes.imported and stretch.name == HOST_GAP):
-            ns = stretch.end_ns - stretch.start_ns
+        ns = stretch.end_ns - stretch.start_ns
+        if stretch.name == TASK_QUEUE:
+            times[fewer_calls] += ns
+        elif stretch.kind not in ("gap", "wait") or (causes.imported and stretch.name == HOST_GAP):
             times[advice(span.name, span.kind)] += max(ns - absent_wait_ns(span), 0)
     least_ns = _LEAST_SHARE * sum(stretch.end_ns - stretch.start_ns for stretch in path)
     chosen = {what: Edits() for what, ns in times.most_common(_MAX_PATH_REMEDIES) if ns > least_ns}
@@ -56,6 +58,11 @@ def remedies_for_path(causes: Causes, path: list[Stretch]) -> Iterator[Remedy]:
     for id, step in causes.steps.items():
         if step.span.kind == "host" and (edits := chosen.get(advice(step.span.name, "host"))):
             edits.host_ns[id] = step.span.duration_ns // 2
+    if edits := chosen.get(fewer_calls):
+        launched = causes.from_task_queues.values()
+        edits.costs = {
+            each.id: with_scaled_launch(each.cost, 0.5) for each in launched if each.cost
+        }
     if _FASTER_HOST in chosen:
         chosen[_FASTER_HOST].gap_factors = dict.fromkeys(causes.steps, 0.5)
     return (Remedy(what, edits) for what, edits in chosen.items())

@@ -175,8 +175,13 @@ class Rerun:
         yield from forever()
 
     def _launch(self, call: Span) -> Steps[None]:
-        """Queue the tasks of a host call. Several tasks of one call are a graph's replay."""
+        """Queue the tasks of a host call. Those of a graph's replay take one entry together."""
         spans = sorted(self._launched_by[call.id], key=lambda span: span.id)
+        is_replay = any(self._causes.trace.sites[span.site].replayed_at for span in spans)
+        for entry in [spans] if is_replay else [[span] for span in spans]:
+            yield from self._add_entry(call, entry)
+
+    def _add_entry(self, call: Span, spans: list[Span]) -> Steps[None]:
         worker, clock = self._workers[spans[0].lane], self._clock
         while blocker := worker.blocker_if_full():
             start = clock.now

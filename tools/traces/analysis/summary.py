@@ -16,6 +16,7 @@ from ....device.dtypes import Array
 from ....scheduler.trace.intervals import union_of_columns
 from ....scheduler.trace.model import WAITS, LinkUse, Span
 from ....scheduler.trace.trace import Trace, body_of, header_of
+from .certainty import Certainty, certainty_of
 from .meetings import CollectiveUse, collective_uses, common_name, find_meetings, link_uses
 from .pipes import PipeUse, computing_ns, pipe_uses
 from .reported import totals_by_rank
@@ -128,6 +129,7 @@ class Summary(Overlap, frozen=True):
         collectives: Each rank's collectives by kind, split into waiting and transfer.
         links: What each group moved over each link.
         pipes: The use of each core's pipes, if the trace has them.
+        certainty: What the duration rests on. It is None for a trace of more than 200,000 spans.
     """
 
     chip: str
@@ -144,6 +146,7 @@ class Summary(Overlap, frozen=True):
     collectives: list[CollectiveUse] = []
     links: list[LinkUse] = []
     pipes: list[PipeUse] = []
+    certainty: Certainty | None = None
 
 
 class _Columns:
@@ -222,6 +225,7 @@ def summarize_window(window: Window) -> Summary:
         collectives=list(collective_uses(trace, collectives)),
         links=link_uses(trace, find_meetings(trace, collectives)),
         pipes=pipes,
+        certainty=certainty_of(window),
     )
 
 

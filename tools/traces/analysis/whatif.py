@@ -16,7 +16,7 @@ from ....scheduler.trace.trace import Trace, body_of, header_of, require_timelin
 from .causes import Causes
 from .contention import changes_who_is_first
 from .critical import critical_path, unexplained_ns
-from .edits import Edits, Schedule, scaled_cost
+from .edits import Edits, Schedule, scaled_cost, with_scaled_launch
 from .latency import moved_range
 from .meetings import absent_wait_ns, kind_of_collective
 from .rerun import Rerun
@@ -177,6 +177,10 @@ def _edits(causes: Causes, scale: Mapping[str, float], host_scale: float) -> Edi
                 edits.costs[span.id] = scaled_cost(span.cost, factor)
             else:
                 edits.host_ns[span.id] = round(span.duration_ns * factor * host_scale)
+    if (factor := host_scale * scale.get("host", 1)) != 1:
+        for span in causes.from_task_queues.values():
+            assert span.cost
+            edits.costs[span.id] = with_scaled_launch(edits.costs.get(span.id, span.cost), factor)
     return edits
 
 

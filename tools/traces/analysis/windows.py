@@ -30,6 +30,7 @@ class Window:
     """The part of a trace that a report is about.
 
     Attributes:
+        whole: The trace that it is a part of.
         trace: A trace that has only the spans of that part, cut at its edges.
         title: The line that the report starts with.
     """
@@ -44,7 +45,7 @@ class Window:
         for name, value in (("step", step), ("start_ns", start_ns), ("end_ns", end_ns)):
             if value is not None and type(value) is not int:
                 raise ArgumentError(f"{name}: expected a whole number, found {value!r}")
-        self.trace = self._whole = whole
+        self.trace = self.whole = whole
         self.title = whole.title
         self.start_ns = whole.start_ns
         self.end_ns = whole.start_ns + whole.duration_ns
@@ -61,7 +62,7 @@ class Window:
 
     @property
     def is_whole(self) -> bool:
-        return self.trace is self._whole
+        return self.trace is self.whole
 
     def restrict(self, edits: Edits, spans: dict[int, Span]) -> Edits:
         """Keep only the edits inside the window. A span on its edge changes only in part."""
@@ -86,7 +87,7 @@ class Window:
         return kept
 
     def _choose_step(self, step: int) -> None:
-        whole, header = self._whole, header_of(self._whole)
+        whole, header = self.whole, header_of(self.whole)
         step_of = step_finder(whole)
         spans = [span for span in body_of(whole).spans if step_of(span) == step]
         steps = [each for each in header.steps if each.step == step]
@@ -110,7 +111,7 @@ class Window:
         self.title = f"Step {step} takes {show_time(self.duration_ns)}, in {whole.title}"
 
     def _choose_times(self, start_ns: int | None, end_ns: int | None) -> None:
-        whole = self._whole
+        whole = self.whole
         require_timeline(whole, "a window of time")
         edges = f"{show_time(self.start_ns)} to {show_time(self.end_ns)}"
         self.start_ns = self.start_ns if start_ns is None else max(start_ns, self.start_ns)
@@ -140,7 +141,7 @@ class Window:
         """Return the changes inside the window, after one for all that was in use at its start."""
         before = defaultdict[int, int](int)
         inside = []
-        for change in self._whole.memory:
+        for change in self.whole.memory:
             if change.ns < self.start_ns:
                 before[change.device] += change.bytes
             elif change.ns <= self.end_ns:
