@@ -359,4 +359,4 @@ def test_a_row_with_absurd_shapes_is_left_unpriced(cli, tmp_path):
     status, _, err = cli("predict", "t.csv", "--chip", "910B2")
     assert status == 1
     assert "line 4: not priced: expected at most" in err
-    assert "line 5: not priced: ops.concat" in err
+    assert "line 5" not in err  # Its output has a shape, which gives an estimate.

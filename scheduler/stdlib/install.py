@@ -3,12 +3,12 @@
 import contextlib
 from collections.abc import Iterator
 
-from . import clocks, locks, outside, primitives, threads
+from . import anyio_pool, clocks, locks, outside, primitives, threads
 from .patching import Patches
 
 _ALWAYS = Patches(
     lambda: [
-        patch for part in (locks, threads, clocks, primitives, outside) for patch in part.patches()
+        patch for part in (locks, threads, anyio_pool, clocks, primitives, outside) for patch in part.patches()
     ]
 )
 _CLOCKS = Patches(clocks.clock_patches)

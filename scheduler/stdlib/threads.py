@@ -87,7 +87,7 @@ def _children(runtime: Runtime) -> _Children:
 
 
 @contextlib.contextmanager
-def _unmanaged(thread: HostThread) -> Iterator[None]:
+def unmanaged(thread: HostThread) -> Iterator[None]:
     """Keep the baton through a short real wait, such as that for a new thread to come up."""
     with thread.runtime.lock:
         thread.is_unmanaged = True
@@ -111,7 +111,7 @@ def _start(original: Any, real: threading.Thread) -> None:
     target = getattr(real, "_target", None)
     module = str(getattr(target or type(real), "__module__", ""))
     if module.startswith(_HELPER_MODULES):
-        with _unmanaged(parent):
+        with unmanaged(parent):
             original(real)
         runtime.baton.real_time.helpers.add(real)
         return
@@ -139,7 +139,7 @@ def _start(original: Any, real: threading.Thread) -> None:
 
     own_attributes["run"] = run_in_simulation
     try:
-        with _unmanaged(parent):
+        with unmanaged(parent):
             original(real)
     except BaseException:
         if real.ident is None:  # No thread was made.
@@ -246,10 +246,10 @@ def _submit(original: Any, executor: Any, function: Any, /, *args: Any, **named:
     if not (parent := calling_thread(may_open=True)):
         return original(executor, function, *args, **named)
     runtime = parent.runtime
-    job = _Job(parent, _name_of(function))
+    job = _Job(parent, name_of_job(function))
     job.thread.is_job = True
     job.pool = _pools(runtime).setdefault(executor, _Pool(executor._max_workers))
-    with _unmanaged(parent), inheriting({_submitting: job}):
+    with unmanaged(parent), inheriting({_submitting: job}):
         job.future = future = original(executor, function, *args, **named)
         own_futures(runtime).add(future)
         job.pool.add(job)
@@ -265,7 +265,7 @@ def _drop_if_pool_broke(job: _Job, future: Future[Any]) -> None:
         job.pool.drop(job)
 
 
-def _name_of(function: Any) -> str:
+def name_of_job(function: Any) -> str:
     """Look through the partials of `run_in_executor` and `asyncio.to_thread`."""
     while isinstance(function, functools.partial):
         runs_in_context = inspect.isbuiltin(function.func) and function.args

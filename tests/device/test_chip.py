@@ -31,6 +31,7 @@ def test_every_constant_has_a_basis(name):
     assert set(load_chip(name).basis) == set(Chip.__struct_fields__) - {
         "name",
         "family",
+        "version",
         "basis",
         "operators",
     }

@@ -103,12 +103,12 @@ def five(s, x, bias):
 
 @pytest.mark.parametrize("chip", ["910B2", "910B4", "950PR"])
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_a_chain_of_five_is_faster_and_moves_fewer_bytes(chip, dtype):
+def test_a_chain_of_five_is_faster_and_reads_each_input_once(chip, dtype):
     arrays = [RANDOM.normal(size=shape).astype(dtype) for shape in ((512, 1024), 1024)]
     [kernel], before, [after] = agree(five, arrays, chip=chip)
     assert (after.name, after.cost.basis) == ("fused_add_mul_relu_sub_sigmoid", "uncalibrated")
     assert after.duration_ns < before.busy_ns / 1.5
-    assert after.cost.memory_bytes < sum(span.cost.memory_bytes for span in before) / 2
+    assert after.cost.memory_bytes <= sum(array.nbytes for array in arrays)
     assert str(kernel).count("core.copy(") == 3
 
 

@@ -107,13 +107,11 @@ def test_attention_takes_time_by_its_lengths_and_not_by_its_cache():
     def paged_ns(blocks, length):
         with npu.Simulation(values=False, check="off") as sim:
             dev = npu.get_device()
-            cache, q = (
-                dev.empty((blocks, 128, 8, 128), "float16"),
-                dev.empty((16, 32, 128), "float16"),
-            )
-            ops.paged_attention(q, cache, cache, dev.empty((16, 32), "int32"), [length] * 16)
-            dense = dev.empty((16, length, 8, 128), "float16")
-            ops.attention(q[:, None], dense, dense)
+            caches = [dev.empty((blocks, 128, 8, 128), "float16") for _ in range(2)]
+            q = dev.empty((16, 32, 128), "float16")
+            ops.paged_attention(q, *caches, dev.empty((16, 32), "int32"), [length] * 16)
+            k, v = (dev.empty((16, length, 8, 128), "float16") for _ in range(2))
+            ops.attention(q[:, None], k, v)
         paged, plain = (span.cost for span in sim.trace.select(kind="kernel"))
         assert (paged.ns, paged.basis) == (plain.ns, "extrapolated")
         return paged.ns

@@ -94,6 +94,15 @@ def test_jobs_queue_for_a_narrow_executor(simulate):
     simulate(program)
 
 
+def test_an_anyio_thread_from_before_the_run_serves_it():
+    def job():
+        npu.host_work(us=30)
+        return npu.current().now_ns
+
+    anyio.run(anyio.to_thread.run_sync, time.sleep, 0)
+    assert [npu.Simulation().run(anyio.to_thread.run_sync, job) for _ in range(2)] == [30_000] * 2
+
+
 def test_a_worker_that_waits_on_the_loop_counts_as_blocked(simulate):
     async def program(dev):
         await anyio.to_thread.run_sync(anyio.from_thread.run, anyio.sleep, 60)

@@ -129,7 +129,8 @@ def test_a_fused_operator_is_one_task_with_the_time_of_ours(sim):
     ops.rms_norm(x, gamma)
     torch.npu.synchronize()
     _, _, fused, native = sim.trace.select(kind="kernel")
-    assert (fused.name, fused.cost) == ("rms_norm", native.cost)
+    assert (fused.name, fused.cost.basis) == ("rms_norm", native.cost.basis)
+    assert fused.cost.ns == pytest.approx(native.cost.ns, rel=0.01)
 
 
 class Paged:

@@ -42,4 +42,4 @@ def test_a_scalar_on_the_host_gets_another_plan_than_one_on_the_device(sim):
         x.remainder(operand)
     torch.npu.synchronize()
     from_host, from_device = sim.trace.select(name="remainder")
-    assert from_host.cost.memory_bytes < from_device.cost.memory_bytes
+    assert from_host.detail.count("float32") < from_device.detail.count("float32")

@@ -4,6 +4,7 @@ import json
 import pytest
 
 import npuloop as npu
+from npuloop.device.chip import load_chip
 from npuloop.scheduler.trace.trace import header_of
 
 EPOCH = 1_736_412_474_730_000
@@ -208,4 +209,6 @@ def test_predict_and_calibrate_take_a_profilers_table(cli, tmp_path):
     status, out, err = cli("predict", ".", "--chip", "910B2")
     assert (status, out.count(",modelled\n"), "'=cmd()" in out) == (1, 2, True)
     assert "line 3: not priced: hcom_allReduce_ has no shapes" in err
-    assert "matmul = { rows = 20," in cli("calibrate", "kernel_details.csv", "--chip", "910B2")[1]
+    rows = load_chip("910B2").operators["matmul"].rows + 1
+    profile = cli("calibrate", "kernel_details.csv", "--chip", "910B2")[1]
+    assert f"matmul = {{ rows = {rows}," in profile

@@ -53,7 +53,7 @@ def tiny_clients() -> list[Client]:
         Client(at, random.integers(TINY.vocabulary, size=random.integers(2, 8)).tolist(), 8)
         for at in arrivals
     ]
-    clients[1].patience_s = 0.004
+    clients[1].patience_s = 0.003
     return clients
 
 

@@ -280,6 +280,8 @@ _RECORDS: dict[str, Record] = {
         for name in _POOLS
         for end in ("", "_backward")
     },
+    "_adaptive_avg_pool2d": Record(steps=vendor_kernels.adaptive_pool),
+    "_adaptive_avg_pool2d_backward": Record(steps=vendor_kernels.adaptive_pool),
     "attention": Record(
         native=lambda a, out: (
             (

@@ -131,6 +131,19 @@ def pool(a: dict[str, Any], outputs: list[Spec]) -> list[Step]:
     return [*map(_to_blocks, inputs), main, _from_blocks(y)]
 
 
+def adaptive_pool(a: dict[str, Any], outputs: list[Spec]) -> list[Step]:
+    """Adaptive pooling and its gradient work on images whose channels are the last axis."""
+    x, y = dense(a.get("grad_output", a["self"])), dense(outputs[0])
+    if len(x.shape) != 4:
+        return []
+    x_last, y_last = (Spec((s.shape[0], *s.shape[2:], s.shape[1]), s.dtype) for s in (x, y))
+    return [
+        _step("Transpose", "transpose", [x], x_last, perm=(0, 2, 3, 1)),
+        _step(MAIN, "estimate", [x_last], y_last),
+        _step("Transpose", "transpose", [y_last], y, perm=(0, 3, 1, 2)),
+    ]
+
+
 def dropout(a: dict[str, Any], outputs: list[Spec]) -> list[Step]:
     """The mask has a bit for each element."""
     mask = Spec((ceil_div(outputs[0].size, 8),), DataType.UINT8)

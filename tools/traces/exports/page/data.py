@@ -242,7 +242,7 @@ def _needs(causes: Causes, span: Span) -> Iterable[Span]:
 
 def _column(values: Sequence[int]) -> tuple[str, str]:
     """Return the name of the narrowest typed array that holds the values, and its bytes."""
-    array = np.array(values, np.int64)
+    array = np.array(values, np.float64)  # The script has no wider numbers.
     low, high = array.min(initial=0), array.max(initial=0)
     fitting = (code for code in _TYPES if np.iinfo(code).min <= low and high <= np.iinfo(code).max)
     code = next(fitting, "f8")
