@@ -1,7 +1,11 @@
 """Files of each format version, which every later release must open. Never write them again."""
 
+import csv
+import tomllib
 from collections import Counter
 from pathlib import Path
+
+import pytest
 
 import npuloop as npu
 
@@ -44,3 +48,19 @@ def test_a_whole_profile_of_version_1_takes_the_network_of_the_910b(tmp_path):
     loaded = npu.Simulation(path).trace.chip
     assert (loaded["server_cards"], loaded["basis"]["roce_gb_s"]) == (8, "assumed")
     assert loaded["link_is_switched"] is False
+
+
+def test_a_profile_that_was_calibrated_in_version_1_keeps_its_times(cli):
+    """The table has the times that the first release predicted with this profile."""
+    table, profile = (STORED / f"chip-v1-calibrated.{kind}" for kind in ("csv", "toml"))
+    rows = list(csv.DictReader(cli("predict", table, "--chip", profile)[1].splitlines()))
+    ratios = [float(row["predicted_us"]) / float(row["duration_us"]) for row in rows]
+    assert ratios == pytest.approx([1] * 19, rel=0.05)
+
+
+def test_a_chip_profile_of_version_2():
+    chip = npu.Simulation(STORED / "chip-v2.toml").trace.chip
+    stored = tomllib.loads((STORED / "chip-v2.toml").read_text())
+    assert (chip["version"], chip["basis"]["lead"]) == (2, "fitted")
+    assert stored["fitted"].items() <= chip.items()
+    assert stored["operators"]["matmul"].items() <= chip["operators"]["matmul"].items()

@@ -8,7 +8,9 @@ from .patching import Patches
 
 _ALWAYS = Patches(
     lambda: [
-        patch for part in (locks, threads, anyio_pool, clocks, primitives, outside) for patch in part.patches()
+        patch
+        for part in (locks, threads, anyio_pool, clocks, primitives, outside)
+        for patch in part.patches()
     ]
 )
 _CLOCKS = Patches(clocks.clock_patches)

@@ -11,6 +11,7 @@ from npuloop import ops
 from npuloop.device.chip import built_in_chips, load_chip
 
 MEASURED = Path(__file__).parents[2] / "measurements" / "ops.csv"
+STEPS = MEASURED.with_name("steps.csv")
 HEADER = "chip,op,input_shapes,input_dtypes,attrs"
 TABLE = f"""{HEADER}
 910B2,matmul,64x512;256x512,float16;float16,trans_b=1
@@ -35,7 +36,7 @@ def overall(err):
 
 @pytest.mark.slow
 def test_the_shipped_profiles_are_reproduced_and_hold_under_cross_validation(cli, tmp_path):
-    status, _, err = cli("calibrate", MEASURED, "--fresh", "-o", tmp_path, "--folds", 5)
+    status, _, err = cli("calibrate", MEASURED, STEPS, "--fresh", "-o", tmp_path, "--folds", 5)
     median, p90 = overall(err)
     assert (status, median <= 10, p90 <= 40) == (0, True, True)
     for chip in sorted(set(built_in_chips()) - {"A3"}):  # The A3 has no rows.
@@ -44,6 +45,15 @@ def test_the_shipped_profiles_are_reproduced_and_hold_under_cross_validation(cli
             for each in (f"{chip}.toml", chip)
         )
         np.testing.assert_allclose(made, shipped, 0.02)
+
+
+@pytest.mark.parametrize("chip", ["910B2", "910B4"])
+def test_the_kernels_of_a_step_add_up_in_sample(cli, chip):
+    header, *rows = STEPS.read_text().splitlines()
+    step = "\n".join([header, *(row for row in rows if chip in row)])
+    status, _, err = cli("predict", write(step))
+    priced, error, absolute = map(float, re.findall(r"(-?[\d.]+)%", err.rpartition("Of ")[2]))
+    assert (status, priced, abs(error) < 8, absolute < 18) == (0, 100, True, True)
 
 
 def test_predict_gives_what_a_simulation_takes(cli):

@@ -76,7 +76,11 @@ def test_a_foreach_kernel_moves_the_version_counter():
 
 def alexnet():
     def stage(channels, filters, size, pools, **options):
-        return nn.Conv2d(channels, filters, size, **options), nn.ReLU(True), *[nn.MaxPool2d(3, 2)] * pools
+        return (
+            nn.Conv2d(channels, filters, size, **options),
+            nn.ReLU(True),
+            *[nn.MaxPool2d(3, 2)] * pools,
+        )
 
     return nn.Sequential(
         *stage(3, 64, 11, True, stride=4, padding=2),
@@ -144,7 +148,9 @@ def test_the_streams_of_a_device_share_its_task_queue_but_are_not_ordered_by_it(
 def test_explain_and_what_if_know_the_task_queue():
     trace, _ = small_operators(200)
     explanation = trace.explain()
-    queued_ns = sum(s.end_ns - s.start_ns for s in explanation.critical_path if "task queue" in s.name)
+    queued_ns = sum(
+        s.end_ns - s.start_ns for s in explanation.critical_path if "task queue" in s.name
+    )
     assert queued_ns > 0.9 * trace.duration_ns
     assert explanation.changes[0].gain_ns == pytest.approx(trace.duration_ns / 2, rel=0.05)
     assert trace.what_if({}).duration_ns == trace.duration_ns
