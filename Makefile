@@ -50,7 +50,7 @@ lint: $(VENV)/has-test $(VENV)/has-lint $(VENV)/has-script-tools
 	$(VENV)/node_modules/.bin/tsc -p $(PAGE)/script
 	$(VENV)/node_modules/.bin/biome ci --error-on-warnings $(PAGE)
 
-bench: $(VENV)/has-bench
+bench: $(VENV)/has-bench $(VENV)/has-torch
 	$(BIN)/npuloop bench
 
 bench-job: $(VENV)/has-torch

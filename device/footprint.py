@@ -63,6 +63,38 @@ class Footprint(Struct, frozen=True, gc=False):
         starts, run = self.runs()
         return merge([(starts, starts + run)])
 
+    def without(self, other: "Footprint") -> "list[Footprint] | None":
+        """Return parts that cover what `other` leaves of this footprint.
+
+        That is easy if the two differ only within their runs, or only along their coarsest axis.
+        Otherwise, or if `other` takes nothing away, return None.
+        """
+        shift = other.start - self.start
+        if self.repeats == other.repeats:
+            if not -other.run < shift < self.run:
+                return None
+            parts = (0, shift), (shift + other.run, self.run)
+            reach = self.stop - self.run
+            return [
+                replace(self, start=self.start + first, stop=reach + end, run=end - first)
+                for first, end in parts
+                if first < end
+            ]
+        if not (self.repeats and other.repeats and self.run == other.run):
+            return None
+        (*inner, (stride, count)), (*others, (other_stride, other_count)) = self.repeats, other.repeats
+        steps, rest = divmod(shift, stride or 1)
+        if rest or (inner, stride) != (others, other_stride) or not -other_count < steps < count:
+            return None
+        parts = (0, steps), (steps + other_count, count)
+        return [self._steps(first, end) for first, end in parts if first < end]
+
+    def _steps(self, first: int, end: int) -> "Footprint":
+        """Return the part from one step of the coarsest axis to another."""
+        *inner, (stride, _) = self.repeats
+        strides, shape = zip(*inner, (stride, end - first), strict=True)
+        return Footprint.of(self.start + first * stride, shape, strides, self.run)
+
     def overlaps(self, other: "Footprint") -> bool:
         if self.start >= other.stop or other.start >= self.stop:
             return False

@@ -1,9 +1,7 @@
 """A spatial index of the accesses to one buffer, which finds those that a new access overlaps."""
 
-from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from itertools import islice
 from typing import TypeVar
 
 from msgspec import Struct
@@ -14,7 +12,8 @@ from ..core.vector_clock import HOST, Actor, VectorClock
 from .findings import Finding, Kinds
 
 _Cell = TypeVar("_Cell")
-_RECENT = 64
+_FEW_CELLS = 32
+_CROWD = 4
 
 
 class Tenant(Struct, frozen=True, gc=False):
@@ -66,8 +65,7 @@ class Index:
     """
 
     __slots__ = (
-        "_added", "_grids", "_recent", "_searches", "_tile", "_tile_bits", "_tiles",
-        "latest", "size",
+        "_added", "_grids", "_searches", "_tile", "_tile_bits", "_tiles", "latest", "size",
     )  # fmt: skip
 
     def __init__(self) -> None:
@@ -80,39 +78,54 @@ class Index:
         self._tile = self._tile_bits = 0
         self._tiles: _Grid = {}
         self._searches: dict[object, tuple[Footprint, int]] = {}
-        """For each actor and site: its last search, and the value of `_added` at that time."""
-        self._added = 0
+        """Some wide searches, each with the length that `_added` had at that time."""
+        self._added: list[Access] = []
+        """The accesses since the first of those searches."""
 
     def add(self, access: Access) -> None:
-        footprint, actor = access.footprint, access.actor
+        self.latest[access.actor.index] = access.id
+        if self._searches:
+            self._added.append(access)
+            if len(self._added) > 2 * self.size + _FEW_CELLS:
+                self._searches, self._added = {}, []
+        footprint = access.footprint
         start, run = footprint.start, footprint.run
         if run == self._tile and not (start % run or footprint.period):
             grid, number = self._tiles, start >> self._tile_bits
         else:
             grid, number = self._find_cell(footprint)
-        self.latest[actor.index] = access.id
-        if self._searches:
-            self._recent.append(access)
-            self._added += 1
         if (cell := grid.get(number)) is None:
             grid[number] = (access,)
             self.size += 1
-            return
-        # An access replaces an earlier one that it covers, if both have the same actor and site.
-        # Whatever races with the earlier access also races with the later one.
+        else:
+            self._add_to_cell(access, grid, number, cell)
+
+    def _add_to_cell(self, access: Access, grid: _Grid, number: int, cell: tuple[Access, ...]) -> None:
+        """An access takes its bytes from the earlier ones of the same actor and site.
+
+        Whatever races with an earlier access there also races with the later one. An access is cut
+        only in a crowded cell, so that a finding usually names all its bytes.
+        """
+        kept, cut = [], []
         for earlier in cell:
+            parts = None
             if (
                 earlier.site == access.site
-                and earlier.actor.index == actor.index
+                and earlier.actor.index == access.actor.index
                 and earlier.allowed == access.allowed
             ):
-                other = earlier.footprint
-                if other.start == start and other.run <= run and other.repeats == footprint.repeats:
-                    rest = [each for each in cell if each is not earlier] if cell[1:] else ()
-                    grid[number] = (*rest, access)
-                    return
-        grid[number] = (*cell, access)
-        self.size += 1
+                is_same = earlier.footprint == access.footprint
+                parts = () if is_same else earlier.footprint.without(access.footprint)
+            if parts is None or (parts and len(cell) < _CROWD):
+                kept.append(earlier)
+            elif parts:
+                cut += [replace(earlier, footprint=part) for part in parts]
+        grid[number] = (*kept, access)
+        self.size += len(kept) + 1 - len(cell)
+        for piece in cut:
+            grid, number = self._find_cell(piece.footprint)
+            grid[number] = (*grid.get(number, ()), piece)
+            self.size += 1
 
     def _find_cell(self, footprint: Footprint) -> tuple[_Grid, int]:
         """Return the grid for accesses of this shape, and the number of the cell in it."""
@@ -165,21 +178,26 @@ class Index:
 
         Otherwise a loop that reads all that has been written so far would take quadratic time.
         """
-        footprint, key = access.footprint, (access.actor.index, access.site, access.allowed)
-        if self.size <= _RECENT:
+        footprint = access.footprint
+        if self.size <= _FEW_CELLS or (cells := self._cells_across(footprint)) <= _FEW_CELLS:
             return self.overlapping(footprint)
-        seen, added = self._searches.get(key, (None, 0))
-        if not self._searches:
-            self._recent: deque[Access] = deque(maxlen=_RECENT)
-        self._searches[key] = footprint, self._added
-        if seen is None or (new := self._added - added) > _RECENT:
-            return self.overlapping(footprint)
-        found = [a for a in islice(reversed(self._recent), new) if footprint.overlaps(a.footprint)]
-        if seen.start != footprint.start or seen.repeats != footprint.repeats:
-            return self.overlapping(footprint)
-        if (more := footprint.run - seen.run) <= 0:
-            return found
-        return found + self.overlapping(replace(footprint, start=seen.start + seen.run, run=more))
+        if len(self._searches) > 4 * self.size:
+            self._searches, self._added = {}, []
+        # A loop's next access has the start or the end of an earlier one, or follows its last.
+        line = access.actor.index, access.site, access.allowed
+        keys = (line, footprint.start), (line, -footprint.stop), line
+        searches = [self._searches[key] for key in keys if key in self._searches]
+        self._searches.update(dict.fromkeys(keys, (footprint, len(self._added))))
+        for seen, length in searches:
+            if len(self._added) - length < cells and (parts := footprint.without(seen)) is not None:
+                found = [new for new in self._added[length:] if footprint.overlaps(new.footprint)]
+                return found + [each for part in parts for each in self.overlapping(part)]
+        return self.overlapping(footprint)
+
+    def _cells_across(self, footprint: Footprint) -> int:
+        """Return about how many cells a search for `footprint` must look at."""
+        extent = footprint.stop - footprint.start
+        return sum([min(extent >> bits, len(grid)) for (_, bits, _), grid in self._grids.items()])
 
     def prune(self, known: VectorClock) -> None:
         """Forget the accesses that `known` covers."""

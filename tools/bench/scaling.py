@@ -1,81 +1,32 @@
 """Measures how time and memory grow with ten times as many tasks, tensors, streams and so on."""
 
-import functools
 import tracemalloc
 from collections.abc import Callable, Iterator
+from typing import Any
 
-from ...kernels import library
-from ...scheduler.api.functions import get_device
-from ...scheduler.api.group import group
 from ...scheduler.api.simulation import Simulation
+from . import programs
 from .measure import Figure, medians, timed
-from .speed import TILE, tasks_that_write
 from .traces import trace_of
 
 Work = Callable[[], object]
 
 
-async def _live_tensors(count: int) -> None:
-    device = get_device()
-    tensors = [device.empty(64, "float32") for _ in range(count)]
-    for tensor in tensors:
-        device.default_stream.fill(tensor, 0)
-    await device
-
-
-async def _streams(count: int) -> None:
-    """Fork `count` streams from the default one. Each writes its own rows, and then joins it."""
-    device = get_device()
-    main = device.default_stream
-    rows = device.empty((count, 8, 64), "float32")
-    sides = [device.stream() for _ in range(count)]
-    for side, own in zip(sides, rows, strict=True):  # type: ignore[call-overload]
-        side.wait(main)
-        for row in own:
-            side.task("work", 100, writes=[row], cores=1)
-    for side in sides:
-        main.wait(side)
-    main.task("total", 100, reads=[rows])
-    await device
-
-
-async def _tiles(count: int) -> None:
-    device = get_device()
-    x, y = (device.empty(count * TILE, "float32") for _ in range(2))
-    device.default_stream.fill(x, 1)
-    library.add[8](x, x, y, TILE)
-    await device
-
-
-def _all_reducing(devices: int) -> Work:
-    def work() -> None:
-        with Simulation(devices=devices, values=False):
-            world = group(range(devices))
-            tensors = [device.empty(64, "float32") for device in world.devices]
-            for device, tensor in zip(world.devices, tensors, strict=True):
-                device.default_stream.fill(tensor, 0)
-            for tensor in tensors * 50:
-                world.all_reduce(tensor)
-
-    return work
-
-
-def _running(program: Callable[[int], object], count: int) -> Work:
-    return lambda: Simulation().run(program, count)  # type: ignore[arg-type]
-
-
-def _explaining(spans: int) -> Work:
-    return trace_of(spans).explain
+def _running(program: Callable[[int], Any], **options: Any) -> Callable[[int], Work]:
+    return lambda count: lambda: Simulation(**options).run(program, count)
 
 
 # For each case: a function that prepares the work for a given count, and the smaller count.
 _CASES: dict[str, tuple[Callable[[int], Work], int]] = {
-    "tasks": (functools.partial(_running, tasks_that_write), 4000),
-    "live tensors": (functools.partial(_running, _live_tensors), 2000),
-    "streams": (functools.partial(_running, _streams), 150),
-    "devices in all-reduces": (_all_reducing, 12),
-    "tiles": (functools.partial(_running, _tiles), 200),
-    "spans, explained": (_explaining, 5000),
+    "tasks": (_running(programs.tasks_that_write), 4000),
+    "live tensors": (_running(programs.live_tensors), 2000),
+    "streams": (_running(programs.forked_streams), 150),
+    "devices in all-reduces": (lambda count: lambda: programs.all_reduces(count), 12),
+    "steps of growing sequences": (_running(programs.growing_sequences, values=False), 400),
+    "scattered pages": (_running(programs.scattered_pages, values=False), 2000),
+    "racing steps": (_running(programs.racing_steps, values=False, check="collect"), 400),
+    "tiles": (_running(programs.tiles), 200),
+    "spans, explained": (lambda count: trace_of(count).explain, 5000),
 }
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -19,24 +20,21 @@ from ...kernels import library
 from ...scheduler.api.functions import get_device
 from ...scheduler.api.simulation import Simulation
 from ..demos import llm, transformer
+from . import programs
 from .measure import Figure, Timed, medians, timed
+from .programs import STREAMS, TILE, duration_us
 
-_STREAMS = 8
 _STEPS = 5000
 _TILES = 2048
-TILE = 8192
+_OPERATORS = 10_000
 _TOKENS = 200
 _MATRIX_SIDE = 2048
-
-
-def _duration_us(step: int, stream: int) -> int:
-    return 100 + 7 * stream + step % 13
 
 
 def _simpy_queues() -> None:
     """The baseline: the same tasks in SimPy, with no host, values, checks or trace."""
     world = simpy.Environment()
-    queues = [simpy.Store(world) for _ in range(_STREAMS)]
+    queues = [simpy.Store(world) for _ in range(STREAMS)]
 
     def serve(queue: simpy.Store) -> Generator[simpy.Event, Any, None]:
         while True:
@@ -47,43 +45,34 @@ def _simpy_queues() -> None:
         world.process(serve(queue))
     for step in range(_STEPS):
         for index, queue in enumerate(queues):
-            queue.put(_duration_us(step, index))
+            queue.put(duration_us(step, index))
     world.run()
 
 
-async def _opaque_tasks() -> None:
-    """Queue tasks that take time and touch no memory."""
-    device = get_device()
-    streams = [device.stream() for _ in range(_STREAMS)]
-    for step in range(_STEPS):
-        for index, stream in enumerate(streams):
-            stream.task("work", _duration_us(step, index))
-    await device
-
-
-async def tasks_that_write(count: int) -> None:
-    """Queue `count` tasks, each of which writes its own row of one tensor."""
-    device = get_device()
-    streams = [device.stream() for _ in range(_STREAMS)]
-    rows = device.empty((count, 64), "float32")
-    for step in range(count // _STREAMS):
-        for index, stream in enumerate(streams):
-            stream.task("work", _duration_us(step, index), writes=[rows[step * _STREAMS + index]])
-    await device
+def _running(program: Callable[[int], Any], count: int, **options: Any) -> Timed:
+    return timed(lambda: Simulation(**options).run(program, count))
 
 
 def _scheduling(rounds: int) -> Iterator[Figure]:
-    count = _STREAMS * _STEPS
-    bare, traced, checked, writing = medians(
+    tasks = STREAMS * _STEPS
+    x, y, z = np.ones((3, _TILES * TILE), np.float32)
+    bare, traced, checked, writing, priced, computed, tiled = medians(
         rounds,
         timed(_simpy_queues),
-        timed(lambda: Simulation(check="off").run(_opaque_tasks)),
-        timed(lambda: Simulation().run(_opaque_tasks)),
-        timed(lambda: Simulation().run(tasks_that_write, count)),
+        _running(programs.opaque_tasks, tasks, check="off"),
+        _running(programs.opaque_tasks, tasks),
+        _running(programs.tasks_that_write, tasks),
+        _running(programs.small_operators, _OPERATORS, values=False),
+        _running(programs.small_operators, _OPERATORS),
+        _on_device(functools.partial(library.add[48], tile=TILE), x, y, z),
     )
-    yield Figure(f"{count:,} tasks, trace on / SimPy's queues", bare, traced, 0.8)
+    yield Figure(f"{tasks:,} tasks, trace on / SimPy's queues", bare, traced, 0.8)
     yield Figure("  with checks on", bare, checked, 1.5)
     yield Figure("  and a row written by each", bare, writing, 1.5)
+    task = bare / tasks
+    yield Figure("A small operator, no values / a SimPy task", task, priced / _OPERATORS, 4)
+    yield Figure("  with values", task, computed / _OPERATORS, 7.5)
+    yield Figure("A tile of four instructions / a SimPy task", task, tiled / _TILES, 10)
 
 
 def _on_device(launch: Callable[..., object], *arrays: Array) -> Timed:
@@ -98,12 +87,22 @@ def _on_device(launch: Callable[..., object], *arrays: Array) -> Timed:
     return seconds
 
 
-def _tile_add(rounds: int) -> Iterator[Figure]:
-    """Compare a tile kernel with numpy. Both write to used memory, so page faults hide nothing."""
-    x, y, z = np.ones((3, _TILES * TILE), np.float32)
-    launch = functools.partial(library.add[48], tile=TILE)
-    plain, tiled = medians(rounds, timed(lambda: np.add(x, y, out=z)), _on_device(launch, x, y, z))
-    yield Figure(f"A tile kernel adds {_TILES:,} tiles / np.add", plain, tiled, 28)
+def _replaying(rounds: int) -> Iterator[Figure]:
+    """Replay a graph of one tile kernel. The first replay runs its Python, as any launch does."""
+
+    def both_seconds() -> list[float]:
+        with Simulation(values=False):
+            device = get_device()
+            stream = device.stream()
+            x, y = (device.empty(_TILES * TILE, "float32") for _ in range(2))
+            stream.fill(x, 1)
+            with stream.capture() as graph:
+                library.add[48](x, x, y, TILE, stream=stream)
+            replay = timed(lambda: (stream.replay(graph), stream.synchronize()))
+            return [replay(), replay()]
+
+    first, later = map(statistics.median, zip(*(both_seconds() for _ in range(rounds)), strict=True))
+    yield Figure("A tile kernel's replay, no values / its first", first, later, 0.1)
 
 
 def _softmax(x: Array, y: Array) -> Any:
@@ -146,7 +145,7 @@ def _decoding(rounds: int) -> Iterator[Figure]:
         return time.perf_counter() - start
 
     [wall] = medians(rounds, wall_seconds)
-    yield Figure(f"{_TOKENS} tokens, no values: wall / simulated", simulated[0], wall, 2)
+    yield Figure(f"{_TOKENS} tokens, no values: wall / simulated", simulated[0], wall, 2.5)
 
 
 def _importing(rounds: int) -> Iterator[Figure]:
@@ -169,5 +168,5 @@ def _importing(rounds: int) -> Iterator[Figure]:
 
 
 def figures(rounds: int) -> Iterator[Figure]:
-    for section in (_scheduling, _tile_add, _operators, _decoding, _importing):
+    for section in (_scheduling, _replaying, _operators, _decoding, _importing):
         yield from section(rounds)

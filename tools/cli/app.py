@@ -186,8 +186,15 @@ def bench(
     if not importlib.util.find_spec("simpy"):
         raise NpuError("the baseline is SimPy: install the `bench` extra, or run `make bench`")
     from ..bench import measure, scaling, speed, traces
+    from ..pytorch.import_hook import torch_npu_import_hook
 
     figures = [each for part in (speed, traces, scaling) for each in part.figures(rounds)]
+    if importlib.util.find_spec("torch"):
+        with torch_npu_import_hook():
+            importlib.import_module("torch_npu")
+            from ..bench import llama
+
+            figures += llama.figures(rounds)
     return console().print(measure.report(figures))
 
 
