@@ -36,7 +36,7 @@ class Allocator:
     """
 
     def __init__(self, chip: Chip, base: int, capacity: int) -> None:
-        self._chip = chip
+        self._alignment = chip.address_alignment
         self._next_address = base
         self._capacity = capacity
         self._reserved_sizes = functools.lru_cache(maxsize=1024)(
@@ -55,7 +55,7 @@ class Allocator:
             raise self._out_of_memory(buffer, size)
         buffer.address = self._next_address
         buffer.reserved = size
-        self._next_address += round_up(size + 1, self._chip.address_alignment)
+        self._next_address += size + self._alignment - size % self._alignment
         self.live[buffer.address] = buffer
         self.used += size
 

@@ -1,6 +1,7 @@
 """Chip profiles: every constant of a chip, read from TOML, with where each comes from."""
 
 import difflib
+import functools
 import os
 import re
 import tomllib
@@ -340,7 +341,11 @@ def _read(path: Path) -> dict[str, Any]:
     if deep := _DEEP_KEY.search(text := path.read_text("utf-8-sig")):
         line = text.count("\n", 0, deep.start()) + 1
         raise ValueError(f"line {line}: expected a key of at most {_MAX_DEPTH} parts, found more")
-    return tomllib.loads(text)
+    return dict(_parsed(text))
+
+
+_parsed = functools.lru_cache(maxsize=32)(tomllib.loads)
+"""Each simulation loads its chip from several files. The tables must not be changed."""
 
 
 def _constants_with_basis(table: dict[str, Any]) -> dict[str, tuple[Any, str]]:

@@ -82,7 +82,10 @@ class Footprint(Struct, frozen=True, gc=False):
             ]
         if not (self.repeats and other.repeats and self.run == other.run):
             return None
-        (*inner, (stride, count)), (*others, (other_stride, other_count)) = self.repeats, other.repeats
+        (*inner, (stride, count)), (*others, (other_stride, other_count)) = (
+            self.repeats,
+            other.repeats,
+        )
         steps, rest = divmod(shift, stride or 1)
         if rest or (inner, stride) != (others, other_stride) or not -other_count < steps < count:
             return None

@@ -14,20 +14,22 @@ from .errors import ArgumentError, Code, TensorIndexError, whole_number
 
 Shape = tuple[int, ...]
 ShapeLike = int | Sequence[int]
+_BOUNDS = int, type(None)
 _MAX_AXES = 32  # as many as numpy can broadcast
 
 
 def to_shape(shape: ShapeLike, least: int = 0) -> Shape:
     """Check a user's size or sequence of sizes, each `least` or more, and return it as a tuple."""
-    sizes = shape if isinstance(shape, tuple | list) else (shape,)
-    whole_number(len(sizes), "the number of axes", 0, _MAX_AXES)
+    sizes = shape if isinstance(shape, (tuple, list)) else (shape,)
+    if len(sizes) > _MAX_AXES:
+        whole_number(len(sizes), "the number of axes", 0, _MAX_AXES)
     for size in sizes:
         if type(size) is not int or size < least:
             return tuple(whole_number(size, f"shape {shape!r}", least) for size in sizes)
     return tuple(sizes)
 
 
-class Layout(Struct, frozen=True, gc=False):
+class Layout(Struct, frozen=True, gc=False, cache_hash=True):
     """The shape and place of a view. Strides and offset count elements, as the vendor's do."""
 
     shape: Shape
@@ -65,6 +67,21 @@ class Layout(Struct, frozen=True, gc=False):
             stop = sizes[0] if key.stop is None else key.stop
             if type(start) is type(stop) is int and 0 <= start < stop <= sizes[0]:
                 return Layout((stop - start, *sizes[1:]), steps, self.offset + steps[0] * start)
+        parts = key if type(key) is tuple else (key,)
+        plain: list[Any] = []  # Python 3.11 cannot hash a slice.
+        for part in parts:
+            if type(part) is slice:
+                start, stop = part.start, part.stop
+                if part.step is None and type(start) in _BOUNDS and type(stop) in _BOUNDS:
+                    plain.append((start, stop))
+            elif type(part) is int or part is None or part is Ellipsis:
+                plain.append(part)
+        if len(plain) < len(parts):
+            return self._index(key)
+        shape, strides, offset = _indexed(self.shape, self.strides, tuple(plain))
+        return Layout(shape, strides, self.offset + offset)
+
+    def _index(self, key: Any) -> "Layout":
         shape: Shape = ()
         strides: tuple[int, ...] = ()
         offset = self.offset
@@ -126,6 +143,16 @@ def _dense_strides(shape: Shape) -> tuple[int, ...]:
         strides.append(stride)
         stride *= size or 1
     return tuple(reversed(strides))
+
+
+@functools.lru_cache(maxsize=4096)
+def _indexed(
+    shape: Shape, strides: tuple[int, ...], parts: tuple[Any, ...]
+) -> tuple[Shape, tuple[int, ...], int]:
+    """Index a layout with no offset. A pair among `parts` stands for a slice."""
+    key = tuple([slice(*part) if type(part) is tuple else part for part in parts])
+    picked = Layout(shape, strides)._index(key[0] if len(key) == 1 else key)
+    return picked.shape, picked.strides, picked.offset
 
 
 @functools.lru_cache(maxsize=4096)

@@ -1,5 +1,6 @@
 """Allocations, and typed views of them."""
 
+import functools
 import math
 from typing import Any
 
@@ -15,6 +16,12 @@ from .storage import Storage
 _ND = Format.ND
 
 
+@functools.lru_cache(maxsize=4096)
+def _extent(shape: Shape, dtype: DataType) -> tuple[Layout, int, int]:
+    size = math.prod(shape)
+    return Layout.dense(shape), packed_bytes(size, dtype), size * dtype.stored_bytes
+
+
 class Buffer:
     """One allocation, on a device or pinned on the host (`device` is None)."""
 
@@ -25,16 +32,16 @@ class Buffer:
     )  # fmt: skip
 
     def __init__(self, name: str, device: int | None, shape: Shape, dtype: DataType) -> None:
-        size = math.prod(shape)
+        whole, nbytes, stored_bytes = _extent(shape, dtype)
         self.name = name
         self.device = device
         self.dtype = dtype
         self.format = _ND
-        self.whole = Layout.dense(shape)
+        self.whole = whole
         """The layout of a view of all the elements."""
-        self.nbytes = packed_bytes(size, dtype)
+        self.nbytes = nbytes
         """The size on the chip, where types of less than a byte are packed."""
-        self.stored_bytes = size * dtype.stored_bytes
+        self.stored_bytes = stored_bytes
         """The size in the simulator, where every element takes at least a byte."""
         self.address = self.reserved = 0  # An allocator sets both when it places the buffer.
         self.storage: Storage | None = None
@@ -104,7 +111,8 @@ class View(Struct, frozen=True, gc=False):
         if storage.has_fresh_pages:
             storage.touch(self.footprint(), overwrite)
         item, steps = dtype.itemsize, layout.strides
-        strides = None if steps == (1,) else [step * item for step in steps]
+        is_dense = layout is buffer.whole or steps == (1,)
+        strides = None if is_dense else [step * item for step in steps]
         return np.ndarray(layout.shape, dtype, storage.bytes, layout.offset * item, strides)
 
     def take(self, result: Any) -> None:

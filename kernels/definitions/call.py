@@ -11,7 +11,7 @@ from ...device.memory import View
 from ...scheduler.core.task import Computation, Task
 from ..recipes import to_text
 from .arguments import map_values
-from .problem import Problem, definition_of
+from .problem import Problem, definition_of, evaluator_of
 from .spec import Spec
 
 
@@ -60,30 +60,25 @@ class Call(Struct, Computation, frozen=True):
         views = iter(self.inputs)
         return map_values(Spec, self.problem.arguments, lambda _: next(views))
 
+    @np.errstate(all="ignore")
     def compute(self, task: Task) -> None:
         """Read the inputs, run the operator's numpy function, and write the outputs."""
-        problem = self.problem
+        problem, outputs = self.problem, self.outputs
         definition = definition_of(problem.operator)
-        arrays = map(_read_only, self.inputs)
-        with np.errstate(all="ignore"):
-            arguments = map_values(Spec, problem.arguments, lambda _: next(arrays))
-            if definition.updates:
-                targets = zip(definition.updates, self.outputs, strict=True)
-                definition.compute(problem, arguments | {name: v.array() for name, v in targets})
-                return
-            if definition.compute_in_place(problem, arguments, self.outputs[0]):
-                return
-            results = definition.compute(problem, arguments)
-            results = tuple(map(_detached, results)) if isinstance(results, tuple) else (results,)
-            for out, result in zip(self.outputs, results, strict=True):
-                if definition.built_in:
-                    out.take(result)
-                elif (found := None if result is None else np.shape(result)) == out.layout.shape:
-                    out.array(overwrite=True)[...] = result
-                else:
-                    raise ValueError(
-                        f"expected it to return shape {out.layout.shape}, found {found}"
-                    )
+        arrays = list(map(View.array if definition.built_in else _read_only, self.inputs))
+        if outputs[0].buffer.storage and definition.compute_in_place(problem, arrays, outputs[0]):
+            return
+        results = evaluator_of(problem)(arrays)
+        if definition.updates:
+            return
+        results = tuple(map(_detached, results)) if isinstance(results, tuple) else (results,)
+        for out, result in zip(outputs, results, strict=True):
+            if definition.built_in:
+                out.take(result)
+            elif (found := None if result is None else np.shape(result)) == out.layout.shape:
+                out.array(overwrite=True)[...] = result
+            else:
+                raise ValueError(f"expected it to return shape {out.layout.shape}, found {found}")
 
 
 def _detached(result: Any) -> Any:

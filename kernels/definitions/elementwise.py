@@ -1,6 +1,6 @@
 """Element-wise operators, whose numpy function also gives their dtype and their instructions."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -36,26 +36,29 @@ class ElementwiseDefinition(Definition):
         super().__init__(function, self._rule, self._plan, built_in=built_in)
         self._result = result
 
-    def compute(self, problem: Problem, arguments: dict[str, Any]) -> Any:
-        work = compute_type(self._operand_type(problem)).stored
-        converted = map_values(np.ndarray, arguments, lambda array: array.astype(work, copy=False))
-        masks = {name: value for name, value in arguments.items() if name == "condition"}
-        return self._apply(problem, converted | masks)
+    def arguments_for_values(self, problem: Problem) -> dict[str, Any]:
+        """A comparison rounds a number to the tensor's dtype, so that x == 0.1 can be true."""
+        if self._result == "bool" and is_inexact(dtype := self._operand_type(problem)):
+            return map_values(float, problem.arguments, lambda x: float(dtype.stored.type(x)))
+        return problem.arguments
 
-    def compute_in_place(self, problem: Problem, arguments: dict[str, Any], out: View) -> bool:
+    def work_type(self, problem: Problem, name: str, spec: Spec) -> DataType:
+        return spec.dtype if name == "condition" else compute_type(self._operand_type(problem))
+
+    def compute_in_place(self, problem: Problem, arrays: Sequence[Array], out: View) -> bool:
         if not (self.built_in and out.buffer.storage and out.layout.size >= _FEWEST_IN_PLACE):
             return False
         dtypes = {
             compute_type(self._operand_type(problem)),
             *(spec.dtype for spec in problem.inputs),
         }
-        arrays = {Value("load"): array for array in find_values(np.ndarray, arguments)}
-        result = self.trace(problem, list(arrays)) if dtypes == {out.dtype} else None
+        loads = {Value("load"): array for array in arrays}
+        result = self.trace(problem, list(loads)) if dtypes == {out.dtype} else None
         if result is None or not result.operands or any(v.operands for v in result.inputs):
             return False
         if not isinstance(ufunc := VECTOR[result.instruction].function, np.ufunc):
             return False
-        operands = [arrays[each] if isinstance(each, Value) else each for each in result.operands]
+        operands = [loads[each] if isinstance(each, Value) else each for each in result.operands]
         ufunc(*operands, out=out.array(overwrite=True), casting="unsafe")
         return True
 
@@ -63,20 +66,12 @@ class ElementwiseDefinition(Definition):
         """Return the result as instructions on `operands`, or None if the vector unit lacks one."""
         values = iter(operands)
         try:
-            result = self._apply(
-                problem, map_values(Spec, problem.arguments, lambda _: next(values))
-            )
+            arguments = map_values(Spec, self.arguments_for_values(problem), lambda _: next(values))
+            args, named = self.unbind(arguments)
+            result = self.function(*args, **named)
         except (TypeError, AttributeError):
             return None
         return result if isinstance(result, Value) else None
-
-    def _apply(self, problem: Problem, arguments: dict[str, Any]) -> Any:
-        if self._result == "bool" and is_inexact(dtype := self._operand_type(problem)):
-            # A number is rounded to the tensor's dtype first, so that x == 0.1 can be true.
-            arguments = map_values(
-                float, arguments, lambda number: float(dtype.stored.type(number))
-            )
-        return super().compute(problem, arguments)
 
     def _operand_type(self, problem: Problem) -> DataType:
         """Return the dtype to which the tensors and numbers, but not the mask, are promoted."""
@@ -100,7 +95,7 @@ class ElementwiseDefinition(Definition):
         # Run the function on samples, so that numpy's errors come at the call and not in the task.
         try:
             with np.errstate(all="ignore"):
-                sample = self.compute(problem, map_values(Spec, problem.arguments, _sample))
+                sample = self.prepare(problem)([np.ones(1, spec.dtype.stored) for spec in inputs])
             if self._result != "bool":  # refuse an integer out of range: numpy.where would wrap it
                 np.array(find_values(int, problem.arguments), dtype.stored)
         except (TypeError, OverflowError) as error:
@@ -143,7 +138,3 @@ class ElementwiseDefinition(Definition):
             problem, passes + broadcasts, widens=widens, setups=12 * broadcasts + int64_setups,
             emulated=out.size * len(steps) if any(map(is_int64, inputs)) else 0,
         )  # fmt: skip
-
-
-def _sample(spec: Spec) -> Array:
-    return np.ones(1, spec.dtype.stored)

@@ -5,12 +5,13 @@ import inspect
 import typing
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
 from ...device.chip import Chip
-from ...device.dtypes import fixed_width
+from ...device.dtypes import Array, DataType, fixed_width
 from ...device.errors import ArgumentError, Code, expect, whole_number
 from ...device.layout import to_shape
 from ...device.memory import View
@@ -18,7 +19,7 @@ from ...device.selection import Selector
 from ...device.stages import StagePlan
 from ...scheduler.api.tensor import Tensor
 from .arguments import check_argument, find_values, map_values, plain
-from .spec import Spec, widened
+from .spec import Spec, compute_type
 
 
 @dataclass(frozen=True)
@@ -101,6 +102,10 @@ class Problem:
         """The inputs and outputs as a trace shows them, such as `float16[8] -> float16[8]`."""
         return " -> ".join("; ".join(map(str, specs)) for specs in (self.inputs, self.outputs))
 
+    @functools.cached_property
+    def _evaluate(self) -> "Evaluate":
+        return definition_of(self.operator).prepare(self)
+
     def __getitem__(self, name: str) -> Any:
         return self.arguments[name]
 
@@ -135,6 +140,9 @@ Rule = Callable[[Problem], Spec | tuple[Spec, ...]]
 """A function that infers an operator's outputs. It raises ValueError for wrong arguments."""
 Planner = Callable[[Problem], StagePlan]
 """A function that describes an operator's work on the cores."""
+Evaluate = Callable[[Sequence[Array]], Any]
+"""A function that takes an array for each of a problem's inputs, and returns the outputs."""
+evaluator_of: Callable[[Problem], Evaluate] = attrgetter("_evaluate")
 
 
 class Definition:
@@ -224,15 +232,46 @@ class Definition:
             raise ValueError(f"expected out to be {wanted}, found {found}")
         return given or expected
 
-    def compute(self, problem: Problem, arguments: dict[str, Any]) -> Any:
-        """Return the values of the outputs, from arguments that have an array for each tensor."""
-        if not self.moves_only:
-            whole = {name: each for name, each in arguments.items() if name not in self.selects}
-            arguments = arguments | map_values(np.ndarray, whole, widened)
+    def prepare(self, problem: Problem) -> Evaluate:
+        """Work out once how the function is called for a problem."""
+        function, arguments = self.function, self.arguments_for_values(problem)
+        inputs = [
+            (name, spec)
+            for name in arguments
+            for spec in find_values(Spec, {name: arguments[name]})
+        ]
+        casts = [
+            (number, dtype.stored)
+            for number, (name, spec) in enumerate(inputs)
+            if (dtype := self.work_type(problem, name, spec)) is not spec.dtype
+        ]
         args, named = self.unbind(arguments)
-        return self.function(*args, **named)
+        rest = args[len(inputs) :]
+        tensors_lead = [isinstance(each, Spec) for each in args[: len(inputs)]] == [True] * len(
+            inputs
+        )
 
-    def compute_in_place(self, problem: Problem, arguments: dict[str, Any], out: View) -> bool:
+        def evaluate(arrays: Sequence[Array]) -> Any:
+            if casts:
+                arrays = list(arrays)
+                for number, dtype in casts:
+                    arrays[number] = arrays[number].astype(dtype)
+            if tensors_lead:
+                return function(*arrays, *rest, **named)
+            left = iter(arrays)
+            positional, keywords = self.unbind(map_values(Spec, arguments, lambda _: next(left)))
+            return function(*positional, **keywords)
+
+        return evaluate
+
+    def arguments_for_values(self, problem: Problem) -> dict[str, Any]:
+        return problem.arguments
+
+    def work_type(self, problem: Problem, name: str, spec: Spec) -> DataType:
+        """Return the dtype in which the function gets a tensor of the argument `name`."""
+        return spec.dtype if self.moves_only or name in self.selects else compute_type(spec.dtype)
+
+    def compute_in_place(self, problem: Problem, arrays: Sequence[Array], out: View) -> bool:
         """Write the result straight into `out`, which saves a copy, and return whether it did.
 
         A subclass does so where `out` already has storage, and one numpy call gives the result.

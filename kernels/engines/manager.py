@@ -163,14 +163,6 @@ class Engines:
         tracks_l2 = is_large and factors and chip.version > 1
         return solution(COLD)._replace(with_l2=functools.cache(solution) if tracks_l2 else None)
 
-    def in_turn(
-        self, solution: Solution, device: int, reads: Sequence[View], writes: Sequence[View]
-    ) -> Solution:
-        """Return the solution for a kernel that follows the device's earlier ones."""
-        if not solution.with_l2:
-            return solution
-        return solution.with_l2(self.pass_through_l2(device, reads, writes))
-
     def pass_through_l2(
         self, device: int, reads: Sequence[View], writes: Sequence[View]
     ) -> L2State:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ...device.dtypes import DataType
 from ...device.errors import ArgumentError, Code, expect
-from ...device.layout import Shape
+from ...device.memory import View
 from ...scheduler.api.allocation import allocate
 from ...scheduler.api.device import Device
 from ...scheduler.api.handles import Handle, exclusive, runtime_of, worker_of
@@ -21,10 +21,10 @@ from ..definitions.arguments import plain
 from ..definitions.call import Call
 from ..definitions.problem import BaseOperator, Tiling, definition_of
 from ..definitions.spec import Spec
-from ..engines.manager import engines_of
+from ..engines.manager import Solution, engines_of
 from ..placement import FrontEnd, choose_device, choose_stream, front_end_of
 
-_Out = Tensor | Sequence[Tensor] | None
+Out = Tensor | Sequence[Tensor] | None
 _ARRAYS: tuple[Any, ...] = Tensor, np.ndarray  # an ndarray is matched only to be refused
 
 
@@ -38,7 +38,7 @@ class Executor(Handle):
     """
 
     def __init__(
-        self, operator: BaseOperator, args: tuple[Any, ...], named: dict[str, Any], out: _Out,
+        self, operator: BaseOperator, args: tuple[Any, ...], named: dict[str, Any], out: Out,
         device: Device, tiling: Tiling | None, front_end: FrontEnd | None = None,
     ) -> None:  # fmt: skip
         self._front_end = front_end
@@ -176,35 +176,18 @@ class Executor(Handle):
             self._results = [foreign.get(view_of(each), each) for each in self._outputs]
         elif not self._outputs:
             for spec in self._solution.problem.outputs:
-                self._outputs.append(self._allocate(call, spec.shape, spec.dtype))
+                self._outputs.append(allocate_output(self._device, call, spec))
 
-    def _allocate(
-        self, call: HostCall, shape: Shape, dtype: DataType, name: str | None = None
-    ) -> Tensor:
-        # No malloc time is charged: frameworks take this memory from a cache, within the launch.
-        return allocate(self._runtime, self._device, call, shape, dtype, name, may_wait=True)
-
-    def _queue(self, host_call: HostCall, workspace: Tensor | None, stream: Stream) -> Any:
-        problem, cost, stages, size, with_l2 = self._solution
-        definition = self._definition
-        outputs = self._outputs
-        call = Call(problem, tuple(map(view_of, self._inputs)), tuple(map(view_of, outputs)))
-        reads, writes = call.accesses()
-        if with_l2:
-            engines = engines_of(self._runtime)
-            _, cost, stages, *_ = engines.in_turn(
-                self._solution, stream.device.index, reads, writes
-            )
-        if size and workspace is not None:
+    def _queue(self, call: HostCall, workspace: Tensor | None, stream: Stream) -> Any:
+        inputs, outputs = (tuple(map(view_of, each)) for each in (self._inputs, self._outputs))
+        scratch = None
+        if self.workspace_size and workspace is not None:
             view = view_of(workspace)
-            writes += (view.buffer.bytes(view.layout.offset * view.dtype.stored_bytes, size),)
-        body = call if self._runtime.values or definition.built_in else None
-        task = Task(
-            definition.name, KERNEL, cost, reads, writes, body, None, stages, call, problem.detail
-        )
-        launch(self._runtime, host_call, worker_of(stream), task)
-        outputs = self._results or outputs
-        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+            offset = view.layout.offset * view.dtype.stored_bytes
+            scratch = view.buffer.bytes(offset, self.workspace_size)
+        queue_kernel(call, stream, self._solution, inputs, outputs, scratch)
+        results = self._results or self._outputs
+        return results[0] if len(results) == 1 else tuple(results)
 
     def _invalidate(self, why: str) -> None:
         self._why_invalid = why
@@ -219,34 +202,54 @@ class Executor(Handle):
             )
 
 
-def plan_and_launch(
-    operator: BaseOperator, args: tuple[Any, ...], named: dict[str, Any], out: _Out,
-    stream: Stream | None, tiling: Tiling | None,
-) -> Any:  # fmt: skip
-    """Do both phases in one host call, with a new workspace, and return the outputs."""
-    front_end = None
-    is_plain = type(stream) is Stream and args and type(args[0]) is Tensor
-    if not (is_plain and stream) or worker_of(stream).destroyed:
-        operands = list(_flatten((args, *named.values(), out)))
-        if front_end := front_end_of((*operands, stream)):
-            operands = front_end.to_native(operands)
-        stream = choose_stream(stream, operands, definition_of(operator).call_name, front_end)
+def allocate_output(device: Device, call: HostCall, spec: Spec, name: str | None = None) -> Tensor:
+    # No malloc time is charged: frameworks take this memory from a cache, within the launch.
+    return allocate(runtime_of(device), device, call, spec.shape, spec.dtype, name, may_wait=True)
+
+
+def queue_kernel(
+    host_call: HostCall, stream: Stream, solution: Solution, inputs: tuple[View, ...],
+    outputs: tuple[View, ...], workspace: View | None = None,
+) -> None:  # fmt: skip
     runtime = runtime_of(stream)
-    with runtime.lock:
-        executor = Executor(operator, args, named, out, stream.device, tiling, front_end)
-        call = runtime.call(executor._definition.call_name, runtime.chip.operator_call_ns, 2)
-        executor._allocate_outputs(call, stream)
-        size = executor.workspace_size
-        workspace = executor._allocate(call, (size,), DataType.UINT8, "workspace") if size else None
-        return executor._queue(call, workspace, stream)
+    problem = solution.problem
+    definition = definition_of(problem.operator)
+    call = Call(problem, inputs, outputs)
+    is_plain = not (definition.selects or definition.reads_nothing)
+    reads, writes = (inputs, outputs) if is_plain else call.accesses()
+    if solution.with_l2:
+        l2 = engines_of(runtime).pass_through_l2(stream.device.index, reads, writes)
+        solution = solution.with_l2(l2)
+    if workspace:
+        writes += (workspace,)
+    body = call if runtime.values or definition.built_in else None
+    task = Task(
+        definition.name, KERNEL, solution.cost, reads, writes, body, None, solution.stages, call,
+        problem.detail,
+    )  # fmt: skip
+    launch(runtime, host_call, worker_of(stream), task)
+
+
+def launch_with_own_memory(
+    executor: Executor, call: HostCall, stream: Stream
+) -> tuple[Any, Solution]:
+    """Queue a kernel with new outputs and a new workspace. Return the outputs and its solution."""
+    executor._allocate_outputs(call, stream)
+    spec = Spec((executor.workspace_size,), DataType.UINT8)
+    workspace = allocate_output(stream.device, call, spec, "workspace") if spec.size else None
+    return executor._queue(call, workspace, stream), executor._solution
+
+
+def operands_of(args: tuple[Any, ...], named: dict[str, Any], out: Out) -> list[Any]:
+    return list(_flatten((args, *named.values(), out)))
 
 
 def plan_launch(
-    operator: BaseOperator, args: tuple[Any, ...], named: dict[str, Any], out: _Out,
+    operator: BaseOperator, args: tuple[Any, ...], named: dict[str, Any], out: Out,
     tiling: Tiling | None,
 ) -> Executor:  # fmt: skip
     """Do the first phase alone: check the arguments, choose an engine and allocate the outputs."""
-    operands = list(_flatten((args, *named.values(), out)))
+    operands = operands_of(args, named, out)
     front_end = front_end_of(operands)
     device = choose_device(front_end.to_native(operands) if front_end else operands)
     runtime = runtime_of(device)

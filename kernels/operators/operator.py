@@ -16,7 +16,8 @@ from ..definitions.problem import (
     definition_of,
 )
 from ..definitions.spec import Spec
-from .executor import Executor, plan_and_launch, plan_launch
+from .eager import call_operator
+from .executor import Executor, plan_launch
 from .signatures import public_docstring, public_signature
 
 _Result = TypeVar("_Result", covariant=True)
@@ -51,7 +52,7 @@ class Operator(BaseOperator, Generic[_Result]):
         self, *args: Any, out: Tensor | Sequence[Tensor] | None = None,
         stream: Stream | None = None, tiling: Tiling | None = None, **named: Any,
     ) -> _Result:  # fmt: skip
-        result: _Result = plan_and_launch(self, args, named, out, stream, tiling)
+        result: _Result = call_operator(self, args, named, out, stream, tiling)
         return result
 
     def plan(

@@ -20,7 +20,7 @@ from ..memory.block import Block
 from .broad_waits import BroadWaits
 from .findings import Findings, allowed
 from .hidden_races import HostWaits, as_whole_process, clock_for_access, is_ordered_by_bystander
-from .history import DeferredAccesses, History, history_of
+from .history import DeferredAccesses, FirstWrites, History, history_of
 from .index import Access, Tenant
 from .lost_overlap import LostOverlap
 from .reports import Reporter
@@ -266,17 +266,26 @@ class Checker(Observer):
             buffer = view.buffer
             slots = buffer.slots
             owned = slots.get(DeferredAccesses)
-            if not owned and writes and view.layout is buffer.whole:
-                is_new = History not in slots and not isinstance(view, Partial)
-                if is_new and buffer.device is not None:
+            is_plain = type(view) is View
+            if writes and is_plain and not (owned or History in slots or buffer.device is None):
+                if view.layout is buffer.whole and FirstWrites not in slots:
                     owned = slots[DeferredAccesses] = DeferredAccesses(actor)
-            if type(view) is not View:
+                else:
+                    rows = slots.get(FirstWrites) or slots.setdefault(
+                        FirstWrites, FirstWrites(view)
+                    )
+                    if rows.add(task, view):
+                        continue
+            if not is_plain:
                 self._check_parts(task, view, writes)
             elif owned and owned.actor is actor:
-                key = view.layout, view.dtype, writes, task.site, task.allowed
-                owned.latest[key] = task.id, task.name, task.end_ns
-                if len(owned.latest) > owned.prune_at:
-                    owned.prune(self._known_to_all(len(owned.latest)))
+                latest = owned.latest
+                latest[view.layout, view.dtype, writes, task.site, task.allowed] = (
+                    task.id, task.name, task.end_ns,
+                )  # fmt: skip
+                if len(latest) > owned.prune_at:
+                    owned.prune(self._known_to_all(len(latest)))
+                continue
             else:
                 access = _access(task, view, writes)
                 history = self._check(buffer, access, task.vector_clock)

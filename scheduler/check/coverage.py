@@ -71,7 +71,9 @@ class Coverage:
 
     def intervals(self) -> list[tuple[int, int]]:
         self._merge_recent()
-        return [(0, self._size)] if self.whole else list(zip(self._starts, self._stops, strict=True))
+        return (
+            [(0, self._size)] if self.whole else list(zip(self._starts, self._stops, strict=True))
+        )
 
     def _near(self, start: int, stop: int) -> slice:
         """Return the places of the runs that overlap or touch a range."""

@@ -6,12 +6,14 @@ from ...device.dtypes import DataType
 from ...device.footprint import Footprint
 from ...device.layout import Layout
 from ...device.memory import Buffer, View
+from ..core.task import Task
 from ..core.vector_clock import EMPTY, Actor, VectorClock
 from .coverage import Coverage
 from .findings import Kinds
 from .index import Access, Index, Tenant, UnwrittenRead
 
 _FIRST_PRUNING = 64
+_NOWHERE = Footprint(0, 0, 0)
 
 
 class History:
@@ -86,6 +88,42 @@ class DeferredAccesses(Struct, gc=False):
                 index.add(Access(footprint, writes, self.actor, id, name, site, ns, allowed))
 
 
+class FirstWrites:
+    """Writes to different rows of a new buffer. They need no check either, whoever makes them.
+
+    Here a row is any contiguous part that is like the first, and starts at a multiple of its size.
+    """
+
+    __slots__ = ("_by_offset", "_dtype", "_row", "_size")
+
+    def __init__(self, first: View) -> None:
+        self._row = Layout(first.layout.shape, first.layout.strides)
+        self._dtype = first.dtype
+        self._size = self._row.size if self._row.contiguous else 0
+        self._by_offset: dict[int, Access] = {}
+        """These get their footprints only when they move to the history."""
+
+    def add(self, task: Task, view: View) -> bool:
+        """Note a write, and return True, if it is to a row that is still unwritten."""
+        layout, row, rows = view.layout, self._row, self._by_offset
+        is_like = layout.shape == row.shape and layout.strides == row.strides and self._size
+        offset = layout.offset
+        if not is_like or view.dtype is not self._dtype or offset % self._size or offset in rows:
+            return False
+        rows[offset] = Access(
+            _NOWHERE, True, task.actor, task.id, task.name, task.site, task.end_ns, task.allowed
+        )
+        return True
+
+    def move_to(self, history: History) -> None:
+        item = self._dtype.stored_bytes
+        run = self._size * item
+        for offset, access in self._by_offset.items():
+            access.footprint = Footprint(offset * item, offset * item + run, run)
+            history.writes.add(access)
+            history.written.add(access.footprint)
+
+
 def history_of(buffer: Buffer) -> History:
     """Return the buffer's complete history. If a stream owned the buffer, it no longer does."""
     slots = buffer.slots
@@ -93,4 +131,6 @@ def history_of(buffer: Buffer) -> History:
     if deferred := slots.pop(DeferredAccesses, None):
         history.written.whole = True  # Only a fully written buffer can have an owner.
         deferred.move_to(history, buffer)
+    elif first_writes := slots.pop(FirstWrites, None):
+        first_writes.move_to(history)
     return history

@@ -100,7 +100,9 @@ class Index:
         else:
             self._add_to_cell(access, grid, number, cell)
 
-    def _add_to_cell(self, access: Access, grid: _Grid, number: int, cell: tuple[Access, ...]) -> None:
+    def _add_to_cell(
+        self, access: Access, grid: _Grid, number: int, cell: tuple[Access, ...]
+    ) -> None:
         """An access takes its bytes from the earlier ones of the same actor and site.
 
         Whatever races with an earlier access there also races with the later one. An access is cut

@@ -38,8 +38,9 @@ class KnownValues(Observer):
                 return
             body.skip()
             task.body = None
-        if task.writes and not (body and body.marks_known):
-            forget(task.writes)
+        for view in task.writes:
+            if view.buffer.known is not False and not (body and body.marks_known):
+                forget((view,))
 
 
 def _can_be_computed(task: Task, body: Computation) -> bool:

@@ -23,7 +23,7 @@ class _Collector:
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._watchers = 0
-        self._thread: int | None = None
+        self.thread: int | None = None
         """The thread in which a collection is running."""
         self._asking: set[int] = set()
         """The threads that have asked for a full collection, and have not yet had one."""
@@ -32,7 +32,7 @@ class _Collector:
         with self._lock:
             self._watchers += 1
             if self._watchers == 1:
-                self._thread = None
+                self.thread = None
                 gc.callbacks.append(self._on_collection)
 
     def unwatch(self) -> None:
@@ -43,7 +43,7 @@ class _Collector:
 
     def runs_here(self) -> bool:
         """Return whether a collection is running in the calling thread."""
-        return self._thread == threading.get_ident()
+        return self.thread == threading.get_ident()
 
     def collect(self) -> None:
         """Run a full collection. `gc.collect()` does nothing while another thread collects."""
@@ -72,7 +72,7 @@ class _Collector:
 
     def _on_collection(self, phase: str, info: dict[str, Any]) -> None:
         me = threading.get_ident()
-        self._thread = me if phase == "start" else None
+        self.thread = me if phase == "start" else None
         if info["generation"] == 2:
             self._asking.discard(me)
 

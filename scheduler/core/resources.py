@@ -21,28 +21,30 @@ class Units:
     """The cores, or the copy engines, of one kind.
 
     Ready tasks get them by priority, then in the order in which they were queued. No task is
-    pre-empted, and no task overtakes a waiting task that needs more units.
+    pre-empted, and no task overtakes a waiting task that needs more units. A set of units is a
+    number with one bit for each.
     """
 
     def __init__(self, clock: Clock, count: int) -> None:
         self._clock = clock
-        self._free = list(range(count))
+        self._free = (1 << count) - 1
         self._waiting: list[tuple[int, int, int, list[int], Action]] = []
-        """A heap of: priority, task id, units wanted, the list to put them in, what to resume."""
+        """A heap of: priority, task id, units wanted, a list to put them in, what to resume."""
         self.released_by = 0
         """The id of the task that last gave units back."""
 
-    def take(self, count: int) -> list[int] | None:
-        """Return `count` units at once, if no other task can ask for them in this instant."""
-        free = self._free
-        if self._waiting or count > len(free) or self._clock.next_ns == self._clock.now:
-            return None
-        taken = free[:count]
-        del free[:count]
-        return taken
+    def take(self, count: int) -> int:
+        """Return the first `count` units, if they are free and no other task can ask just now."""
+        first = (1 << count) - 1
+        if self._waiting or self._free & first != first or self._clock.next_ns == self._clock.now:
+            return 0
+        self._free ^= first
+        return first
 
-    def acquire(self, task: Task, priority: int, count: int) -> Steps[list[int]]:
-        """Wait for `count` units, and return their numbers."""
+    def acquire(self, task: Task, priority: int, count: int) -> Steps[int]:
+        """Wait for `count` units, and return them."""
+        if not self._waiting and self._clock.next_ns != self._clock.now and self._has(count):
+            return self._take_lowest(count)
         granted: list[int] = []
 
         def wait(resume: Action) -> None:
@@ -53,42 +55,56 @@ class Units:
             yield wait
         except GeneratorExit:  # The task's stream was aborted.
             self._waiting = sorted(each for each in self._waiting if each[3] is not granted)
-            self._free = sorted(self._free + granted)
+            self._free |= sum(granted)
             self._grant_later()
             raise
-        return granted
+        return granted[0]
 
-    def release(self, task: Task, units: list[int]) -> None:
-        self._free += units
-        self._free.sort()
+    def release(self, task: Task, units: int) -> None:
+        self._free |= units
         self.released_by = task.id
         if self._waiting:
             self._grant_later()
+
+    def _has(self, count: int) -> bool:
+        return self._free.bit_count() >= count
+
+    def _take_lowest(self, count: int) -> int:
+        before = self._free
+        for _ in range(count):
+            self._free &= self._free - 1
+        return before ^ self._free
 
     def _grant_later(self) -> None:
         """Grant units only when every task that becomes ready in this instant has asked."""
         self._clock.soon(self._grant, END_OF_INSTANT)
 
     def _grant(self) -> None:
-        while self._waiting and self._waiting[0][2] <= len(self._free):
+        while self._waiting and self._has(self._waiting[0][2]):
             _, _, count, granted, resume = heappop(self._waiting)
-            granted += self._free[:count]
-            del self._free[:count]
+            granted.append(self._take_lowest(count))
             # If the worker resumed right here, its next task could overtake the other waiters.
             self._clock.soon(resume)
 
 
-class _Flow(Struct, eq=False):
+def numbers_of(units: int) -> list[int]:
+    return [number for number in range(units.bit_length()) if units >> number & 1]
+
+
+class Flow(Struct, eq=False, gc=False):
     """The memory traffic of one running task."""
 
     rate: float
     """The bytes per nanosecond that the task moves at full speed."""
     left_ns: float
     """The time that the task still needs at full speed."""
-    resume: Action = tuple
-    speed: float = 0
+    due_ns: int
+    speed: float = 1
     """The share of full speed that the task gets now."""
-    due_ns: int = 0
+    resume: Action | None = None
+
+    def wait(self, resume: Action) -> None:
+        self.resume = resume
 
 
 class Bandwidth:
@@ -97,29 +113,25 @@ class Bandwidth:
     def __init__(self, clock: Clock, gb_s: float) -> None:
         self._clock = clock
         self._capacity = gb_s
-        self._flows: list[_Flow] = []
+        self._flows: list[Flow] = []
         self._last_shared_ns = 0
 
-    def use(self, cost: Cost) -> Steps[None]:
-        """Spend the task's time, which is longer while other tasks need the memory too."""
-        flow = _Flow(min(cost.memory_bytes / cost.ns, self._capacity), cost.ns)
-        try:
-            yield functools.partial(self._add, flow)
-        finally:
-            self._flows.remove(flow)
-            if self._flows:
-                self._share()
-
-    def _add(self, flow: _Flow, resume: Action) -> None:
-        flow.resume = resume
+    def add(self, cost: Cost) -> Flow:
+        """A task starts. It must wait for `cost.ns`, and then for the flow if that is due later."""
+        now, rate = self._clock.now, cost.memory_bytes / cost.ns
+        flow = Flow(rate if rate < self._capacity else self._capacity, cost.ns, now + cost.ns)
         self._flows.append(flow)
         if len(self._flows) > 1:
+            flow.speed = 0
             self._share()
-            return
-        self._last_shared_ns = now = self._clock.now
-        flow.speed = 1
-        flow.due_ns = now + int(flow.left_ns)
-        self._clock.at(flow.due_ns, functools.partial(self._finish, flow))
+        else:
+            self._last_shared_ns = now
+        return flow
+
+    def remove(self, flow: Flow) -> None:
+        self._flows.remove(flow)
+        if self._flows:
+            self._share()
 
     def _share(self) -> None:
         now = self._clock.now
@@ -135,8 +147,9 @@ class Bandwidth:
                 self._clock.at(flow.due_ns, functools.partial(self._finish, flow))
         self._last_shared_ns = now
 
-    def _finish(self, flow: _Flow) -> None:
-        if flow.due_ns == self._clock.now and flow in self._flows:  # Otherwise it was rescheduled.
+    def _finish(self, flow: Flow) -> None:
+        is_due = flow.due_ns == self._clock.now and flow in self._flows  # It may have been moved.
+        if is_due and flow.resume:
             flow.resume()
 
 
@@ -146,7 +159,7 @@ class Hardware:
     def __init__(self, clock: Clock, chip: Chip) -> None:
         self._clock = clock
         self._counts = resources(chip)
-        self._units: dict[tuple[str | None, int | None], Units] = {}
+        self._units: dict[object, Units] = {}
         self.bandwidth = Bandwidth(clock, chip.memory_gb_s)
         self.vector_cores = self.units(Cost(0, "given", "vector"))
         self.launching_until = 0
@@ -159,6 +172,7 @@ class Hardware:
 
     def units(self, cost: Cost) -> Units:
         """Return the cores or engines that a task of this cost needs."""
-        if (key := (cost.resource, cost.peer)) not in self._units and cost.resource:
+        key = cost.resource if cost.peer is None else (cost.resource, cost.peer)
+        if key not in self._units and cost.resource:
             self._units[key] = Units(self._clock, self._counts[cost.resource])
         return self._units[key]

@@ -11,6 +11,7 @@ from ...device.errors import Code, NpuError, TaskError
 from ...device.slots import Slots
 from ..trace.model import Lane, Span
 from .clock import Action, Steps, forever
+from .resources import numbers_of
 from .scheduler import Scheduler
 from .task import Dependency, Task
 from .vector_clock import HOST, Actor, join
@@ -198,7 +199,8 @@ class Worker:
                 yield from forever()
 
             cost = task.cost
-            cores = vector_cores = None
+            cores = vector_cores = 0
+            flow = None
             if cost.resource:
                 units = hardware.units(cost)
                 asked = clock.now
@@ -223,7 +225,10 @@ class Worker:
                 if fuzzer and not (task.dependency and task.dependency.decides_duration):
                     cost = replace(cost, ns=fuzzer.latency(cost.ns))
                 if cost.memory_bytes and cost.ns:
-                    yield from hardware.bandwidth.use(cost)
+                    flow = hardware.bandwidth.add(cost)
+                    yield cost.ns
+                    if flow.due_ns > clock.now:  # Other tasks have needed the memory too.
+                        yield flow.wait
                 elif cost.ns > spent_ns:
                     yield cost.ns - spent_ns
             except GeneratorExit:
@@ -231,6 +236,8 @@ class Worker:
                 cost = replace(cost, ns=clock.now - start, memory_bytes=0, basis="given")
                 raise
             finally:  # An aborted task also gives its cores back, and leaves a span.
+                if flow:
+                    hardware.bandwidth.remove(flow)
                 if cores:
                     units.release(task, cores)
                     if vector_cores:
@@ -246,14 +253,15 @@ class Worker:
                     recorder.spans.append(span)
 
             if cores and recorder.on and (recorder.pipes or task.marks):
-                self._record_pipes(span, task, {"cube": cores, "vector": vector_cores or cores})
+                self._record_pipes(span, task, cores, vector_cores or cores)
             for ended in ended_hooks:
                 ended(task, ready, predecessors)
             if task.body or task.error:
                 self._compute(task)
             self._retire(pending.popleft())
 
-    def _record_pipes(self, span: Span, task: Task, cores: dict[str, list[int]]) -> None:
+    def _record_pipes(self, span: Span, task: Task, cube_cores: int, vector_cores: int) -> None:
+        cores = {"cube": numbers_of(cube_cores), "vector": numbers_of(vector_cores)}
         recorder = self.scheduler.recorder
         stages = task.stages() if recorder.pipes and task.stages else ()
         recorder.add_pipes(span, task.cost.ns, self.actor.device, cores, stages, task.marks)

@@ -84,7 +84,7 @@ class Strand:
             self.vector_clock = join(own, other)
 
 
-class HostCall(Struct):
+class HostCall(Struct, gc=False):
     """One call that the program made to the runtime."""
 
     id: int

@@ -34,7 +34,8 @@ class Heap:
     def __init__(self, scheduler: Scheduler, devices: int, counters: ResourceCounters) -> None:
         self._scheduler = scheduler
         self._clock = scheduler.clock
-        self._counters = counters
+        self._recorder = scheduler.recorder
+        self._counters = {each: counters.memory(each) for each in (None, *range(devices))}
         chip = scheduler.chip
         self._allocators: dict[int | None, Allocator] = {
             None: Allocator(chip, 1 << _ADDRESS_BITS, _PINNED_BYTES)
@@ -66,7 +67,7 @@ class Heap:
 
         If memory is full and `may_wait` is set, wait for queued tasks to release dropped buffers.
         """
-        counters = self._counters.memory(buffer.device)
+        counters = self._counters[buffer.device]
         counters.apply_total += 1
         for hook in self._scheduler.observers.buffer_requested:
             hook(buffer)
@@ -76,7 +77,13 @@ class Heap:
             self.collect_cycles()
             self.empty_pools(buffer.device)
             self._place_or_wait(buffer, policy, may_wait)
-        self._account(buffer, buffer.reserved, self._clock.now)
+        if buffer.device is not None:
+            self.used_bytes = used = self.used_bytes + buffer.reserved
+            if used > self.peak_bytes:
+                self.peak_bytes = used
+            if (recorder := self._recorder).on:
+                change = MemoryChange(self._clock.now, buffer.device, buffer.reserved, buffer.name)
+                recorder.memory.append(change)
         counters.apply_succ += 1
         return Lease(buffer, self.note_dropped)
 
@@ -109,14 +116,19 @@ class Heap:
         if block := buffer.slots.get(Block):
             buffer.freed = True
             block.segment.pool.release(buffer)
-        else:
-            self._allocators[buffer.device].release(buffer)
-            self._account(buffer, -buffer.reserved, ns)
+            return
+        self._allocators[buffer.device].release(buffer)
+        if buffer.device is not None:
+            self.used_bytes -= buffer.reserved
+            if (recorder := self._recorder).on:
+                recorder.memory.append(
+                    MemoryChange(ns, buffer.device, -buffer.reserved, buffer.name)
+                )
 
     def reclaim(self, buffer: Buffer, ns: int) -> None:
         """Free a buffer that the program has dropped, unless it was freed already."""
         if not buffer.freed:
-            counters = self._counters.memory(buffer.device)
+            counters = self._counters[buffer.device]
             counters.release_total += 1
             counters.release_succ += 1
             self.free(buffer, ns)
@@ -140,7 +152,7 @@ class Heap:
 
     def note_dropped(self, buffer: Buffer) -> None:
         """The finalizer of the buffer's lease calls this."""
-        if collector.runs_here():
+        if collector.thread and collector.runs_here():
             self._collected.append(buffer)
             if not buffer.users:
                 buffer.storage = None  # Only the simulated memory has to wait, not the real RAM.
@@ -157,7 +169,7 @@ class Heap:
                 if not buffer.freed and not self._closed:
                     self.free(buffer, dropped_ns)
             elif not buffer.users:
-                self.reclaim(buffer, max(dropped_ns, buffer.used_ns))
+                self.reclaim(buffer, dropped_ns if dropped_ns > buffer.used_ns else buffer.used_ns)
 
     def collect_cycles(self) -> None:
         """Take back the buffers that only reference cycles hold."""
@@ -170,11 +182,3 @@ class Heap:
         self.dropped += [(buffer, self._clock.now) for buffer in self._collected]
         self._collected.clear()
         self.process_dropped()
-
-    def _account(self, buffer: Buffer, change: int, ns: int) -> None:
-        if buffer.device is not None:
-            self.used_bytes += change
-            if self.used_bytes > self.peak_bytes:
-                self.peak_bytes = self.used_bytes
-            if (recorder := self._scheduler.recorder).on:
-                recorder.memory.append(MemoryChange(ns, buffer.device, change, buffer.name))

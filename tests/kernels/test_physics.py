@@ -18,7 +18,7 @@ not_equal sub""".split()  # noqa: SIM905
 
 
 def calls(dev, m, n, k):
-    """For each operator: its arguments, the tensors that it reads whole, and its multiplications."""
+    """For each operator: its arguments, what it reads whole, and its multiplications."""
 
     def new(*shape, dtype="float16", **options):
         return dev.empty(shape, dtype, **options)

@@ -101,7 +101,9 @@ def _replaying(rounds: int) -> Iterator[Figure]:
             replay = timed(lambda: (stream.replay(graph), stream.synchronize()))
             return [replay(), replay()]
 
-    first, later = map(statistics.median, zip(*(both_seconds() for _ in range(rounds)), strict=True))
+    first, later = map(
+        statistics.median, zip(*(both_seconds() for _ in range(rounds)), strict=True)
+    )
     yield Figure("A tile kernel's replay, no values / its first", first, later, 0.1)
 
 

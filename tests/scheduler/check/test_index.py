@@ -71,11 +71,17 @@ def test_a_search_does_not_grow_with_the_history(view, monkeypatch):
 
 def moving_view(chance, step):
     """Return rows of a tensor of [400, 2, 4] bytes, as loops take them, and the bytes."""
-    first, end = chance.choice([(0, step + 1), (step // 2, 400), (step // 2, step + 1), (step, step + 1)])
+    first, end = chance.choice(
+        [(0, step + 1), (step // 2, 400), (step // 2, step + 1), (step, step + 1)]
+    )
     column = chance.choice([None, 0, 1])
-    offsets = np.arange(3200).reshape(400, 2, 4)[first:end, slice(None) if column is None else column]
+    offsets = np.arange(3200).reshape(400, 2, 4)[
+        first:end, slice(None) if column is None else column
+    ]
     strides = tuple(stride // 8 for stride in offsets.strides)
-    return Footprint.of(int(offsets.min()), offsets.shape, strides, 1), set(offsets.ravel().tolist())
+    return Footprint.of(int(offsets.min()), offsets.shape, strides, 1), set(
+        offsets.ravel().tolist()
+    )
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -90,7 +96,9 @@ def test_cut_accesses_and_remembered_searches_lose_no_race_and_invent_none(seed)
         racing = {
             other.id: (actor.index, site, other.actor.index, other.site)
             for other, bytes in filed.values()
-            if bytes & covered and other.actor is not actor and other.id > known.get(other.actor.index, 0)
+            if bytes & covered
+            and other.actor is not actor
+            and other.id > known.get(other.actor.index, 0)
         }
         found |= {racing[other.id] for other in index.unordered(new, known)}
         assert set(racing.values()) <= found

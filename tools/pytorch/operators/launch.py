@@ -119,7 +119,7 @@ def _timed_tasks(
     l2 = None
     if main.solution.with_l2:
         l2 = engines_of(runtime).pass_through_l2(stream.device.index, reads, writes)
-    first, *rest = *before, main, *after
+    first, *rest = [*before, main, *after]
     tasks = [_task(first, l2, state.dequeue_ns if is_queued else 0)]
     if rest:  # Each of these reads what the kernel before it has just written.
         if l2 and sum(view.nbytes for view in (*reads, *writes)) < runtime.chip.l2_bytes / 2:
