@@ -13,15 +13,17 @@ from .links import Links
 class Rendezvous(Dependency):
     """Holds the tasks of one collective until all have arrived. They then start and end together.
 
-    A what-if gives this dependency to its tasks directly.
+    A what-if gives this dependency to its tasks directly. With a `phase`, the collective asks for
+    its links in that phase of the instant, and not as soon as its last rank arrives.
     """
 
     decides_duration = True
 
-    def __init__(self, clock: Clock, ranks: int, links: Links) -> None:
+    def __init__(self, clock: Clock, ranks: int, links: Links, phase: int = 0) -> None:
         self._clock = clock
         self._ranks = ranks
         self._links = links
+        self._phase = phase
         self.arrived: dict[Task, Action] = {}
         """The tasks that have reached the heads of their streams, and what resumes each."""
         self._vector_clock: VectorClock = {}
@@ -29,7 +31,11 @@ class Rendezvous(Dependency):
     def wait(self, task: Task) -> Steps[Sequence[Task]]:
         def arrive(resume: Action) -> None:
             self.arrived[task] = resume
-            if len(self.arrived) == self._ranks:
+            if len(self.arrived) != self._ranks:
+                return
+            if self._phase:
+                self._clock.soon(self._start, self._phase)
+            else:
                 self._start()
 
         yield arrive

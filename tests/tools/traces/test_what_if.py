@@ -215,3 +215,23 @@ def test_an_aborted_task_stays_cut_short():
 def test_a_bad_change(scale, message):
     with pytest.raises(npu.ArgumentError, match=message):
         run(tangle, 0).what_if(scale)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_collectives_that_ask_for_a_link_in_one_instant_keep_their_order(seed):
+    with npu.Simulation(devices=2, seed=seed, values=False, check="off") as sim:
+        group, devices = npu.group([0, 1]), [npu.get_device(0), npu.get_device(1)]
+        streams = [(dev.stream(), dev.stream()) for dev in devices]
+        tensors = [[dev.empty(size, np.int8) for size in (2**22, 2**23)] for dev in devices]
+        for first, _ in streams:
+            first.task("hold", 10**6)
+            group.barrier(first)
+        # The barrier ends on both ranks at once, and each rank then completes another broadcast.
+        for root in (0, 1):
+            for rank in (0, 1):
+                group.broadcast(tensors[rank][root], 0, stream=streams[rank][rank != root])
+    times = [
+        {span.id: (span.start_ns, span.end_ns) for span in trace.spans}
+        for trace in (sim.trace, sim.trace.what_if({}))
+    ]
+    assert times[0] == times[1]

@@ -115,11 +115,21 @@ class Rerun:
                 task.dependency = AfterRecord(self._tasks[record.id])
         elif span.kind == "collective" and not task.dependency:
             members = [span, *causes.peers_of(span)]
-            rendezvous = Rendezvous(self._clock, len(members), self._links)
+            rendezvous = Rendezvous(self._clock, len(members), self._links, self._phase_of(span))
             for each in members:
                 self._tasks[each.id].dependency = rendezvous
         if span.kind == "collective" and span.name != "recv" and self._has_rings:
             task.cost = msgspec.structs.replace(task.cost, links=1)
+
+    def _phase_of(self, collective: Span) -> int:
+        """Return the phase of the instant in which a collective asks for its links.
+
+        If several ask in one instant, a seed decides which is first. A what-if has no seed, so it
+        keeps the order in which they got their links in the trace.
+        """
+        if not self._causes.trace.seed:
+            return 0
+        return (self._causes.work_start_ns(collective) + 1) * _PLACE
 
     def _enqueue(self, spans: Iterable[Span], call_id: int) -> None:
         for span in spans:
