@@ -30,8 +30,13 @@ class DataBuffer(Handle):
         with applying(runtime.counters.data_buffers):
             self.update(address, size)
         self._number = runtime.counters.data_buffers.apply_total
+        site = runtime.sites.caller(2)
         if Findings in runtime.slots and "leak" not in allowed.get():
-            runtime.slots[LiveDataBuffers][self._number] = runtime.sites.caller(2)
+            runtime.slots[LiveDataBuffers][self._number] = site
+        with runtime.lock:
+            # A stream callback may create a data buffer too, but it has no lane of the host.
+            if not runtime.refusal:
+                runtime.record_span("DataBuffer", "host", site, runtime.clock.now)
 
     @property
     def address(self) -> int:

@@ -133,3 +133,19 @@ def test_a_dense_copy_costs_the_same_in_any_axis_order(simulate):
         dev.default_stream.memcpy(x.T, h.T)
 
     assert [span.duration_ns for span in simulate(program).trace.select(kind="copy")] == [2000] * 2
+
+
+def test_creating_a_data_buffer_leaves_a_span_that_takes_no_time(simulate):
+    def program(dev):
+        npu.host_work(3)
+        npu.DataBuffer(0, 0).destroy()
+
+    trace = simulate(program).trace
+    [span] = trace.select(kind="host", name="DataBuffer")
+    assert (span.start_ns, span.end_ns, trace.duration_ns) == (3000, 3000, 3000)
+    assert "npu.DataBuffer(0, 0)" in trace.sites[span.site].text
+
+
+def test_a_callback_may_create_a_data_buffer(dev):
+    dev.default_stream.callback(lambda: npu.DataBuffer(0, 0).destroy())
+    dev.synchronize()
