@@ -82,8 +82,8 @@ class Lifecycle:
                 runtime.close()
         if failing := self._findings_to_raise():
             raise self._note_cancelled_task(CheckError(failing))
-        if (spool := runtime.recorder.spool) and spool.failure:
-            raise spool.failure
+        if self.store.failure:
+            raise self.store.failure
 
     def settle(self) -> None:
         """Let the devices finish, and raise any failure that no wait has reported."""

@@ -8,6 +8,7 @@ import msgspec
 from ...device.errors import TraceError
 from ..check.findings import Findings
 from ..host.runtime import Runtime
+from ..io.files import is_special
 from ..trace.model import Header, Report
 from ..trace.trace import Trace
 from .context import Launcher
@@ -23,9 +24,15 @@ class TraceStore:
         self.is_chosen_by_program = bool(path) or not runtime.recorder.on
         """Whether the program said where the trace goes. `npuloop run -o` then has no effect."""
         self._final: Trace | None = None
+        self._special_path = path if path and is_special(path) else None
+        """A pipe or a device cannot be read back, so it gets the whole trace when the run ends."""
+        self.failure: TraceError | None = None
+        """Why the trace could not be written. It is set when the run ends."""
 
     def open(self, launcher: Launcher | None) -> None:
         recorder = self._recorder
+        if self._special_path:
+            return
         if path := self._path:
             self.write_to_disk(lambda: path)
             recorder.flush()  # A bad path then stops the run before it starts.
@@ -43,8 +50,14 @@ class TraceStore:
             spool = self._recorder.flush(self._reports(), self._header().notes)
             if not interrupted:
                 spool.finish()
+            self.failure = spool.failure
         elif self._recorder.on:
             self._final = self.trace()
+            if self._special_path and not interrupted:
+                try:
+                    self._final.save(self._special_path)
+                except TraceError as error:
+                    self.failure = error
 
     def trace(self) -> Trace:
         runtime, recorder = self._runtime, self._recorder

@@ -97,26 +97,44 @@ def json_text(data: bytes) -> str:
     return data.decode("utf-8-sig")
 
 
+def is_special(path: Path) -> bool:
+    """Tell whether `path` leads to a pipe or a device, which can be written but not replaced.
+
+    So does /dev/stdout if it leads to an open file that has been deleted.
+    """
+    target = os.path.realpath(path)
+    return os.path.exists(path) and not (os.path.isfile(target) or os.path.isdir(target))
+
+
 def keep_mode(older: Path, draft: Path) -> None:
     """Give `draft` the permissions of the file it will replace, so a private file stays private."""
-    if older.is_file():
+    with contextlib.suppress(FileNotFoundError):
         draft.chmod(older.stat().st_mode | stat.S_IWUSR)
 
 
 @contextlib.contextmanager
 def replacing(path: Path, failure: type[NpuError]) -> Iterator[BinaryIO]:
-    """Open a temporary file for writing, which replaces `path` only once it is complete.
+    """Open a user's file for writing. If the writing fails, `failure` is raised.
 
-    If the writing fails, an older file stays as it was, and `failure` is raised.
+    A regular file, or the target of a symlink, is replaced only once the new one is complete. A
+    pipe or a device is written directly.
     """
-    draft = path.parent / f".{uuid.uuid4().hex}.part"
     try:
-        with draft.open("wb") as file:
-            keep_mode(path, draft)
+        with path.open("wb") if is_special(path) else _draft_of(path) as file:
             yield file
-        os.replace(draft, path)
     except (OSError, UnicodeError) as error:
         raise failure(f"cannot write {path}: {getattr(error, 'strerror', error)}") from None
+
+
+@contextlib.contextmanager
+def _draft_of(path: Path) -> Iterator[BinaryIO]:
+    target = Path(os.path.realpath(path))
+    draft = target.parent / f".{uuid.uuid4().hex}.part"
+    try:
+        with draft.open("wb") as file:
+            keep_mode(target, draft)
+            yield file
+        os.replace(draft, target)
     finally:
         if os.path.exists(draft):
             draft.unlink()

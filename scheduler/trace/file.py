@@ -47,8 +47,8 @@ class Spool:
     """
 
     def __init__(self, path: Path, header: Header) -> None:
-        self._target = path = path.resolve()
-        self.path = path.with_name(f"{path.name}.part") if path.is_file() else path
+        self._target = path = Path(os.path.realpath(path))
+        self.path = path.with_name(f"{path.name}.part") if os.path.isfile(path) else path
         self.failure: TraceError | None = None
         """The error of a failed write. The file ends there, but the run goes on."""
         with self._recording_failure():
@@ -119,7 +119,7 @@ def is_npuloop_trace(path: Path) -> bool:
         with path.open("rb") as file:
             start = file.read(len(_SIGNATURE))
     except OSError:
-        return not path.is_dir()
+        return not os.path.isdir(path)
     return _SIGNATURE.startswith(start) or path.suffix == ".npt"
 
 

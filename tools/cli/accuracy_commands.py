@@ -1,6 +1,7 @@
 """The work of `npuloop predict` and `npuloop calibrate`."""
 
 import csv
+import os
 import sys
 from collections import Counter
 from collections.abc import Sequence
@@ -146,9 +147,9 @@ def _output_paths(
     else:
         names = ", ".join(pricing.chips[key].name for key in keys)
         raise ArgumentError(f"the table has {names}: pick one with --chip, or give -o a folder")
-    inputs = {each.resolve() for each in (*sources, *map(Path, pricing.chips))}
+    inputs = {os.path.realpath(each) for each in (*map(str, sources), *pricing.chips)}
     for target in targets.values():
-        if target and target.resolve() in inputs:
+        if target and os.path.realpath(target) in inputs:
             raise ArgumentError(f"cannot write {target}: the new profile is made from that file")
     return targets
 

@@ -17,6 +17,7 @@ from typer import Argument, Option
 from ...device.chip import built_in_chips, load_chip
 from ...device.errors import ArgumentError, NpuError
 from ...scheduler.api.simulation import Simulation
+from ...scheduler.io.files import is_special
 from .. import demos
 from ..views.chip_reports import chip_report, chips_report
 from ..views.terminal import console, print_json, printable
@@ -48,7 +49,8 @@ def demo(
     traces = demos.DEMOS[name](console(), _given_options(chip=chip))
     path = output or Path(f"{name}.npt")
     for ending, trace in traces.items() if isinstance(traces, dict) else [("", traces)]:
-        save(trace, path.parent / f"{path.stem}{ending}{path.suffix}")
+        if not (ending and is_special(path)):
+            save(trace, path.parent / f"{path.stem}{ending}{path.suffix}")
 
 
 @app.command()
@@ -103,7 +105,7 @@ def run(
             )
         failed = runs.explore(found, defaults, explore or 1, cancel, jobs)
     else:
-        if output and (output.is_dir() or output.resolve() == Path(program).resolve()):
+        if output and (output.is_dir() or os.path.realpath(output) == os.path.realpath(program)):
             raise ArgumentError(f"cannot write {output}: it is a folder, or the program itself")
         if output and not output.parent.is_dir():
             raise ArgumentError(f"cannot write {output}: there is no folder {output.parent}")

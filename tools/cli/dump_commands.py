@@ -1,5 +1,6 @@
 """`npuloop dump`: the commands that read npuloop's dumps and the vendor's."""
 
+import io
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -77,9 +78,10 @@ def convert(
         except OSError as error:
             raise DumpError(f"cannot write in {output}: {error.strerror}") from None
         for role, index, tensor in _tensors(file):
-            array = _in_numpy_dtype(tensor)
+            data = io.BytesIO()  # numpy cannot write to a pipe itself
+            np.save(data, _in_numpy_dtype(tensor), allow_pickle=False)
             with replacing(stem.with_name(f"{stem.name}.{role}.{index}.npy"), DumpError) as out:
-                np.save(out, array, allow_pickle=False)
+                out.write(data.getbuffer())
             count += 1
     if not count:
         raise DumpError(f"expected tensors in {path}, found only statistics or none")

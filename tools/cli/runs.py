@@ -15,7 +15,8 @@ from ...scheduler.api.explore import Failure, summarize, sweep, verdict
 from ...scheduler.api.handles import runtime_of
 from ...scheduler.api.simulation import Simulation, lifecycle_of
 from ...scheduler.check.findings import report
-from ...scheduler.trace.trace import body_of
+from ...scheduler.io.files import is_special
+from ...scheduler.trace.trace import Trace, body_of
 from ..launcher.errors import describe
 from ..views.terminal import console
 from ..views.timeline import Timeline
@@ -29,7 +30,8 @@ _MOST_SPANS_DRAWN = 250_000
 
 def once(program: Program, defaults: dict[str, Any], output: Path | None) -> bool:
     """Run the script once and print its report. Return whether it failed."""
-    outcome = run_program(program, defaults, output)
+    is_regular = output and not is_special(output)
+    outcome = run_program(program, defaults, output if is_regular else None)
     sys.stdout.flush()
     traced = [each for each in outcome.simulations if runtime_of(each).recorder.on]
     jobs = outcome.job_traces
@@ -37,7 +39,7 @@ def once(program: Program, defaults: dict[str, Any], output: Path | None) -> boo
     if not (used or jobs):
         used = traced[:1]
     if isinstance(outcome.error, KeyboardInterrupt):
-        _name_files(used, None, outcome.error)
+        _name_files(used, outcome.error)
         raise outcome.error
     error, _ = verdict(outcome.simulations, outcome.error)
     if not error:
@@ -56,25 +58,40 @@ def once(program: Program, defaults: dict[str, Any], output: Path | None) -> boo
         print(text, file=sys.stderr)
     for name in sorted(outcome.overruled):
         print(f"The program sets `{name}` itself, which overrules the flag", file=sys.stderr)
-    _name_files(used, output, error)
+    _name_files(used, error)
     if output:
-        for trace, path in zip(
-            jobs, itertools.islice(numbered(output), len(used), None), strict=False
-        ):
-            save(trace, path)
+        _save_the_rest(used, jobs, output)
     if output and lifecycles and all(each.store.is_chosen_by_program for each in lifecycles):
         print(f"{output} was not written: the program sets `trace` itself", file=sys.stderr)
     return error is not None
 
 
-def _name_files(simulations: list[Simulation], output: Path | None, shown: object) -> None:
+def _name_files(simulations: list[Simulation], shown: object) -> None:
     for each in simulations:
         if spool := runtime_of(each).recorder.spool:
             if spool.failure and spool.failure is not shown:
                 print(spool.failure, file=sys.stderr)
             announce(Path(os.path.relpath(spool.path)))
-        elif output:
-            save(each.trace, output)
+
+
+def _save_the_rest(simulations: list[Simulation], jobs: list[Trace], output: Path) -> None:
+    """Save the traces that were not written during the run."""
+    traces = [
+        each.trace
+        for each in simulations
+        if not (runtime_of(each).recorder.spool or lifecycle_of(each).store.is_chosen_by_program)
+    ]
+    if is_special(output):
+        for trace in [*traces, *jobs][:1]:
+            save(trace, output)
+        if len(traces) + len(jobs) > 1:
+            print(f"Only the first trace was saved: {output} is no regular file", file=sys.stderr)
+        return
+    for trace in traces:
+        save(trace, output)
+    paths = itertools.islice(numbered(output), len(simulations), None)
+    for trace, path in zip(jobs, paths, strict=False):
+        save(trace, path)
 
 
 def explore(program: Program, defaults: dict[str, Any], runs: int, cancel: bool, jobs: int) -> bool:
