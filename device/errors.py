@@ -6,6 +6,8 @@ from collections.abc import Iterable, Sequence
 from enum import Enum, IntEnum
 from typing import Any, TypeVar
 
+from .text import printable_lines
+
 _Choice = TypeVar("_Choice", bound=Enum)
 
 
@@ -54,7 +56,7 @@ class NpuError(Exception):
     """
 
     def __init__(self, message: str, code: int | None = None) -> None:
-        super().__init__(message)
+        super().__init__(printable_lines(str(message).split("\n")))
         self.code = None if code is None else int(code)
 
 

@@ -9,6 +9,7 @@ from typing import Literal
 from msgspec import Struct
 
 from ...device.errors import NpuError, known_words
+from ...device.text import printable, printable_lines
 from ..trace.model import Report, Site
 
 ERRORS = (
@@ -78,13 +79,16 @@ class Finding:
         return "; and ".join(self._fixes)
 
     def __str__(self) -> str:
-        rows = [(role, what, site.brief, site.text) for role, what, site in self._parties]
+        rows = [
+            [printable(cell) for cell in (role, what, site.brief, site.text)]
+            for role, what, site in self._parties
+        ]
         widths = [max(len(cell) for cell in (*column, "fix")) for column in zip(*rows, strict=True)]
         times = f" ({self.count} times)" if self.count > 1 else ""
         lines = [f"{self.kind}: {self._headline}{times}"]
         lines += ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         lines += [f"  {'fix':{widths[0]}}  {fix}" for fix in self._fixes]
-        return "\n".join(lines)
+        return printable_lines(lines)
 
     def __repr__(self) -> str:
         return f"<Finding {self.kind} at {', '.join(site.brief for *_, site in self._parties)}>"

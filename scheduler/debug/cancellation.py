@@ -4,6 +4,7 @@ import asyncio
 import weakref
 from typing import cast
 
+from ...device.text import printable
 from ..core.observers import Observer
 from ..loops.asyncio_internals import AnyTask, is_shielded, owner_of
 from ..loops.virtual import VirtualLoop
@@ -40,7 +41,7 @@ class Canceller(Observer):
             site = sites.table[sites.awaiting(coroutine.get_coro())]
             owner = owner_of(coroutine)
             through = "" if owner is coroutine else f", by way of {loop.strand(owner).name!r}"
-            self.cancelled_task = (
+            self.cancelled_task = printable(
                 f"{loop.strand(coroutine).name!r} at {site.brief}{through}  {site.text}"
             )
             owner.cancel()

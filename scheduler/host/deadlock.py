@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from ...device.errors import DeadlockError
+from ...device.text import printable_lines
 from ..core.cycle_collector import collector
 from ..core.sites import is_library
 from .driver import Waiter
@@ -29,9 +30,10 @@ def deadlock(runtime: "Runtime", headline: str, raiser: HostThread | None = None
     for who, what, number in waiters:
         at = runtime.sites.table[number]
         lines += [f"  {who} {what}", f"    {at.brief}  {at.text}".rstrip()]
+    texts = [printable_lines(lines)]
     if raiser:
-        lines += _stacks([each for each in _threads(runtime, raiser) if each is not raiser])
-    return DeadlockError("\n".join(lines))
+        texts += _stacks([each for each in _threads(runtime, raiser) if each is not raiser])
+    return DeadlockError("\n".join(texts))
 
 
 def blocked_hosts(runtime: "Runtime", first: HostThread | None = None) -> Iterator[Waiter]:

@@ -129,16 +129,16 @@ def _check_titles(titles: Iterable[Row], width: int) -> None:
 def encode_csv(rows: Iterable[Iterable[object]]) -> bytes:
     """Return a table as UTF-8, with its text cells guarded."""
     text = io.StringIO()
-    cells = ([guarded(each) if isinstance(each, str) else each for each in row] for row in rows)
+    cells = ([_guarded(each) if isinstance(each, str) else each for each in row] for row in rows)
     csv.writer(text).writerows(cells)
     return text.getvalue().encode(errors="backslashreplace")
 
 
-def guarded(cell: str) -> str:
+def _guarded(cell: str) -> str:
     """Put an apostrophe before a cell that a spreadsheet would otherwise take for a formula."""
     return f"'{cell}" if _FORMULA.match(cell) else cell
 
 
 def _unguarded(cell: str) -> str:
-    """Undo `guarded`, and strip the spaces around the cell."""
+    """Undo `_guarded`, and strip the spaces around the cell."""
     return (cell[1:] if cell[:1] == "'" and _FORMULA.match(cell, 1) else cell).strip()

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterable, Iterator
 
+from ...device.text import printable_lines
 from .meetings import Meeting, RankState
 from .messages import JobFailure, Row
 
@@ -13,7 +14,7 @@ def failure_of(ranks: dict[int, RankState], open_meetings: Iterable[Meeting]) ->
         state.left or (state.stuck and state.stuck.is_ending) for state in ranks.values()
     )
     if wrong := next((each for each in meetings if each.disagreement), None):
-        return JobFailure("\n".join(_disagreement(wrong)), False, has_exit)
+        return JobFailure(printable_lines(_disagreement(wrong)), False, has_exit)
     needed = {rank for each in meetings if not each.venue.is_soft for rank in each.missing}
     gone = {rank: state.left for rank, state in ranks.items() if state.left and rank in needed}
     lines = ["deadlock: every rank is waiting, and nothing is left that could happen"]
@@ -30,7 +31,7 @@ def failure_of(ranks: dict[int, RankState], open_meetings: Iterable[Meeting]) ->
             lines.append(f"    {text}")
             if site.line:
                 lines.append(f"      {site.brief}  {site.text}".rstrip())
-    return JobFailure("\n".join(lines), True, has_exit)
+    return JobFailure(printable_lines(lines), True, has_exit)
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

@@ -1,6 +1,5 @@
 """The work of `npuloop predict` and `npuloop calibrate`."""
 
-import csv
 import os
 import sys
 from collections import Counter
@@ -11,14 +10,15 @@ from msgspec.structs import replace
 
 from ...device.chip import as_borrowed, built_in_name, load_chip
 from ...device.errors import ArgumentError
+from ...device.text import printable
 from ...device.units import show_time
-from ...scheduler.io.csvs import guarded
+from ...scheduler.io.csvs import encode_csv
 from ...scheduler.io.files import replacing
 from ..accuracy.fit import cross_validate, fit, priced_ns
 from ..accuracy.pricing import Pricing, accuracies, step_accuracy
 from ..accuracy.profile_file import profile_toml
 from ..accuracy.table import Row, read_table
-from ..views.terminal import console, printable, table
+from ..views.terminal import console, table
 
 _ADDED_COLUMNS = ("predicted_us", "basis")
 _MAX_REMARKS = 20
@@ -34,11 +34,10 @@ def predict(path: Path, chip: str | None) -> bool:
         at for at, name in enumerate(source.columns) if name.strip().lower() not in _ADDED_COLUMNS
     ]
     results = []
-    writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow([*(guarded(source.columns[at]) for at in kept), *_ADDED_COLUMNS])
+    _print_row([*(source.columns[at] for at in kept), *_ADDED_COLUMNS])
     for row, key, solution, _ in pricing.rows:
         added = (f"{solution.cost.ns / 1000:.3f}", solution.cost.basis) if solution else ("", "")
-        writer.writerow([*(guarded(row.cells[at]) for at in kept), *added])
+        _print_row([*(row.cells[at] for at in kept), *added])
         if solution and row.duration_us:
             ratio = solution.cost.ns / 1000 / row.duration_us
             results.append((pricing.chips[key].name, row.op, ratio))
@@ -120,6 +119,13 @@ def calibrate(
     for target in filter(None, targets.values()):
         print(f"Wrote {target}", file=sys.stderr)
     return _print_remarks(pricing)
+
+
+def _print_row(cells: list[str]) -> None:
+    """Print a row of CSV. Control characters are escaped for a terminal, and kept for a file."""
+    if sys.stdout.isatty():
+        cells = [printable(cell) for cell in cells]
+    print(encode_csv([cells]).decode().removesuffix("\r\n"))
 
 
 def _chip_of_row(row: Row) -> str:

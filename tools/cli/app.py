@@ -16,11 +16,12 @@ from typer import Argument, Option
 
 from ...device.chip import built_in_chips, load_chip
 from ...device.errors import ArgumentError, NpuError
+from ...device.text import printable
 from ...scheduler.api.simulation import Simulation
 from ...scheduler.io.files import is_special
 from .. import demos
 from ..views.chip_reports import chip_report, chips_report
-from ..views.terminal import console, print_json, printable
+from ..views.terminal import console, print_json
 from . import dump_commands, runs, trace_commands
 from .runner import as_job, find_program
 from .trace_commands import Json, Output, save

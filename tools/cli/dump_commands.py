@@ -12,12 +12,13 @@ from typer import Argument, Option
 
 from ...device.dtypes import Array
 from ...device.errors import DumpError
+from ...device.text import printable
 from ...scheduler.debug.dumps.format import DumpedTensor, DumpFile
 from ...scheduler.debug.dumps.statistics import numbers, shown
 from ...scheduler.io.files import replacing
 from ..dumps.compare import compare_dumps
 from ..dumps.reading import Dumped, read_dumps
-from ..views.terminal import console, print_json, printable, table
+from ..views.terminal import console, print_json, table
 from .trace_commands import Json
 
 app = typer.Typer(help="List, show, convert and compare dumps.")
@@ -101,7 +102,7 @@ def compare(
     if json:
         print_json(vars(found) | {"first": found.first and _public_fields(found.first)})
     else:
-        print("\n".join(map(printable, str(found).split("\n"))))
+        print(found)
     raise typer.Exit(int(found.first is not None))
 
 

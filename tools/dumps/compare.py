@@ -9,6 +9,7 @@ import numpy as np
 
 from ...device.dtypes import Array, DataType, poison
 from ...device.errors import ArgumentError, DumpError
+from ...device.text import printable_lines
 from ...scheduler.debug.dumps.config import STATISTICS
 from ...scheduler.debug.dumps.format import DumpedTensor
 from ...scheduler.debug.dumps.statistics import numbers, shown, statistics
@@ -49,17 +50,17 @@ class Comparison:
 
     def __str__(self) -> str:
         if self.first:
-            text = f"{self.first.name}, after {self.compared - 1} that are fine: {self.why}"
+            lines = [f"{self.first.name}, after {self.compared - 1} that are fine: {self.why}"]
             if self.site:
-                text += f"\n  {self.site}"
-            text += f"\n  {self.first.path}"
+                lines.append(f"  {self.site}")
+            lines.append(f"  {self.first.path}")
         else:
-            text = f"All {self.compared} operators are fine."
+            lines = [f"All {self.compared} operators are fine."]
         if self.unmatched:
             names = ", ".join(self.unmatched[:_MAX_LISTED])
             more = ", ..." if len(self.unmatched) > _MAX_LISTED else ""
-            text += f"\n{len(self.unmatched)} are on one side only: {names}{more}"
-        return text
+            lines.append(f"{len(self.unmatched)} are on one side only: {names}{more}")
+        return printable_lines(lines)
 
 
 def compare_dumps(

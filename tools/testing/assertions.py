@@ -7,6 +7,7 @@ from typing import cast
 from rich.console import Console
 
 from ...device.errors import ArgumentError, expect
+from ...device.text import printable_lines
 from ...device.units import show_time, to_ns
 from ...scheduler.api.context import exploring, running
 from ...scheduler.trace.intervals import busy_intervals, intersection, total_ns
@@ -181,8 +182,8 @@ def _failure(message: str, trace: Trace, *selections: Selection) -> AssertionErr
     page = io.StringIO()
     console = Console(file=page, width=96, color_system=None)
     console.print(Timeline(trace))
-    lines = [message, "", page.getvalue()]
+    lines = [message, "", *page.getvalue().split("\n")]
     for key, ns in totals.most_common(_MAX_REASONS):
         times = f" over {counts[key]} launches" if counts[key] > 1 else ""
         lines.append(f"{key[0]} was held {show_time(ns)}{times} {reasons[key]}")
-    return AssertionError("\n".join(lines).rstrip())
+    return AssertionError(printable_lines(lines).rstrip())

@@ -6,8 +6,9 @@ from msgspec.structs import astuple
 from rich.console import Group, RenderableType
 
 from ...device.chip import Chip, built_in_name
+from ...device.text import printable
 from ...device.units import show_bytes
-from .terminal import printable, table
+from .terminal import table
 
 
 def chips_report(chips: list[Chip]) -> RenderableType:

@@ -9,6 +9,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from ...device.text import printable
 from ...device.units import show_bytes, show_time
 from ...scheduler.trace.model import LinkUse
 from ..traces.analysis.certainty import Certainty
@@ -18,7 +19,7 @@ from ..traces.analysis.meetings import CollectiveUse
 from ..traces.analysis.moment import Moment
 from ..traces.analysis.pipes import bound
 from ..traces.analysis.summary import EngineUse, Overlap, StreamUse, Summary, TaskTotal
-from .terminal import percent, printable, table
+from .terminal import percent, table
 
 _MAX_ROWS = 10
 _MAX_GAPS = 6

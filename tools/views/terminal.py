@@ -1,5 +1,7 @@
 """What the terminal views share."""
 
+import re
+
 import msgspec
 from rich.console import Console
 from rich.table import Table
@@ -11,12 +13,9 @@ def console(stderr: bool = False) -> Console:
 
 
 def print_json(value: object) -> None:
-    print(msgspec.json.format(msgspec.json.encode(value)).decode())
-
-
-def printable(text: str) -> str:
-    """Escape control characters, so that a name cannot move the cursor or break a line."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+    """Print JSON. The encoder escapes only the control characters below the space."""
+    text = msgspec.json.format(msgspec.json.encode(value)).decode()
+    print(re.sub(r"[\x7f-\x9f]", lambda found: f"\\u{ord(found[0]):04x}", text))
 
 
 def table(*columns: str) -> Table:

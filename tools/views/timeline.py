@@ -16,12 +16,13 @@ from rich.text import Text
 
 from ...device.cost import UNMEASURED
 from ...device.errors import ArgumentError
+from ...device.text import printable
 from ...device.units import show_time
 from ...scheduler.trace.intervals import busy_intervals, intersection, total_ns
 from ...scheduler.trace.model import WAITS, Lane, Span
 from ...scheduler.trace.trace import Trace, body_of, with_spans
 from ..traces.analysis.summary import ENGINES
-from .terminal import percent, printable
+from .terminal import percent
 
 
 class _Look(NamedTuple):
