@@ -1,4 +1,4 @@
-"""The `npuloop` command. Exit status: 0 clean, 1 findings or a failed program, 2 bad usage."""
+"""The `npuloop` command. docs/traces.md lists its exit statuses."""
 
 import atexit
 import fnmatch
@@ -16,13 +16,12 @@ from typer import Argument, Option
 
 from ...device.chip import built_in_chips, load_chip
 from ...device.errors import ArgumentError, NpuError
-from ...device.text import printable
 from ...scheduler.api.simulation import Simulation
 from ...scheduler.io.files import is_special
 from .. import demos
 from ..views.chip_reports import chip_report, chips_report
 from ..views.terminal import console, print_json
-from . import dump_commands, runs, trace_commands
+from . import dump_commands, failures, runs, trace_commands
 from .runner import as_job, find_program
 from .trace_commands import Json, Output, save
 
@@ -208,6 +207,7 @@ def _given_options(**options: Any) -> dict[str, Any]:
 
 def main(arguments: list[str] | None = None) -> int:
     """Run the command with these arguments, or with the process's own, and return its status."""
+    failures.replace_closed_output()
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
@@ -215,10 +215,10 @@ def main(arguments: list[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     try:
         status: int = app(arguments or ["--help"], prog_name="npuloop", standalone_mode=False) or 0
-    except (NpuError, typer.TyperException) as error:
-        message = error.format_message() if isinstance(error, typer.TyperException) else str(error)
-        print(f"npuloop: {printable(message)}", file=sys.stderr)
-        return 2
+        sys.stdout.flush()
+    except failures.EXPECTED as error:
+        status = failures.report_failure(error)
+        failures.drop_unwritable_output()
     if status == _INTERRUPTED and owns_process and threading.active_count() > 1:
         _exit_without_joining_threads(status)
     return status
