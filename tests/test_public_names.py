@@ -145,14 +145,12 @@ def handed_out(things):
 
 
 def commands(name, command):
-    if subcommands := getattr(command, "commands", None):
-        return [
-            line
-            for key in sorted(subcommands)
-            for line in commands(f"{name} {key}", subcommands[key])
-        ]
     options = [flag for each in command.params for flag in each.opts + each.secondary_opts]
-    return wrapped(name, [flag if flag.startswith("-") else flag.upper() for flag in options])
+    words = [flag if flag.startswith("-") else flag.upper() for flag in options]
+    lines = wrapped(name, words) if words else []
+    for key, subcommand in sorted(getattr(command, "commands", {}).items()):
+        lines += commands(f"{name} {key}", subcommand)
+    return lines
 
 
 def listings():

@@ -220,3 +220,9 @@ def test_a_barrier_needs_no_stream_under_run_ranks(round_chip):
         return npu.current().now_ns
 
     assert npu.Simulation(round_chip(), devices=2).run_ranks(main, []) == [101_000] * 2
+
+
+def test_the_number_of_devices_has_the_limit_that_the_manual_gives():
+    npu.Simulation(devices=128)
+    with pytest.raises(npu.ArgumentError, match="expected 1 to 128, found 129"):
+        npu.Simulation(devices=129)

@@ -189,3 +189,9 @@ def test_the_server_demo(cli):
     )
     assert re.search("race: cache.* read memcpy .* write write_paged_cache", buggy)
     assert re.search(r"first token is [\d.]+ ms.* takes [\d.]+ ms.* device-side floor", large)
+
+
+def test_the_version(cli):
+    status, out, _ = cli("--version")
+    assert status == 0
+    assert re.fullmatch(r"npuloop \d+\.\d+\S*\n", out)

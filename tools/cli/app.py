@@ -37,6 +37,23 @@ TablePath = Annotated[Path, Argument(metavar="TABLE", help="A CSV file of operat
 ChipName = Annotated[str | None, Option("--chip", help="A built-in chip, or a TOML profile.")]
 
 
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version  # It is slow to import.
+
+        print(f"npuloop {version('npuloop')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _common_options(
+    version: Annotated[
+        bool, Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
 @app.command()
 def demo(
     name: Annotated[str, Argument(help=f"One of: {', '.join(demos.DEMOS)}.")] = "serve",
