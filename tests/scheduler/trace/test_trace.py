@@ -150,3 +150,10 @@ def test_a_failed_save_leaves_nothing_behind(simulate, tmp_path):
     with pytest.raises(npu.TraceError, match="cannot write"):
         trace.save(folder / "taken")
     assert os.listdir(folder) == ["taken"]
+
+
+def test_select_refuses_an_unknown_kind_but_not_an_absent_one(simulate):
+    trace = simulate(lambda dev: dev.default_stream.task("work", 1)).trace
+    assert trace.select(kind="collective") == ()
+    with pytest.raises(npu.ArgumentError, match=r"a kind among kernel, copy, .* found 'kernal'"):
+        trace.select(kind="kernal")
