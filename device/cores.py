@@ -118,18 +118,20 @@ class _Memory:
             free = max(start + ns, self._free_at, filled)
             return free, free + chip.dma_start_ns
         # A core can have only so many read misses and writes in flight, counted together.
-        port = max(self._ports.get(core, 0), start) + traffic.requests * chip.request_ns
+        port = self._ports.get(core, 0)  # Conditions are used here because max() is slow.
+        port = (port if port > start else start) + traffic.requests * chip.request_ns
         self._ports[core] = port
-        free = max(start + ns, port)
+        free = port if port > start + ns else start + ns
         if not (traffic.writes and traffic.cached and self._absorbs_writes):
             crowded = not traffic.cached and self._uncached_until.get(traffic.key, 0) > start
             slowdown = chip.same_address_factor if crowded else 1
             slowdown *= chip.short_copy_factor if size < chip.full_rate_bytes else 1
             self.bytes += size
-            self._free_at = max(self._free_at, start) + size / chip.memory_gb_s * slowdown
+            begins = self._free_at if self._free_at > start else start
+            self._free_at = begins + size / chip.memory_gb_s * slowdown
             # A write drains in the background, for as long as L2 has room for it.
             slack = chip.l2_bytes / chip.memory_gb_s if traffic.writes and traffic.cached else 0
-            free = max(free, self._free_at - slack)
+            free = free if free > self._free_at - slack else self._free_at - slack
         if traffic.cached:
             self._resident[traffic.key] = size, free
         else:

@@ -28,6 +28,7 @@ class L2State(NamedTuple):
 
 
 COLD = L2State(0, 0)
+_ABSENT = 0, False
 
 
 class L2:
@@ -42,29 +43,33 @@ class L2:
 
     def touch(self, reads: Sequence[Access], writes: Sequence[Access]) -> L2State:
         """Run a kernel through the cache, and return what it found there."""
-        hits = 0
+        held, capacity = self._held, self._capacity
+        hits = read_bytes = written_bytes = own_bytes = 0
         own: dict[Hashable, tuple[int, bool]] = {}
         for key, size in reads:
-            held, is_dirty = own.get(key) or self._take(key)
+            found, is_dirty = earlier = own.get(key) or self._take(key)
+            read_bytes += size
             # A tensor is read from its start, so the end of one that does not fit is gone by then.
-            hits += min(held, size) if size <= self._capacity else 0
-            own[key] = max(held, size), is_dirty
+            if size <= capacity:
+                hits += found if found < size else size
+            own[key] = earlier if found > size else (size, is_dirty)
         for key, size in writes:
             self._take(key)
+            written_bytes += size
             own[key] = size, True
-        own_bytes = sum(size for size, _ in own.values())
-        written_back = self._evict_down_to(max(self._capacity - own_bytes, 0))
-        self._held.update(own)
+        for size, _ in own.values():
+            own_bytes += size
+        written_back = self._evict_down_to(capacity - own_bytes if own_bytes < capacity else 0)
+        held.update(own)
         self._used += own_bytes
-        self._evict_down_to(self._capacity)
-        read_bytes = sum(size for _, size in reads)
-        touched = read_bytes + sum(size for _, size in writes)
-        return L2State(_graded(hits, read_bytes), _graded(written_back, touched))
+        if self._used > capacity:
+            self._evict_down_to(capacity)
+        return L2State(_graded(hits, read_bytes), _graded(written_back, read_bytes + written_bytes))
 
     def _take(self, key: Hashable) -> tuple[int, bool]:
-        size, is_dirty = self._held.pop(key, (0, False))
-        self._used -= size
-        return size, is_dirty
+        entry = self._held.pop(key, _ABSENT)
+        self._used -= entry[0]
+        return entry
 
     def _evict_down_to(self, most: int) -> int:
         """Return the bytes that had to be written back."""
@@ -83,4 +88,4 @@ class L2:
 
 def _graded(part: int, whole: int) -> float:
     """A share is rounded down, so that no kernel gets more of L2 than it has."""
-    return min(part * _GRADES // max(whole, 1), _GRADES) / _GRADES
+    return part * _GRADES // whole / _GRADES if part < whole else float(part > 0)

@@ -71,7 +71,7 @@ class Buffer:
         return View(self, DataType.UINT8, Layout.dense((count,), start))
 
 
-class View(Struct, frozen=True, gc=False):
+class View(Struct, frozen=True, gc=False, cache_hash=True):
     """Some elements of a buffer. A task names the memory that it touches by views."""
 
     buffer: Buffer

@@ -8,7 +8,7 @@ from typing import Any
 from ..device.errors import ArgumentError, TaskError
 from ..scheduler.api.simulation import Simulation
 from ..scheduler.check.findings import CheckError
-from .tile.launch import Launch
+from .tile.execution import Launch
 from .tile.profile import Profile
 
 Setting = dict[str, Any]

@@ -19,8 +19,9 @@ import npuloop as npu
 from npuloop import kernels, ops, testing
 from npuloop.kernels.definitions.problem import BaseOperator
 from npuloop.kernels.operators.operator import Operator
+from npuloop.kernels.tile.execution import Launch
 from npuloop.kernels.tile.instructions import VECTOR
-from npuloop.kernels.tile.launch import Kernel, Launch
+from npuloop.kernels.tile.launch import Kernel
 from npuloop.scheduler.trace.model import Lane, MemoryChange, Report, Site, Span
 from npuloop.tools.cli.app import app
 

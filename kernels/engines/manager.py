@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from math import copysign
+from math import copysign, prod
 from typing import Any, NamedTuple
 
 from ...device.chip import Chip, Factors
@@ -174,13 +174,13 @@ class Engines:
 
 def _accesses(views: Sequence[View]) -> list[Access]:
     """A tensor is known by its address, so one that reuses a pool's block finds that in L2."""
-    return [
-        (
-            view.buffer.address + view.layout.offset * view.dtype.stored_bytes,
-            min(view.nbytes, view.buffer.nbytes),
-        )
-        for view in views
-    ]
+    accesses: list[Access] = []
+    for view in views:
+        buffer, layout, dtype = view.buffer, view.layout, view.dtype
+        nbytes = prod(layout.shape) * dtype.bits // 8
+        address = buffer.address + layout.offset * dtype.stored_bytes
+        accesses.append((address, nbytes if nbytes < buffer.nbytes else buffer.nbytes))
+    return accesses
 
 
 def engines_of(runtime: Runtime) -> Engines:

@@ -8,7 +8,7 @@ import numpy as np
 from ...device.dtypes import Array
 from ...device.errors import expect
 from ...scheduler.api.tensor import Tensor
-from ..definitions.problem import Definition, Problem
+from ..definitions.problem import Definition, Evaluate, Problem
 from ..definitions.spec import Spec
 from .operator import Operator
 
@@ -42,8 +42,8 @@ class _OpaqueDefinition(Definition):
         """Accept any keyword arguments, as attributes for an engine to read."""
         return super().bind(args, {}) | named
 
-    def compute(self, problem: Problem, arguments: dict[str, Any]) -> Any:
-        return tuple(np.broadcast_to(0, spec.shape) for spec in problem.outputs)
+    def prepare(self, problem: Problem) -> Evaluate:
+        return lambda _: tuple(np.broadcast_to(0, spec.shape) for spec in problem.outputs)
 
 
 def _given_outputs(problem: Problem) -> tuple[Spec, ...]:

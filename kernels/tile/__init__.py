@@ -2,7 +2,8 @@
 
 A module imports only from the rows below its own:
 
-    launch                      queues a kernel, and times it when its task starts
+    launch                      declares a kernel, and queues it
+    execution                   runs and times a kernel when its task starts
     run, profile                run all the blocks of one launch; sum up their times
     core                        `Core`, which the kernel's function receives
     cube_methods                the instructions of `Core`, by family: the cube's,

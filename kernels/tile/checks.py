@@ -95,7 +95,7 @@ class Checks:
         uses = history.unindexed.get(actor) or history.unindexed.setdefault(
             actor, DeferredAccesses(actor)
         )
-        uses.latest[view.layout, view.dtype, writes, site, _NOTHING_ALLOWED] = id, "", 0
+        uses.latest[view.layout, view.dtype, writes, site, _NOTHING_ALLOWED, 0] = id, "", 0, None
         return True
 
     def _check(

@@ -52,7 +52,8 @@ class RunContext:
         self.kernel_data = () if dry else printed_kinds
         """The kinds of debug output to keep, such as "printf"."""
         self.is_watched = dump is not None
-        """Whether a dump watches the task. Only then are `read` and `written` filled."""
+        """Whether a dump or the overflow detection watches the task. Only then are `read` and
+        `written` filled."""
         self.read: set[View] = set()
         self.written: set[View] = set()
         self.stopped = ""
@@ -69,7 +70,17 @@ class RunContext:
         """Whether these views hold true values now."""
         if self.known_values is None:
             return self.values
-        return not self.has_guessed and are_known(views)
+        is_known = not self.has_guessed and are_known(views)
+        self.known_values.has_used_values |= is_known
+        return is_known
+
+    @property
+    def would_repeat(self) -> bool:
+        """Whether the run depended on no value and left only its time and its accesses."""
+        known = self.known_values
+        if not known or known.has_used_values or known.has_guessed:
+            return False
+        return not (self._findings or self.stopped or self.watch)
 
     def guess(self, call: str, unknown: View, written: View) -> None:
         """`call` returns a count that depends on `unknown`, and writes some part of `written`."""

@@ -36,6 +36,9 @@ _DIRECT_PATHS = {
 _ATOMICS = {"add": np.add, "max": np.maximum, "min": np.minimum}
 _ATOMIC_TYPES = set(map(DataType, ("float16", "bfloat16", "float32", "int8", "int16", "int32")))
 
+Price = tuple[str, float, int, int]
+"""A copy's pipe and duration, and the bytes and requests that it sends to device memory."""
+
 
 def _path(chip: Chip, source: str, target: str) -> tuple[str, float]:
     """The pipe that copies from `source` to `target`, and its rate in bytes per nanosecond."""
@@ -52,15 +55,15 @@ class Copier:
     """Turns copies into instructions, and caches what each shape of copy costs on one chip."""
 
     def __init__(self, chip: Chip) -> None:
-        self._line_bytes = chip.line_bytes
+        self.line_bytes = chip.line_bytes
         self._block_bytes = chip.dma_block_bytes
         self._price = functools.lru_cache(maxsize=4096)(functools.partial(_price, chip))
 
     def copy(
         self, dst: View, src: View, ends: tuple[str, str], ub_address: int, l2: bool,
         atomic: str | None, conversion: Conversion | None,
-    ) -> tuple[str, Instruction]:  # fmt: skip
-        """The pipe and the instruction for a copy. `ends` names the source and target memories.
+    ) -> tuple[Price, Instruction]:  # fmt: skip
+        """The price and the instruction for a copy. `ends` names the source and target memories.
 
         Raises `MisalignedError` if no DMA instruction can make the layout in UB.
         """
@@ -76,16 +79,29 @@ class Copier:
             dst, src = bits.stored(dst), bits.stored(src)
         # An aligned address does not change the cost, so all such copies share a cache entry.
         misaligned_address = ub_address if ub_address % self._block_bytes else 0
-        pipe, ns, moved, requests = self._price(
+        _, ns, moved, requests = price = self._price(
             ends, layout.shape, layout.strides, local_layout.strides, item,
-            layout.offset * item % self._line_bytes, misaligned_address, l2,
+            layout.offset * item % self.line_bytes, misaligned_address, l2,
         )  # fmt: skip
         traffic = Traffic(gm, moved, requests, store, l2) if "gm" in ends else None
         work = Instruction("copy", ns, (src,), (dst,), compute, traffic, atomic)
         if conversion:
             work.ns += conversion.ns
             work.reads += conversion.reads
-        return pipe, work
+        return price, work
+
+
+def plain_copy(local: View, gm: View, store: bool, l2: bool, price: Price) -> Instruction:
+    """Return what `Copier.copy` would, for a copy of known price that converts nothing."""
+    _, ns, moved, requests = price
+    dst, src = (gm, local) if store else (local, gm)
+    compute = functools.partial(_move_plainly, dst, src)
+    return Instruction("copy", ns, (src,), (dst,), compute, Traffic(gm, moved, requests, store, l2))
+
+
+def _move_plainly(dst: View, src: View) -> None:
+    values = src.array()
+    dst.array(True)[...] = values
 
 
 copier_of = functools.lru_cache(maxsize=8)(Copier)
@@ -123,8 +139,7 @@ def _move(dst: View, src: View, atomic: str | None, conversion: Conversion | Non
 def _price(
     chip: Chip, ends: tuple[str, str], shape: Shape, gm_strides: Shape, ub_strides: Shape,
     item: int, start: int, ub_address: int, l2: bool,
-) -> tuple[str, float, int, int]:  # fmt: skip
-    """A copy's pipe and duration, and the bytes and requests that it sends to device memory."""
+) -> Price:  # fmt: skip
     pipe, rate = _path(chip, *ends)
     if "bt" in ends:
         return pipe, round_up(int(np.prod(shape)) * item, chip.bt_block_bytes) / rate, 0, 0

@@ -4,12 +4,14 @@ from ...device.dma import MisalignedError
 from ...device.errors import ArgumentError, whole_number
 from ...device.layout import Layout
 from ...device.memory import View
+from ...scheduler.api.tensor import Tensor
+from ...scheduler.api.tensor import view_of as tensor_view_of
 from . import bits
 from .block import BlockState, Operand
 from .conversions import Conversion, conversion_in_copy
-from .copies import Copier
+from .copies import Copier, Price, plain_copy
 from .instructions import COPY_IN_UB
-from .local import Local, check_writable, with_view
+from .local import Local, check_writable, view_of, with_view
 from .vector_methods import VectorMethods
 
 
@@ -19,6 +21,8 @@ class CopyMethods(VectorMethods):
     def __init__(self, block: BlockState, copier: Copier) -> None:
         super().__init__(block)
         self._copier = copier
+        self._plain_copies: dict[object, Price] = {}
+        """The copies between device memory and the core that have passed their checks."""
 
     def copy(self, dst: Operand, src: Operand, l2: bool = True, atomic: str | None = None) -> None:
         """Copy between two views of one shape. Their memories decide which pipe does it.
@@ -36,8 +40,20 @@ class CopyMethods(VectorMethods):
             ArgumentError: The shapes or dtypes differ, the chip has no path between the two
                 memories, or `atomic` is invalid for this copy.
         """
-        dst_view, target = self._block.operand(dst)
-        src_view, source = self._block.operand(src)
+        block = self._block
+        local, gm = (dst, src) if type(dst) is Local else (src, dst)
+        key = None
+        if type(local) is Local and type(gm) is Tensor and atomic is None:
+            near, far = view_of(local), tensor_view_of(gm)
+            layout = far.layout
+            start = layout.offset * far.dtype.stored_bytes % self._copier.line_bytes
+            key = near, local is dst, gm.device, layout.shape, layout.strides, far.dtype, start, l2
+            if price := self._plain_copies.get(key):
+                work = plain_copy(near, far, local is src, l2, price)
+                block.pipes.issue(price[0], work, block.context.caller(2))
+                return
+        dst_view, target = block.operand(dst)
+        src_view, source = block.operand(src)
         converts = source == "l0c" or target == "bt"
         if dst_view.layout.shape != src_view.layout.shape or (
             dst_view.dtype is not src_view.dtype and not converts
@@ -56,7 +72,11 @@ class CopyMethods(VectorMethods):
         if isinstance(dst, Local):
             check_writable("copy", dst)
         address = _ub_address(dst, src)
-        self._transfer(dst_view, src_view, (source, target), address, l2, atomic, conversion)
+        price = self._transfer(
+            dst_view, src_view, (source, target), address, l2, atomic, conversion
+        )
+        if key and not (converts or dst_view.dtype is bits.INT4 or block.context.is_watched):
+            self._plain_copies[key] = price
 
     def data_copy(self, dst: Operand, src: Operand, count: int) -> None:
         """Copy with the raw `DataCopy` instruction, which ignores shapes and strides.
@@ -105,11 +125,11 @@ class CopyMethods(VectorMethods):
     def _transfer(
         self, dst: View, src: View, memories: tuple[str, str], ub_address: int, l2: bool,
         atomic: str | None, conversion: Conversion | None = None,
-    ) -> None:  # fmt: skip
+    ) -> Price:  # fmt: skip
         """Issue a DMA copy. `memories` names the source's memory, then the destination's."""
         context = self._block.context
         try:
-            pipe, work = self._copier.copy(dst, src, memories, ub_address, l2, atomic, conversion)
+            price, work = self._copier.copy(dst, src, memories, ub_address, l2, atomic, conversion)
         except MisalignedError as error:
             what, _, fix = str(error).partition(". ")
             fix = fix or "slice at multiples of 32 bytes"
@@ -118,7 +138,8 @@ class CopyMethods(VectorMethods):
             context.written.add(bits.stored(dst))
             context.read.add(bits.stored(src))
         site = context.caller(3)  # skip this frame and the public method's
-        self._block.pipes.issue(pipe, work, site)
+        self._block.pipes.issue(price[0], work, site)
+        return price
 
     def _check_start(self, call: str, tensor: Local, multiple: int) -> None:
         if tensor.address % multiple:

@@ -23,6 +23,8 @@ class KnownValues:
         """The kernel's own code may carry such a number into any later instruction."""
         self.has_guessed = False
         """Whether an unknown number may have chosen an address, a length or a branch."""
+        self.has_used_values = False
+        """Whether the kernel's code has read a known value, or the kernel has stored one."""
 
     def execute(
         self, reads: Sequence[View], writes: Sequence[View], compute: Callable[[], object]
@@ -31,12 +33,14 @@ class KnownValues:
             compute()
             for view in writes:
                 mark(view, True)
+                self.has_used_values |= bool(view.buffer.address)
         else:
             forget(writes)
 
     def read(self, element: View) -> Any:
         """An integer is taken to steer the kernel. A float does so only if it is tested."""
         if are_known([element]):
+            self.has_used_values = True
             return element.array()[()]
         self._has_read_unknown = True
         site = self._runtime.sites.caller(2)

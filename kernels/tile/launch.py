@@ -1,157 +1,24 @@
-"""Launching a kernel: running its blocks when its task starts, then timing what they issued."""
+"""Declaring a tile kernel, and queuing it."""
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, overload
 
-import numpy as np
-from msgspec.structs import replace
-
-from ...device.cores import Stage, schedule
 from ...device.cost import Cost
 from ...device.errors import ArgumentError, whole_number
-from ...device.memory import Partial
 from ...scheduler.api.device import Device
 from ...scheduler.api.handles import runtime_of, worker_of
 from ...scheduler.api.launch import launch
 from ...scheduler.api.stream import Stream
 from ...scheduler.api.tensor import Tensor, unowned, view_of, view_on
-from ...scheduler.check.known_values import forget
-from ...scheduler.core.task import KERNEL, Body, Task
+from ...scheduler.core.task import KERNEL, Task
 from ..placement import choose_stream, front_end_of
-from ..recipes import to_text
-from . import local
-from .printing import printed_text
-from .profile import Profile, Tracks, profile
+from .execution import NOMINAL_NS, Execution, Launch, timed
+from .profile import profile
 from .run import Run, Unit
 
 _MAX_BLOCKS = 65_535
-_NOMINAL_NS = 10**6
-"""The duration that a kernel's task has until it starts, when the true one is found. An injected
-slow-down scales this number, and the true duration is then scaled by the same factor."""
-
-
-class Launch:
-    """A kernel that has been queued. `my_kernel[blocks](...)` returns one."""
-
-    profile: Profile | None = None
-    """The kernel's times. None until its task starts. Each replay of a graph sets it again."""
-
-
-class _Execution(Body):
-    """The body of a kernel's task: runs the blocks when the task starts, and sets its duration."""
-
-    runs_at_start = marks_known = True
-
-    def __init__(
-        self, kernel: "Kernel", device: Device, blocks: int, args: Any, options: Any
-    ) -> None:
-        self._kernel = kernel
-        self._device = device
-        self._blocks = blocks
-        self._args = args
-        self._options = options
-        self.launch = Launch()
-        values = (*args, *options.values())
-        self.tensors = tuple([view_of(each) for each in values if isinstance(each, Tensor)])
-        self.inputs = self.outputs = self.tensors
-
-    def recipe(self) -> dict[str, str]:
-        """What an exception dump must record, so that `rerun` can launch the kernel again."""
-        built_in = self._kernel.function.__module__ == f"{__package__.rpartition('.')[0]}.library"
-        arguments = to_text(
-            (self._args, self._options), lambda v: isinstance(v, Tensor), self.tensors
-        )
-        return {
-            "arguments": arguments,
-            "block_dim": str(self._blocks),
-            "unit": self._kernel.unit,
-            "built_in": "yes" if built_in else "",
-        }
-
-    def prepare(self, task: Task) -> None:
-        runtime = runtime_of(self._device)
-        kernel = self._kernel
-        run = Run(self._device, task, kernel.unit, self._blocks)
-        outer = runtime.refusal
-        runtime.refusal = "a kernel must not call the runtime"
-        try:
-            if not task.error:  # an injected fault sets it, and then the kernel does not run
-                with np.errstate(all="ignore"):
-                    run.execute(kernel.function, self._args, self._options)
-        except Exception as error:
-            task.error = error
-            run.context.stopped = repr(error)
-        finally:
-            runtime.refusal = outer
-        tracks, traffic, lead_ns = _timed(run)
-        self.launch.profile = measured = profile(tracks, lead_ns)
-        task.cost = replace(
-            task.cost, ns=measured.task_ns * task.cost.ns // _NOMINAL_NS, memory_bytes=traffic
-        )
-        task.stages = (
-            functools.partial(_stages, tracks, lead_ns) if runtime.recorder.pipes else None
-        )
-        self._report_debug_output(run, task, lead_ns)
-        held = task.reads
-        # A kernel that stopped counts as writing all its tensors, so one fault gives one report.
-        task.reads, task.writes = (
-            ((), held) if run.context.stopped or not run.checks else run.checks.footprint()
-        )
-        if run.context.has_guessed:  # Nobody knows where the kernel would have written.
-            task.writes = tuple([Partial(view.buffer, view.dtype, view.layout) for view in held])
-        if run.context.has_guessed or run.context.stopped:
-            forget(held)
-        runtime.retain(task.reads + task.writes)
-        runtime.release(held, runtime.clock.now)
-
-    def _report_debug_output(self, run: Run, task: Task, lead_ns: int) -> None:
-        """Pass on what the kernel printed, its timestamps, and what a dump needs to know."""
-        context = run.context
-        watch = context.watch
-        if text := printed_text(task.name, ((each.label, each.print_area) for each in run.blocks)):
-            show = watch.print if watch else print
-            show(text)
-        task.marks = [
-            (label, (*block.physical_core, "s", lead_ns + step.end, lead_ns + step.end, step.site))
-            for block in run.blocks
-            for label, step in block.print_area.timestamps
-        ]
-        if watch:
-            watch.operands = tuple(
-                [
-                    [v for v in self.tensors if any(map(v.overlaps, used))]
-                    for used in (context.read, context.written)
-                ]
-            )
-            watch.fault = context.stopped
-            if context.stopped and run.running and context.values:
-                for each in run.running.memories.locals:
-                    view = local.view_of(each)
-                    watch.memories[f"{view.buffer.name} {each!r}"] = view.array().tobytes()
-
-
-def _timed(run: Run) -> tuple[Tracks, int, int]:
-    """Give every step of a run its start and end.
-
-    Returns the tracks, the bytes that reached device memory, and the time before the first step.
-    """
-    chip = run.context.chip
-    tracks = list(run.tracks())
-    traffic = schedule(chip, [(place, steps) for place, _, steps in tracks])
-    cores = len({place for place, *_ in tracks})
-    return tracks, traffic, chip.kernel_start_ns + chip.core_start_ns * (cores - 1)
-
-
-def _stages(tracks: Tracks, lead_ns: int) -> Iterator[Stage]:
-    """The busy periods of each pipe, for the trace. Steps that overlap on a pipe are trimmed."""
-    for (unit, core), pipe, steps in tracks:
-        free = 0.0
-        for step in steps:
-            if step.end > (start := max(step.start, free)):
-                yield unit, core, pipe, lead_ns + start, lead_ns + step.end, step.site
-                free = step.end
 
 
 class Kernel:
@@ -221,7 +88,7 @@ def dry_run_ns(kernel: Kernel, device: Device, blocks: int, args: tuple[Any, ...
     task, _ = _make_task(kernel, device, blocks, args, {})
     run = Run(device, task, kernel.unit, blocks, dry=True)
     run.execute(kernel.function, args, {})
-    tracks, _, lead_ns = _timed(run)
+    tracks, _, lead_ns = timed(run)
     return profile(tracks, lead_ns).task_ns
 
 
@@ -236,7 +103,7 @@ def replacement_task(
 
 def _make_task(
     kernel: Kernel, device: Device, blocks: int, args: tuple[Any, ...], options: dict[str, Any]
-) -> tuple[Task, _Execution]:
+) -> tuple[Task, Execution]:
     """Check the arguments of a launch, and make its task."""
     name = kernel.function.__name__
     values = (*args, *options.values())
@@ -255,8 +122,8 @@ def _make_task(
         vector_units = cores * (chip.vector_cores // chip.cube_cores)
     args = tuple(map(_unowned, args))
     options = {key: _unowned(value) for key, value in options.items()}
-    execution = _Execution(kernel, device, blocks, args, options)
-    cost = Cost(_NOMINAL_NS, "modelled", unit, cores, vector_units=vector_units)
+    execution = Execution(kernel.function, kernel.unit, device, blocks, args, options)
+    cost = Cost(NOMINAL_NS, "modelled", unit, cores, vector_units=vector_units)
     return Task(name, KERNEL, cost, views, body=execution, invocation=execution), execution
 
 

@@ -31,6 +31,8 @@ _FLAG_PAIRS = {
     "vector": {(a, b) for a in _UNIT_PIPES["vector"] for b in _UNIT_PIPES["vector"] if a != b},
     "cube": {*_CUBE_PAIRS, *((b, a) for a, b in _CUBE_PAIRS)},
 }
+_MANY_STEPS = 8
+"""From this many steps to wait for, a pipe drops the repeats among them."""
 
 
 class SyncPoint(Struct, frozen=True, gc=False):
@@ -46,7 +48,7 @@ class SyncPoint(Struct, frozen=True, gc=False):
     site: int = 0
 
 
-class Instruction(Struct):
+class Instruction(Struct, gc=False):
     """A piece of work for a pipe: how long it takes, what it touches, and what it computes."""
 
     name: str
@@ -95,13 +97,13 @@ class Pipe:
 
     def follow(self, point: SyncPoint) -> None:
         """Put the pipe's later work after `point`, both in order and in time."""
-        self.actor.vector_clock = known = join(self.actor.vector_clock, point.known)
+        actor = self.actor
+        known = join(actor.vector_clock, point.known)
         if known.get(point.slot, 0) < point.latest:
             known[point.slot] = point.latest
-        if self.waits_for:
-            self.waits_for = tuple(dict.fromkeys(self.waits_for + point.steps))
-        else:
-            self.waits_for = point.steps
+        actor.vector_clock = known
+        steps = self.waits_for + point.steps
+        self.waits_for = steps if len(steps) < _MANY_STEPS else tuple(dict.fromkeys(steps))
 
     def add_step(self, step: Step) -> None:
         step.after = self.waits_for
@@ -184,15 +186,19 @@ class Pipes:
             pipe.follow_issuer(issuer_clock)
         for view in instruction.reads + instruction.writes:
             pipe.used_buffers.add(view.buffer)
-        known = self._context.known_values
+        context = self._context
+        known = context.known_values
         if (check := self._check) and not (known and known.has_guessed):
             check(pipe, instruction, id, step.site)
-        if instruction.compute and self._context.values:
+        if instruction.compute and context.values:
             instruction.compute()
         elif instruction.compute and known:
             reads = instruction.reads + (instruction.writes if instruction.atomic else ())
             known.execute(reads, instruction.writes, instruction.compute)
-        pipe.add_step(step)
+        step.after = pipe.waits_for  # This is `add_step`, inlined because the path is hot.
+        pipe.waits_for = ()
+        pipe.last = (step,)
+        pipe.steps.append(step)
 
     def _execute_deferred(self, pipe: Pipe, instruction: Instruction, *rest: Any) -> bool:
         pipe.backlog_buffers.subtract(_buffers(instruction))
@@ -226,10 +232,15 @@ class Pipes:
         return self._flags.setdefault((source, target, id), flag)
 
     def set_flag(self, flag: Flag, site: int) -> None:
-        if flag.source.backlog:
-            flag.source.defer(self._execute_set, flag, site, self._scalar.actor.vector_clock)
-        else:
-            self._execute_set(flag, site, self._scalar.actor.vector_clock)
+        source, issuer_clock = flag.source, self._scalar.actor.vector_clock
+        actor = source.actor
+        if source.backlog:
+            source.defer(self._execute_set, flag, site, issuer_clock)
+        elif flag.set_at or flag.target.blocked_on or issuer_clock is not actor.host_clock:
+            self._execute_set(flag, site, issuer_clock)
+        else:  # This is the usual case of `_execute_set`, inlined because the path is hot.
+            steps = source.last + source.waits_for
+            flag.set_at = SyncPoint(steps, actor.vector_clock, actor.index, actor.latest_id, site)
 
     def _execute_set(self, flag: Flag, site: int, issuer_clock: VectorClock) -> bool:
         """Set a flag, and let its target pipe run as much of its backlog as it can."""
@@ -251,8 +262,9 @@ class Pipes:
 
     def wait_flag(self, flag: Flag) -> None:
         pipe = flag.target
-        if flag.set_at and not pipe.backlog:
-            self._execute_wait(flag, 0)  # only a wait that blocks needs its site
+        if (point := flag.set_at) and not pipe.backlog:
+            flag.set_at = None
+            pipe.follow(point)
         else:
             self._run_or_defer(pipe, self._execute_wait, flag, self._context.site())
         if pipe is self._scalar:

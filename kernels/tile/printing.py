@@ -8,6 +8,7 @@ import numpy as np
 from ...device.cores import Step
 from ...device.errors import ArgumentError, expect
 from ...device.memory import View
+from ...device.text import printable
 from ...scheduler.check.known_values import are_known
 from . import bits
 from .context import RunContext
@@ -34,7 +35,8 @@ class PrintArea:
     def add_tensor(self, view: View, memory: str, label: str) -> None:
         if not self._reserve("tensor", view.nbytes):
             return
-        heading = f"{label or view.buffer.name}: {view.dtype}{list(view.layout.shape)} in {memory}"
+        name = printable(label or view.buffer.name)
+        heading = f"{name}: {view.dtype}{list(view.layout.shape)} in {memory}"
         values = "(no values)"
         if self._context.values or (self._context.known_values and are_known([bits.stored(view)])):
             values = np.array2string(bits.read(view), threshold=view.layout.size)
@@ -65,6 +67,7 @@ class PrintArea:
 
 def printed_text(name: str, areas: Iterable[tuple[str, PrintArea]]) -> str:
     """What the kernel `name` printed, block by block. Each area comes with its block's label."""
+    name = printable(name)
     return "\n".join(f"[{name}, {label}] {line}" for label, area in areas for line in area.lines())
 
 

@@ -1,5 +1,6 @@
 """Turns a call of a vector instruction into work for the vector pipe, and checks its operands."""
 
+import functools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -69,7 +70,12 @@ def prepare(
     if 0 in shape:
         return Instruction(name, 0)
     reads = tuple(map(bits.stored, views))
-    return Instruction(name, ns, reads, (bits.stored(out),), compute, in_order=True)
+    work = Instruction(name, ns, reads, (bits.stored(out),), compute, in_order=True)
+    if isinstance(instruction.function, np.ufunc) and out.buffer.values is not None:
+        # A core's memory never moves, so an instruction that is issued again keeps its arrays.
+        arrays = [each.array() if isinstance(each, View) else each for each in operands]
+        work.compute = functools.partial(instruction.function, *arrays, out=out.array())
+    return work
 
 
 def duration_ns(

@@ -117,6 +117,9 @@ class Tensor(Handle):
             row = Layout(shape[1:], strides[1:], view.layout.offset + key * strides[0])
             part = View(view.buffer, view.dtype, row)
             return Tensor(self._runtime, self.device, part, self._lease, _ND)
+        if self.format is _ND:
+            part = View(view.buffer, view.dtype, view.layout.index(key))
+            return Tensor(self._runtime, self.device, part, self._lease, _ND)
         return self._with(view.layout.index(key))
 
     def reshape(self, *shape: Any) -> "Tensor":

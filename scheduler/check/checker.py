@@ -23,6 +23,7 @@ from .hidden_races import HostWaits, as_whole_process, clock_for_access, is_orde
 from .history import DeferredAccesses, FirstWrites, History, history_of
 from .index import Access, Tenant
 from .lost_overlap import LostOverlap
+from .ownership import first_writes, is_written, offer_ownership, owner_of_tenant
 from .reports import Reporter
 from .snapshots import Snapshots
 from .tenants import LastWrites, UnrecordedStreams
@@ -92,7 +93,7 @@ class Checker(Observer):
                 actor.synchronize_with(earlier.vector_clock, earlier.actor.index, earlier.id)
         actor.latest_id = task.id
         task.vector_clock = actor.vector_clock
-        if task.move:
+        if task.move and not all(map(is_written, task.move.sources)):
             self._check_move(task, Spread(task.move))
         else:
             if task.reads:
@@ -112,7 +113,7 @@ class Checker(Observer):
 
     def block_assigned(self, memory: Buffer, tenant: Buffer, waited_for: Sequence[Task]) -> None:
         """Give the tenant the segment's accesses, which its earlier tenants may still add to."""
-        shared, block = history_of(memory), tenant.slots[Block]
+        shared, block = memory.slots.get(History) or history_of(memory), tenant.slots[Block]
         own = tenant.slots[History] = History(tenant.stored_bytes, shared)
         if not (number := next(self._tenant_numbers)):
             self._runtime.observers.add(self._unrecorded_streams)
@@ -264,34 +265,33 @@ class Checker(Observer):
         actor = task.actor
         for view in views:
             buffer = view.buffer
-            slots = buffer.slots
-            owned = slots.get(DeferredAccesses)
-            is_plain = type(view) is View
-            if writes and is_plain and not (owned or History in slots or buffer.device is None):
-                if view.layout is buffer.whole and FirstWrites not in slots:
-                    owned = slots[DeferredAccesses] = DeferredAccesses(actor)
-                else:
-                    rows = slots.get(FirstWrites) or slots.setdefault(
-                        FirstWrites, FirstWrites(view)
-                    )
-                    if rows.add(task, view):
+            owned = buffer.slots.get(DeferredAccesses)
+            tenant, offset = None, 0
+            if type(view) is not View:
+                owned = None
+            elif not owned:
+                if history := buffer.slots.get(History):
+                    if (tenant := history.tenant) and history.segment:
+                        owned = owner_of_tenant(history, history.segment, view, writes, actor)
+                        offset = tenant.offset
+                elif writes and buffer.device is not None:
+                    rows = buffer.slots.get(FirstWrites)
+                    if view.layout is buffer.whole and not rows:
+                        owned = buffer.slots[DeferredAccesses] = DeferredAccesses(actor)
+                    elif (rows or first_writes(view)).add(task, view):
                         continue
-            if not is_plain:
-                self._check_parts(task, view, writes)
-            elif owned and owned.actor is actor:
-                latest = owned.latest
-                latest[view.layout, view.dtype, writes, task.site, task.allowed] = (
-                    task.id, task.name, task.end_ns,
-                )  # fmt: skip
-                if len(latest) > owned.prune_at:
-                    owned.prune(self._known_to_all(len(latest)))
+            if owned and owned.actor is actor:
+                key = view.layout, view.dtype, writes, task.site, task.allowed, offset
+                owned.latest[key] = task.id, task.name, task.end_ns, tenant
+                if len(owned.latest) > owned.prune_at:
+                    owned.prune(self._known_to_all(len(owned.latest)))
                 continue
+            if type(view) is not View:
+                self._check_parts(task, view, writes)
             else:
                 access = _access(task, view, writes)
                 history = self._check(buffer, access, task.vector_clock)
-                if history.last_actor is actor:
-                    _take_ownership(buffer, history, access, task.vector_clock)
-                history.last_actor = actor
+                offer_ownership(buffer, history, access, task.vector_clock)
             if buffer.device is None and not writes and buffer in self._snapshots.open:
                 self._snapshots.copy_ran(buffer, task.id)
 
@@ -327,7 +327,7 @@ class Checker(Observer):
     ) -> History:  # fmt: skip
         """Judge one access against the buffer's history, and with `keep` add it there."""
         history = buffer.slots.get(History)
-        if not history or DeferredAccesses in buffer.slots:
+        if not history or DeferredAccesses in buffer.slots or (history.segment or history).deferred:
             history = history_of(buffer)
         footprint = access.footprint
         if not footprint.run:
@@ -413,15 +413,3 @@ def _access(task: Task, view: View, writes: bool) -> Access:
         view.footprint(), writes, task.actor, task.id, task.name, task.site, task.end_ns,
         task.allowed,
     )  # fmt: skip
-
-
-def _take_ownership(
-    buffer: Buffer, history: History, access: Access, vector_clock: VectorClock
-) -> None:
-    """Make a stream the owner of a fully written buffer, if it comes after every access there.
-
-    No stream can own pinned memory, which the host shares, or a tenant of a pool's block.
-    """
-    can_be_owned = buffer.device is not None and not (Block in buffer.slots or history.freed_by)
-    if can_be_owned and history.written.whole and history.all_before(access, vector_clock):
-        buffer.slots[DeferredAccesses] = DeferredAccesses(access.actor)

@@ -52,7 +52,7 @@ class Coverage:
         if self.whole:
             self._starts, self._stops = array("q", [0]), array("q", [self._size])
         near = self._near(int(runs[0][0]), int(runs[1][-1]))
-        self._replace(near, gaps(self._runs(near), runs))
+        self._put(near, gaps(self._runs(near), runs))
         self.whole = False
 
     def missing(self, footprint: Footprint) -> Runs | None:
@@ -82,7 +82,7 @@ class Coverage:
     def _runs(self, places: slice) -> Runs:
         return np.asarray(self._starts[places], np.int64), np.asarray(self._stops[places], np.int64)
 
-    def _replace(self, places: slice, runs: Runs) -> None:
+    def _put(self, places: slice, runs: Runs) -> None:
         self._starts[places], self._stops[places] = (
             array("q", each.astype(np.int64, copy=False).tobytes()) for each in runs
         )
@@ -117,4 +117,4 @@ class Coverage:
             parts.append(footprint.intervals())
             if (unmerged := unmerged + len(parts[-1][0])) > MAX_RUNS + len(parts[0][0]):
                 parts, unmerged = [merge(parts)], 0
-        self._replace(near, merge(parts))
+        self._put(near, merge(parts))

@@ -20,8 +20,8 @@ class History:
     """What the checker knows of one buffer. It is kept in `buffer.slots`."""
 
     __slots__ = (
-        "exposed_at", "freed_by", "last_actor", "pool_waited_for", "prune_at", "reads", "segment",
-        "tenant", "unwritten_from", "writes", "written",
+        "deferred", "exposed_at", "freed_by", "last_actor", "pool_waited_for", "prune_at", "reads",
+        "segment", "tenant", "unwritten_from", "writes", "written",
     )  # fmt: skip
 
     def __init__(self, size: int, segment: "History | None" = None) -> None:
@@ -37,6 +37,8 @@ class History:
         self.exposed_at: int | None = None
         """The site at which the host first took a numpy view, through which it may act unseen."""
         self.last_actor: Actor | None = None
+        self.deferred: DeferredAccesses | None = None
+        """For a segment that one stream owns: that stream's accesses to all its tenants."""
         self.prune_at = _FIRST_PRUNING
         self.pool_waited_for = EMPTY
         """Covers the accesses that the pool had seen end before it made this tenant."""
@@ -71,8 +73,11 @@ class DeferredAccesses(Struct, gc=False):
     """
 
     actor: Actor
-    latest: dict[tuple[Layout, DataType, bool, int, Kinds], tuple[int, str, int]] = {}
-    """Maps layout, dtype, is-a-write, site and allowed kinds to the latest id, name and end."""
+    latest: dict[
+        tuple[Layout, DataType, bool, int, Kinds, int], tuple[int, str, int, Tenant | None]
+    ] = {}
+    """Maps layout, dtype, is-a-write, site, allowed kinds and the offset in a segment to the latest
+    id, name, end and tenant."""
     prune_at: int = _FIRST_PRUNING
 
     def prune(self, known_to_all: VectorClock) -> None:
@@ -81,11 +86,12 @@ class DeferredAccesses(Struct, gc=False):
         self.prune_at = max(2 * len(self.latest), _FIRST_PRUNING)
 
     def move_to(self, history: History, buffer: Buffer) -> None:
-        in_order = sorted(self.latest.items(), key=lambda entry: entry[1])
-        for (layout, dtype, writes, site, allowed), (id, name, ns) in in_order:
+        in_order = sorted(self.latest.items(), key=lambda entry: entry[1][0])
+        for (layout, dtype, writes, site, allowed, offset), (id, name, ns, tenant) in in_order:
             if (footprint := View(buffer, dtype, layout).footprint()).run:
-                index = history.writes if writes else history.reads
-                index.add(Access(footprint, writes, self.actor, id, name, site, ns, allowed))
+                footprint = footprint.shifted(offset) if offset else footprint
+                access = Access(footprint, writes, self.actor, id, name, site, ns, allowed, tenant)
+                (history.writes if writes else history.reads).add(access)
 
 
 class FirstWrites:
@@ -133,4 +139,7 @@ def history_of(buffer: Buffer) -> History:
         deferred.move_to(history, buffer)
     elif first_writes := slots.pop(FirstWrites, None):
         first_writes.move_to(history)
+    if deferred := (segment := history.segment or history).deferred:
+        segment.deferred = None
+        deferred.move_to(history, buffer)
     return history

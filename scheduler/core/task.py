@@ -75,6 +75,9 @@ class Body:
     def prepare(self, task: "Task") -> None:
         """The task has its cores. Set its true cost, reads and writes."""
 
+    def watch_stores(self, look: Callable[[Iterable[View]], None]) -> None:
+        """Have `prepare` pass what it has stored to `look`, in the types that it stored."""
+
     def compute(self, task: "Task") -> None:
         """The task's time is over. Write its values. An exception makes the task fail.
 

@@ -1,6 +1,6 @@
 """Overflow detection and saturation: what streams do about infinities and NaNs in outputs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -46,18 +46,34 @@ class OverflowWatcher(Observer):
         if task.kind is not KERNEL or not (detects or saturates):
             return
         task.fusable = False  # Fusion would hide the outputs between the fused operators.
-        if task.body and task.writes and not task.runs_at_start:
-            kernel = f"{task.name} at {worker.scheduler.sites.table[task.site].brief}"
-            device = device_overflow(worker.hardware) if detects else None
-            task.body = _WatchedBody(task.body, kernel, device, saturates)
+        kernel = f"{task.name} at {worker.scheduler.sites.table[task.site].brief}"
+        watch = _Watch(kernel, device_overflow(worker.hardware) if detects else None, saturates)
+        if task.body and task.runs_at_start:
+            task.body.watch_stores(watch.look_at)
+        elif task.body and task.writes:
+            task.body = _WatchedBody(task.body, watch)
+
+
+@dataclass
+class _Watch:
+    kernel: str
+    reports_to: DeviceOverflow | None
+    saturates: bool
+
+    def look_at(self, written: Iterable[View]) -> None:
+        for view in written:
+            if view.dtype not in _FLOATS or np.isfinite(array := view.array()).all():
+                continue
+            if self.reports_to:
+                self.reports_to.status = self.reports_to.status or self.kernel
+            if self.saturates and view.dtype is DataType.FLOAT16:  # float32 ignores the mode.
+                np.nan_to_num(array, copy=False)
 
 
 @dataclass
 class _WatchedBody(Computation):
     inner: Body
-    kernel: str
-    reports_to: DeviceOverflow | None
-    saturates: bool
+    watch: _Watch
 
     def traced_inputs(self, task: Task) -> Sequence[View]:
         return self.inner.traced_inputs(task) if isinstance(self.inner, Computation) else ()
@@ -68,13 +84,7 @@ class _WatchedBody(Computation):
 
     def compute(self, task: Task) -> None:
         self.inner.compute(task)
-        for view in task.writes:
-            if view.dtype not in _FLOATS or np.isfinite(array := view.array()).all():
-                continue
-            if self.reports_to:
-                self.reports_to.status = self.reports_to.status or self.kernel
-            if self.saturates and view.dtype is DataType.FLOAT16:  # float32 ignores the mode.
-                np.nan_to_num(array, copy=False)
+        self.watch.look_at(task.writes)
 
 
 def device_overflow(hardware: Hardware) -> DeviceOverflow:

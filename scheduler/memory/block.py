@@ -64,13 +64,15 @@ class Block:
     changes its size: splitting and merging make new blocks.
     """
 
-    __slots__ = ("address", "offset", "recorded_streams", "segment", "size", "waits_for")
+    __slots__ = ("address", "offset", "rank", "recorded_streams", "segment", "size", "waits_for")
 
     def __init__(self, segment: Segment, offset: int, size: int) -> None:
         self.segment = segment
         self.offset = offset
         self.size = size
         self.address = segment.memory.address + offset
+        self.rank = size, 0
+        """While the block is free: its place in the order of reuse."""
         self.recorded_streams: dict[Worker, None] = {}
         """The other streams that `record_stream` has named."""
         self.waits_for: list[Task] = []

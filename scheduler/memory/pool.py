@@ -1,6 +1,7 @@
 """A stream's caching pool, as in PyTorch: that stream can reuse a released block at once."""
 
 import bisect
+import itertools
 from collections import defaultdict, deque
 from typing import Literal
 
@@ -36,8 +37,9 @@ class Pool:
         """Whether captures allocate here. Their replays then use blocks that have no tenant."""
         self._heap = heap
         self._keeps_values = keeps_values
-        self._free: list[Block] = []
-        """The blocks that can be reused, in the order of `_rank`."""
+        self._free: list[tuple[int, int, Block]] = []
+        """The blocks that can be reused, each after its `rank`, in that order."""
+        self._turns = itertools.count()
         self._free_by_start: dict[int, Block] = {}
         self._free_by_end: dict[int, Block] = {}
         self._released = defaultdict[frozenset[Worker], deque[Block]](deque)
@@ -52,10 +54,10 @@ class Pool:
         """Remove and return the free block that fits best, if one fits well enough."""
         self.gather_released()
         size = self.block_size(nbytes)
-        at = bisect.bisect_left(self._free, (size, 0), key=self._rank)
-        if at == len(self._free) or not self._may_reuse(self._free[at], nbytes):
+        at = bisect.bisect_left(self._free, (size,))
+        if at == len(self._free) or not self._may_reuse(block := self._free[at][2], nbytes):
             return None
-        return self._cut(self._remove_free(self._free[at]), size)
+        return self._cut(self._remove_free(block), size)
 
     def grow(self, tenant: Buffer) -> Block:
         """Reserve a new segment, and return a block of it that is large enough for `tenant`."""
@@ -101,8 +103,9 @@ class Pool:
 
     def gather_released(self) -> None:
         """Make free each released block whose recorded streams have all passed the release."""
-        self._heap.process_dropped()
-        for streams, blocks in list(self._released.items()):
+        if self._heap.dropped:
+            self._heap.process_dropped()
+        for streams, blocks in list(self._released.items()) if self._released else ():
             while blocks and all(task.done for task in blocks[0].waits_for):
                 block = blocks.popleft()
                 block.segment.waited_for += block.waits_for
@@ -161,9 +164,9 @@ class Pool:
     def _must_split(self, block: Block, size: int) -> bool:
         return False
 
-    def _rank(self, block: Block) -> tuple[int, int]:
+    def _turn(self, block: Block) -> int:
         """The smallest block is reused first, and among equals the one that has waited longest."""
-        return block.size, 0
+        return next(self._turns)
 
     def _count(self, quantity: Quantity, nbytes: int, sign: int) -> None:
         """The pool has one more, or one less, of something. This class keeps no statistics."""
@@ -191,14 +194,14 @@ class Pool:
         self._add_free(Block(block.segment, offset, size))
 
     def _add_free(self, block: Block) -> None:
-        bisect.insort(self._free, block, key=self._rank)
+        block.rank = block.size, self._turn(block)
+        bisect.insort(self._free, (*block.rank, block))
         self._free_by_start[block.address] = self._free_by_end[block.address + block.size] = block
         if block.size < block.segment.size:
             self._count("inactive_split", block.size, 1)
 
     def _remove_free(self, block: Block) -> Block:
-        first_alike = bisect.bisect_left(self._free, self._rank(block), key=self._rank)
-        del self._free[self._free.index(block, first_alike)]
+        del self._free[bisect.bisect_left(self._free, block.rank)]
         del self._free_by_start[block.address], self._free_by_end[block.address + block.size]
         if block.size < block.segment.size:
             self._count("inactive_split", block.size, -1)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from rich.console import Group, RenderableType
 
 from ...kernels import Core, kernel
-from ...kernels.tile.launch import Launch
+from ...kernels.tile.execution import Launch
 from ...scheduler.api.functions import get_device
 from ...scheduler.api.simulation import Simulation
 from ...scheduler.api.tensor import Tensor

@@ -83,8 +83,10 @@ class SplittingPool(Pool):
         return size, size - self._padding
 
     def _may_reuse(self, block: Block, nbytes: int) -> bool:
-        size, limit = self.block_size(nbytes), self._allocator.max_split_bytes
-        return block.size < (limit if size < limit else size + _LARGE_SEGMENT)
+        if block.size < (limit := self._allocator.max_split_bytes):
+            return True
+        size = self.block_size(nbytes)
+        return size >= limit and block.size < size + _LARGE_SEGMENT
 
     def _must_split(self, block: Block, size: int) -> bool:
         rest = block.size - size
@@ -92,15 +94,25 @@ class SplittingPool(Pool):
             return rest >= GRANULE_BYTES
         return size < self._allocator.max_split_bytes and rest > _LARGEST_SMALL_BLOCK
 
-    def _rank(self, block: Block) -> tuple[int, int]:
-        return block.size, block.address
+    def _turn(self, block: Block) -> int:
+        return block.address
 
     def _count(self, quantity: Quantity, nbytes: int, sign: int) -> None:
-        counts, sums = self._counters[quantity]
-        for stat in counts:
-            stat.add(sign)
-        for stat in sums:
-            stat.add(sign * nbytes)
+        # This is `Stat.add` for each counter, inlined because every operator comes here ten times.
+        if sign < 0:
+            for count, size in self._counters[quantity]:
+                count.current -= 1
+                size.current -= nbytes
+        else:
+            for count, size in self._counters[quantity]:
+                count.current += 1
+                count.allocated += 1
+                size.current += nbytes
+                size.allocated += nbytes
+                if count.current > count.peak:
+                    count.peak = count.current
+                if size.current > size.peak:
+                    size.peak = size.current
         if nbytes >= self._allocator.max_split_bytes and quantity in ("allocation", "segment"):
             self._allocator.stats[f"oversize_{quantity}s"].add(sign)
 

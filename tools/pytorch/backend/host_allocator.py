@@ -1,7 +1,6 @@
 """What torch's cache of pinned memory would hold. It decides on times and statistics only."""
 
 from collections import defaultdict, deque
-from dataclasses import asdict
 
 from ....device.memory import Buffer
 from .statistics import Stats
@@ -39,7 +38,7 @@ class HostAllocator:
     def nested_stats(self) -> dict[str, object]:
         keys = "allocations", "allocated_bytes", "active_requests", "active_bytes"
         blocks = self.stats["allocations"]
-        return {key: asdict(self.stats[key]) for key in keys} | {
+        return {key: self.stats[key].figures() for key in keys} | {
             "num_host_alloc": blocks.allocated,
             "num_host_free": blocks.freed,
         }

@@ -10,21 +10,23 @@ import torch
 
 from ....device.dtypes import Array, DataType, Format
 from ....device.errors import ArgumentError, Code, NpuError
-from ....device.layout import Layout, to_shape
+from ....device.layout import Layout, Shape, to_shape
 from ....device.memory import Buffer, View
 from ....device.storage import Storage
 from ....scheduler.api.allocation import allocate, label
 from ....scheduler.api.context import running
+from ....scheduler.api.device import Device
 from ....scheduler.api.functions import get_device
 from ....scheduler.api.handles import runtime_of, worker_of
 from ....scheduler.api.stream import Stream
 from ....scheduler.api.tensor import Tensor, with_view
 from ....scheduler.api.tensor import view_of as native_view_of
 from ....scheduler.check.checker import Checker
+from ....scheduler.host.runtime import Runtime
 from ....scheduler.memory.lease import Lease
 from . import private
 from .host_allocator import HostAllocator
-from .state import current_state
+from .state import State, current_state
 
 _SHARED_TYPES = {1: np.uint8, 2: np.int16, 4: np.int32, 8: np.int64, 16: np.complex128}
 """For each element size, a type that both numpy and torch have."""
@@ -33,6 +35,7 @@ _DATA_TYPES = {
     for kind in DataType
     if kind.bits >= 8 and isinstance(dtype := getattr(torch, str(kind), None), torch.dtype)
 }
+_ND = Format.ND
 TORCH_TYPES = {kind: dtype for dtype, kind in _DATA_TYPES.items()}
 
 
@@ -41,6 +44,7 @@ class Memory:
 
     def __init__(self, tensor: Tensor, offset_bytes: int = 0) -> None:
         self.tensor = tensor
+        self.buffer = native_view_of(tensor).buffer
         self.offset_bytes = offset_bytes
         """Where in the allocation the storage starts."""
         self.format: int | None = None
@@ -53,7 +57,7 @@ class _PinnedMemory(Memory):
         self._allocator = allocator
 
     def __del__(self) -> None:
-        self._allocator.give_back(native_view_of(self.tensor).buffer)
+        self._allocator.give_back(self.buffer)
 
 
 def data_type(dtype: torch.dtype) -> DataType:
@@ -78,9 +82,12 @@ def new_storage(
     `operator` names the operator whose output this is, if any. An output that the pool has a
     cached block for needs no host call of its own.
     """
-    state = current_state()
+    return _new_storage(current_state(), stream, to_shape(shape), data_type(dtype), operator)
+
+
+def _new_storage(state: State, stream: Stream, shape: Shape, kind: DataType, operator: str) -> Any:
     runtime, device = state.runtime, stream.device
-    buffer = Buffer("", device.index, to_shape(shape), data_type(dtype))
+    buffer = Buffer("", device.index, shape, kind)
     allocator = state.allocators[device.index]
     capture = state.capture_of(stream)
     pool_id = capture[0] if capture else state.thread.mem_pools.get(device.index)
@@ -90,8 +97,8 @@ def new_storage(
         must_grow = buffer.nbytes > 0 and block is None
         if must_grow or not operator:
             ns = runtime.chip.malloc_call_ns if must_grow else 0
-            state.host_call("malloc" if operator else "empty", ns)
-        label(runtime, state.thread.last_call, buffer, None, Format.ND)
+            state.host_call("malloc" if operator else "empty", ns, 2)
+        label(runtime, state.thread.last_call, buffer, None, _ND)
         if must_grow:
             block = allocator.grow(pool, buffer, device.synchronize)
         lease = pool.assign(block, buffer) if block else None
@@ -100,41 +107,59 @@ def new_storage(
         is_dummy = line and private.is_in_torch(line, "distributed", "pipelining")
         if is_dummy and (checker := runtime.slots.get(Checker)):
             checker.mark_initialized(buffer)
-    return _storage_over(buffer, lease, buffer.nbytes)
+    return _storage_over(device, buffer, lease, buffer.nbytes)
 
 
-def _storage_over(buffer: Buffer, lease: Lease | None, nbytes: int, offset_bytes: int = 0) -> Any:
-    assert buffer.device is not None
-    storage = private.device_storage(buffer.device, buffer.address + offset_bytes, nbytes)
-    storage.npuloop_memory = _memory_over(buffer, lease, offset_bytes)
+def _storage_over(
+    device: Device, buffer: Buffer, lease: Lease | None, nbytes: int, offset_bytes: int = 0
+) -> Any:
+    storage = private.device_storage(device.index, buffer.address + offset_bytes, nbytes)
+    storage.npuloop_memory = _memory_over(device, buffer, lease, offset_bytes)
     return storage
 
 
-def _memory_over(buffer: Buffer, lease: Lease | None, offset_bytes: int) -> Memory:
-    device = get_device(buffer.device or 0)
+def _memory_over(device: Device, buffer: Buffer, lease: Lease | None, offset_bytes: int) -> Memory:
     view = View(buffer, buffer.dtype, buffer.whole)
-    return Memory(Tensor(runtime_of(device), device, view, lease, Format.ND), offset_bytes)
+    return Memory(Tensor(runtime_of(device), device, view, lease, _ND), offset_bytes)
 
 
 class Blank(NamedTuple):
-    """All that is needed to allocate a tensor, worked out once for many allocations."""
+    """All that a tensor's shape, strides and dtype decide, worked out once for many tensors."""
 
     layout: Layout
     dtype: torch.dtype
-    allocation_shape: tuple[int, ...]
+    kind: DataType
+    allocation_shape: Shape
+    """It has as many elements as lie from the tensor's first to its last."""
+    allocation_size: int
 
     @staticmethod
     def of(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> "Blank":
-        return Blank(Layout(tuple(shape), tuple(strides)), dtype, _allocation_shape(shape, strides))
+        sizes = to_shape(_allocation_shape(shape, strides))
+        layout = Layout(tuple(shape), tuple(strides))
+        return Blank(layout, dtype, data_type(dtype), sizes, math.prod(sizes))
+
+    def view_of(self, tensor: torch.Tensor, runtime: Runtime) -> View:
+        """Do what `view_of` does, more quickly, for a tensor of this description."""
+        memory: Memory | None = getattr(tensor.untyped_storage(), "npuloop_memory", None)
+        if not memory or memory.offset_bytes or runtime_of(memory.tensor) is not runtime:
+            return view_of(tensor)
+        layout, offset = self.layout, tensor.storage_offset()
+        if (offset + self.allocation_size) * self.kind.stored_bytes > memory.buffer.stored_bytes:
+            return view_of(tensor)
+        if offset:
+            layout = Layout(layout.shape, layout.strides, offset)
+        return View(memory.buffer, self.kind, layout)
 
 
-def allocate_blank(stream: Stream, blank: Blank, operator: str) -> tuple[torch.Tensor, View]:
+def allocate_blank(
+    state: State, stream: Stream, blank: Blank, operator: str
+) -> tuple[torch.Tensor, View]:
     """Allocate an uninitialized device tensor. `operator` is as for `new_storage`."""
-    layout, dtype, allocation_shape = blank
-    storage = new_storage(stream, allocation_shape, dtype, operator)
-    buffer = native_view_of(storage.npuloop_memory.tensor).buffer
+    layout, dtype, kind, allocation_shape, _ = blank
+    storage = _new_storage(state, stream, allocation_shape, kind, operator)
     tensor = private.tensor_on_storage(storage, dtype, layout.shape, layout.strides)
-    return tensor, View(buffer, buffer.dtype, layout)
+    return tensor, View(storage.npuloop_memory.buffer, kind, layout)
 
 
 def new_tensor(
@@ -144,13 +169,14 @@ def new_tensor(
     dtype: torch.dtype,
     operator: str = "",
 ) -> torch.Tensor:
-    return allocate_blank(stream, Blank.of(shape, strides, dtype), operator)[0]
+    return allocate_blank(current_state(), stream, Blank.of(shape, strides, dtype), operator)[0]
 
 
 def weak_alias(tensor: torch.Tensor) -> torch.Tensor:
     """Return a tensor at the same address, which does not keep the memory."""
     memory, nbytes = expect_memory(tensor), tensor.untyped_storage().nbytes()
-    storage = _storage_over(native_view_of(memory.tensor).buffer, None, nbytes, memory.offset_bytes)
+    device = get_device(memory.buffer.device or 0)
+    storage = _storage_over(device, memory.buffer, None, nbytes, memory.offset_bytes)
     storage.npuloop_memory.format = memory.format
     alias = private.tensor_on_storage(storage, tensor.dtype, (0,), (1,))
     return private.set_storage(
@@ -196,9 +222,12 @@ def _find_memory(storage: Any) -> Memory | None:
     """torch has made a storage from an address, as it does for DLPack."""
     address = storage.data_ptr()
     if not storage.nbytes():
-        return _memory_over(Buffer("empty", storage.device.index, (0,), DataType.UINT8), None, 0)
+        empty = Buffer("empty", storage.device.index, (0,), DataType.UINT8)
+        return _memory_over(get_device(storage.device.index), empty, None, 0)
     buffer = current_state().runtime.heap.find(address)
-    return _memory_over(buffer, None, address - buffer.address) if buffer else None
+    if buffer is None:
+        return None
+    return _memory_over(get_device(buffer.device or 0), buffer, None, address - buffer.address)
 
 
 def expect_memory(tensor: torch.Tensor) -> Memory:
@@ -218,7 +247,7 @@ def expect_memory(tensor: torch.Tensor) -> Memory:
 def view_of(tensor: torch.Tensor) -> View:
     """Return the part of simulated memory that a device tensor or a pinned tensor covers."""
     memory = expect_memory(tensor)
-    buffer = native_view_of(memory.tensor).buffer
+    buffer = memory.buffer
     offset = tensor.storage_offset() + memory.offset_bytes // tensor.itemsize
     view = View(
         buffer, data_type(tensor.dtype), Layout(tuple(tensor.shape), tensor.stride(), offset)

@@ -266,12 +266,17 @@ def op_named(name: str) -> Any:
 
 def redispatch_to_cpu(op: Op, /, *args: Any, **named: Any) -> Any:
     """Run the CPU's kernel on NPU tensors. The kernel must touch only their metadata."""
-    return op.redispatch(_CPU, *args, **named)
+    return op._handle.redispatch_boxed(_CPU, *args, **named)
 
 
 def device_storage(device: int, address: int, nbytes: int) -> Any:
     """Make a storage whose pointer is a simulated address, which nothing ever dereferences."""
-    return _C._construct_storage_from_data_pointer(address, torch.device("npu", device), nbytes)
+    return _C._construct_storage_from_data_pointer(address, _npu(device), nbytes)
+
+
+@functools.cache
+def _npu(index: int) -> torch.device:
+    return torch.device("npu", index)
 
 
 def repoint_storage(storage: Any, address: int, nbytes: int) -> None:
@@ -315,8 +320,7 @@ def set_storage(
     tensor: torch.Tensor, storage: Any, offset: int, shape: Any, strides: Any
 ) -> torch.Tensor:
     """Make `tensor` a view of `storage`, and return it."""
-    set_ = aten.set_.source_Storage_storage_offset
-    redispatch_to_cpu(set_, tensor, storage, offset, shape, strides)
+    _SET._handle.redispatch_boxed(_CPU, tensor, storage, offset, shape, strides)
     return tensor
 
 
@@ -336,6 +340,8 @@ def as_subclass(kind: type, tensor: torch.Tensor) -> Any:
         return torch.Tensor._make_subclass(kind, tensor)
 
 
+no_function_modes = _C.DisableTorchFunction
+"""A scope in which `__torch_function__` is not called, for modes or for subclasses."""
 no_subclass_dispatch = _C._DisableTorchDispatch
 """A scope in which `__torch_dispatch__` is not called."""
 no_torch_function = _C._disabled_torch_function_impl
@@ -433,6 +439,7 @@ def fused_attention(*args: Any, **named: Any) -> Any:
     return aten._scaled_dot_product_flash_attention_for_cpu(*args, **named)[0]
 
 
+_SET = aten.set_.source_Storage_storage_offset
 ITEM = aten._local_scalar_dense.default
 COPY_FROM = aten._copy_from.default
 TO_COPY = aten._to_copy.default

@@ -132,7 +132,12 @@ class State:
         return self.stream_among(thread.streams, thread.device if device is None else device)
 
     def stream_among(self, streams: CurrentStreams, device: int) -> Stream:
-        return streams.get(device) or get_device(device).default_stream
+        if stream := streams.get(device):
+            return stream
+        defaults = self.default_streams
+        return (
+            defaults[device] if 0 <= device < len(defaults) else get_device(device).default_stream
+        )
 
     def set_stream(self, stream: Stream) -> None:
         """Make a stream current on its device. The current device stays as it is."""
@@ -158,14 +163,18 @@ class State:
         """Return whether an operator goes to torch_npu's task queue, for its thread to launch."""
         return self._has_task_queue and Recording not in worker_of(stream).slots
 
-    def host_call(self, name: str, ns: int) -> HostCall:
-        """Spend the host's time on a call that queues no work, such as an allocation."""
+    def host_call(self, name: str, ns: int, own_frames: int = 0) -> HostCall:
+        """Spend the host's time on a call that queues no work, such as an allocation.
+
+        At least `own_frames` of the callers are npuloop's, which shortens the search for the site.
+        """
         runtime = self.runtime
         if self._is_in_fork:
             self._is_in_fork = False
             what = "torch_npu refuses a forked process whose parent has used the device"
             chip_refuses(runtime, name, what, 'start the process with the method "spawn"')
-        self.thread.last_call = call = runtime.call(name, ns, site=runtime.sites.with_library(2))
+        site = runtime.sites.with_library(2 + own_frames)
+        self.thread.last_call = call = runtime.call(name, ns, 0, site)
         return call
 
     def call(self, name: str, ns: int) -> None:
@@ -173,7 +182,7 @@ class State:
 
         Give advice if another asyncio task opened the stream scope that the call falls in.
         """
-        call = self.host_call(name, ns)
+        call = self.host_call(name, ns, 2)
         if self.thread.scopes:
             opener, site = self.thread.scopes[-1]
             if opener and (task := running_task()) and task is not opener:

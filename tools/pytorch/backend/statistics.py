@@ -1,7 +1,7 @@
 """The counters behind `torch.npu.memory_stats`."""
 
 from collections import defaultdict
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 from ....scheduler.memory.pool import Quantity
 
@@ -21,16 +21,20 @@ class Stat:
     current: int = 0
     peak: int = 0
     allocated: int = 0
-    freed: int = 0
+    at_reset: int = 0
+    """What `current` was when the totals were last reset."""
+
+    @property
+    def freed(self) -> int:
+        return self.at_reset + self.allocated - self.current
 
     def add(self, change: int) -> None:
         self.current += change
-        if change < 0:
-            self.freed -= change
-            return
-        self.allocated += change
-        if self.current > self.peak:
-            self.peak = self.current
+        self.allocated += max(change, 0)
+        self.peak = max(self.peak, self.current)
+
+    def figures(self) -> dict[str, int]:
+        return {name: getattr(self, name) for name in ("current", "peak", "allocated", "freed")}
 
 
 class Stats(defaultdict[object, Stat]):
@@ -43,7 +47,7 @@ class Stats(defaultdict[object, Stat]):
 
     def reset_totals(self) -> None:
         for stat in self.values():
-            stat.allocated = stat.freed = 0
+            stat.allocated, stat.at_reset = 0, stat.current
 
 
 class DeviceStats(Stats):
@@ -54,13 +58,12 @@ class DeviceStats(Stats):
         self.retries = 0
         self.failures = 0
 
-    def counters_of(self, pool: str) -> dict[Quantity, tuple[list[Stat], list[Stat]]]:
-        """Return what a pool must update: for each quantity, its counts and its sums of bytes."""
-
-        def stats(key: str | None) -> list[Stat]:
-            return [self[key, "all"], self[key, pool]] if key else []
-
-        return {quantity: (stats(count), stats(size)) for quantity, (count, size) in _KEYS.items()}
+    def counters_of(self, pool: str) -> dict[Quantity, list[tuple[Stat, Stat]]]:
+        """Return what a pool must update: for each quantity, its counts and sums of bytes."""
+        return {
+            quantity: [(self[count, each], self[size, each]) for each in ("all", pool)]
+            for quantity, (count, size) in _KEYS.items()
+        }
 
     def reset_totals(self) -> None:
         super().reset_totals()
@@ -74,6 +77,6 @@ class DeviceStats(Stats):
             "num_sync_all_streams": self.retries,
             "num_device_alloc": self["segment", "all"].allocated,
             "num_device_free": self["segment", "all"].freed,
-            **{key: {pool: asdict(self[key, pool]) for pool in _POOLS} for key in keys},
-            **{key: asdict(self[key]) for key in ("oversize_allocations", "oversize_segments")},
+            **{key: {pool: self[key, pool].figures() for pool in _POOLS} for key in keys},
+            **{key: self[key].figures() for key in ("oversize_allocations", "oversize_segments")},
         }

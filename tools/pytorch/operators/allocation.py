@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from ....scheduler.api.functions import get_device
 from ..backend import private
 from ..backend.memory import new_storage, new_tensor
 from ..backend.state import current_state, index_or_current
@@ -25,7 +24,7 @@ def empty_strided(
         raise RuntimeError("Only dense CPU tensors can be pinned")
     if len(size) != len(stride) or min((*size, *stride), default=0) < 0:
         torch.empty_strided(size, stride, device="meta")  # This raises torch's own error.
-    stream = current_state().stream(get_device(index_or_current(device)).index)
+    stream = current_state().stream(index_or_current(device))
     return new_tensor(stream, size, stride, dtype or torch.get_default_dtype())
 
 

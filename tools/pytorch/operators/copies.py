@@ -13,6 +13,7 @@ from ..backend import private
 from ..backend.state import current_state
 from ..backend.wording import chip_refuses
 from . import pinned
+from .allocation import empty_strided
 from .launch import launch
 from .transfers import transfer, transfer_between_devices
 
@@ -36,7 +37,8 @@ def to_copy(
     _advise_on_conversion(tensor, like, device, memory_format)
     if device.type == "cpu" and (non_blocking or pin_memory):
         return copy(tensor, pinned.empty_like(like), non_blocking)
-    result = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=device)
+    allocate: Any = empty_strided if device.type == "npu" else torch.empty_strided
+    result = allocate(like.shape, like.stride(), dtype=like.dtype, device=device)
     return copy(tensor, result, non_blocking)
 
 

@@ -14,7 +14,7 @@ from ....scheduler.api.stream import Stream
 from ....scheduler.core.task import KERNEL, Task
 from ..backend.generator import Generator, Seeds, default_generator, draw
 from ..backend.memory import allocate_blank, view_of
-from ..backend.private import Op, aten, schema_of
+from ..backend.private import Op, aten, no_function_modes, schema_of
 from ..backend.state import State, current_state
 from ..backend.wording import chip_refuses
 from .accesses import deciding, on_host_or_view
@@ -34,7 +34,7 @@ def launch(op: Op, /, *args: Any, **named: Any) -> Any:
     """Queue `op` on the current stream, and return its results. This is torch's fallback kernel."""
     state = current_state()
     tensors: list[torch.Tensor] = []
-    with state.runtime.lock:
+    with state.runtime.lock, no_function_modes():
         if not (plan := plan_for(state, op, args, named, tensors)):
             return _launch_unplanned(state, op, bind(op, args, named))
         stream = state.stream(plan.device)
@@ -48,15 +48,19 @@ def launch(op: Op, /, *args: Any, **named: Any) -> Any:
         )
         for number, shape in plan.resized:
             resize(tensors[number], shape)
-        made = [
-            each and allocate_blank(stream, each, plan.kernels.main.name) for each in plan.blanks
-        ]
-        outputs = [each and each[1] for each in made]
+        made = []
+        outputs: list[View | None] = []
+        for blank in plan.blanks:
+            view = None
+            if blank:
+                tensor, view = allocate_blank(state, stream, blank, plan.kernels.main.name)
+                made.append(tensor)
+            outputs.append(view)
         seeds = _seeds(state, stream, op, bind(op, args, named)) if plan.is_random else None
         _queue(state, stream, plan, tensors, outputs, seeds, is_queued)
-    if plan.returns_one_new_tensor and made[0]:
-        return made[0][0]
-    new = (each[0] for each in made if each)
+    if plan.returns_one_new_tensor:
+        return made[0]
+    new = iter(made)
     return return_value(op, bind(op, args, named), plan.results, lambda _: next(new), TensorMeta)
 
 
@@ -76,7 +80,12 @@ def _queue(
 ) -> None:  # fmt: skip
     """Submit the task that will fill the outputs, and the kernels around it."""
     # A scalar on the host is passed by value.
-    operands: list[Any] = [each.clone() if each.is_cpu else view_of(each) for each in tensors]
+    operands: list[Any] = [
+        blank.view_of(tensor, state.runtime) if blank else tensor.clone()
+        for blank, tensor in zip(plan.operands, tensors, strict=True)
+    ]
+    for number, _ in plan.resized:
+        operands[number] = view_of(tensors[number])
     reads = _touched(plan.reads, plan, tensors, operands)
     writes = tuple([each for each in outputs if each is not None])
     if plan.writes:
@@ -119,9 +128,9 @@ def _timed_tasks(
     l2 = None
     if main.solution.with_l2:
         l2 = engines_of(runtime).pass_through_l2(stream.device.index, reads, writes)
-    first, *rest = [*before, main, *after]
-    tasks = [_task(first, l2, state.dequeue_ns if is_queued else 0)]
-    if rest:  # Each of these reads what the kernel before it has just written.
+    tasks = [_task(before[0] if before else main, l2, state.dequeue_ns if is_queued else 0)]
+    if before or after:  # Each of the rest reads what the kernel before it has just written.
+        rest = [*before, main, *after][1:]
         if l2 and sum(view.nbytes for view in (*reads, *writes)) < runtime.chip.l2_bytes / 2:
             l2 = l2._replace(cached=1)
         tasks += (_task(each, l2, runtime.chip.launch_call_ns if is_queued else 0) for each in rest)
@@ -132,10 +141,8 @@ def _task(kernel: Kernel, l2: L2State | None, launch_ns: int) -> Task:
     solution = kernel.solution
     if l2 and solution.with_l2:
         solution = solution.with_l2(l2)
-    task = Task(kernel.name, KERNEL, replace(solution.cost, launch_ns=launch_ns))
-    task.stages = solution.stages
-    task.detail = solution.problem.detail
-    return task
+    cost = replace(solution.cost, launch_ns=launch_ns)
+    return Task(kernel.name, KERNEL, cost, stages=solution.stages, detail=solution.problem.detail)
 
 
 def _seeds(state: State, stream: Stream, op: Op, arguments: dict[str, Any]) -> Seeds:

@@ -36,6 +36,8 @@ class Plan(NamedTuple):
     """The device of the tensors. It is None if they do not tell it."""
     template: Arguments
     """The arguments, with a `Slot` in place of each tensor."""
+    operands: list[Blank | None]
+    """The description of each tensor, or None for one on the host."""
     reads: list[tuple[int, Selector | None]]
     """The tensors on the device that the call reads, and what selects their elements."""
     writes: list[tuple[int, Selector | None]]
@@ -81,12 +83,14 @@ def _describe(values: Any, key: list[Any], tensors: list[torch.Tensor]) -> None:
     """
     for value in values:
         kind = type(value)
-        if isinstance(value, torch.Tensor):
-            tensors.append(value)
-            key += value.shape, value.stride(), value.dtype, value.get_device()
-            key += value.is_conj(), value.is_neg(), private.is_view(value)
-        elif kind in _PLAIN_TYPES:
+        if kind in _PLAIN_TYPES:
             key += kind, value
+        elif isinstance(value, torch.Tensor):
+            tensors.append(value)
+            key += (
+                value.shape, value.stride(), value.dtype, value.get_device(), value.is_conj(),
+                value.is_neg(), private.is_view(value),
+            )  # fmt: skip
         elif kind is list or kind is tuple:
             key += kind, len(value)
             _describe(value, key, tensors)
@@ -149,6 +153,10 @@ def _new_plan(state: State, op: Op, given: Arguments) -> Plan | None:
         template["generator"] = None
     return Plan(
         op, record, f"{schema.namespace}::{schema.name}", device, template,
+        operands=[
+            None if each.is_cpu else Blank.of(*TensorMeta.of(each))
+            for each in collect(list(arguments.values()))
+        ],
         reads=[(numbers[id(access.tensor)], access.select) for access in reads],
         writes=[(numbers[id(access.tensor)], access.select) for access in accesses.writes],
         moved=[at for at, access in enumerate(reads) if access.argument in record.moves],
