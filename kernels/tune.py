@@ -40,7 +40,7 @@ def tune(
         **options: Passed to each `Simulation`. `trace` is off by default.
 
     Returns:
-        The settings ranked by time, and those dropped for a `CheckError` or a `TaskError`.
+        The settings ranked by time, and those dropped for a finding or a `TaskError`.
 
     Raises:
         ArgumentError: `launch` did not return the `Launch` of a kernel that ran.
@@ -52,8 +52,13 @@ def tune(
         try:
             with Simulation(**{"trace": False} | options):  # type: ignore[arg-type]
                 launched = launch(**setting)
-        except (CheckError, TaskError) as error:
-            dropped.append((setting, str(error).splitlines()[0]))
+        except Exception as error:
+            # A faulty kernel may make `launch` itself fail, as when that checks the values.
+            errors = [each for each in getattr(error, "findings", ()) if each.severity == "error"]
+            if not (errors or isinstance(error, CheckError | TaskError)):
+                raise
+            why = error if isinstance(error, CheckError | TaskError) else errors[0]
+            dropped.append((setting, str(why).splitlines()[0]))
             continue
         if not isinstance(launched, Launch) or not launched.profile:
             raise ArgumentError(f"tune: expected `launch` to return a launch, found {launched!r}")

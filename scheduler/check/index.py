@@ -1,5 +1,6 @@
 """A spatial index of the accesses to one buffer, which finds those that a new access overlaps."""
 
+import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -14,6 +15,7 @@ from .findings import Finding, Kinds
 _Cell = TypeVar("_Cell")
 _FEW_CELLS = 32
 _CROWD = 4
+_RECENT_SEARCHES = 16
 
 
 class Tenant(Struct, frozen=True, gc=False):
@@ -77,7 +79,7 @@ class Index:
         # then needs only one cell of one grid.
         self._tile = self._tile_bits = 0
         self._tiles: _Grid = {}
-        self._searches: dict[object, tuple[Footprint, int]] = {}
+        self._searches: dict[object, tuple[tuple[Footprint, int], ...]] = {}
         """Some wide searches, each with the length that `_added` had at that time."""
         self._added: list[Access] = []
         """The accesses since the first of those searches."""
@@ -185,12 +187,14 @@ class Index:
             return self.overlapping(footprint)
         if len(self._searches) > 4 * self.size:
             self._searches, self._added = {}, []
-        # A loop's next access has the start or the end of an earlier one, or follows its last.
+        # A loop's next access has the start or the end of an earlier one, or is near a recent one.
         line = access.actor.index, access.site, access.allowed
         keys = (line, footprint.start), (line, -footprint.stop), line
-        searches = [self._searches[key] for key in keys if key in self._searches]
-        self._searches.update(dict.fromkeys(keys, (footprint, len(self._added))))
-        for seen, length in searches:
+        earlier = [self._searches.get(key, ()) for key in keys]
+        search = footprint, len(self._added)
+        for key, searches in zip(keys, earlier, strict=True):
+            self._searches[key] = search, *(searches[:_RECENT_SEARCHES] if key is line else ())
+        for seen, length in itertools.chain(*earlier):
             if len(self._added) - length < cells and (parts := footprint.without(seen)) is not None:
                 found = [new for new in self._added[length:] if footprint.overlaps(new.footprint)]
                 return found + [each for part in parts for each in self.overlapping(part)]
