@@ -41,9 +41,6 @@ class Cost(Struct, frozen=True, array_like=True, gc=False):
     """The links of its card that a collective holds, one for each bit. Bits 0 and 1 are the two
     directions of the RoCE port, and bit 2 + n is the HCCS link to card n of the server. On a
     switched fabric, bits 2 and 3 are the two directions of the link to the switch."""
-    launch_ns: int = 0
-    """The time that the thread of torch_npu's task queue needs to launch the task. A device has one
-    such queue, and each later task of the device goes through it in order."""
 
 
 def resources(chip: Chip) -> dict[Resource, int]:

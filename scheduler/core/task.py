@@ -176,6 +176,9 @@ class Task(Struct, eq=False, gc=False):
     """If a graph's replay queued the task: the number of the graph, and of the replay."""
 
     move: Move | None = None
+    launch_ns: int = 0
+    """The time that the thread of torch_npu's task queue needs to launch the task. A device has one
+    such queue, and each later task of the device goes through it in order."""
 
     # These fields are set when the task is queued.
     id: int = 0

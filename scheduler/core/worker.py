@@ -78,8 +78,8 @@ class Worker:
         task.id = scheduler.recorder.next_id()
         task.call_id = call_id
         task.queued_ns = now = scheduler.clock.now
-        if task.cost.launch_ns or hardware.launching_until > now:
-            launched_ns = max(hardware.launching_until, now) + task.cost.launch_ns
+        if task.launch_ns or hardware.launching_until > now:
+            launched_ns = max(hardware.launching_until, now) + task.launch_ns
             task.queued_ns = hardware.launching_until = launched_ns
         task.actor = self.actor
         for hook in scheduler.observers.task_queued:
@@ -248,7 +248,7 @@ class Worker:
                     span = Span(
                         task.id, task.name, task.kind._value_, self.lane, start, end, task.site,
                         self._stream_name, task.queued_ns, ready, cause, after, task.call_id, cost,
-                        task.detail,
+                        task.detail, False, 0, "", None, task.launch_ns,
                     )  # fmt: skip
                     recorder.spans.append(span)
 

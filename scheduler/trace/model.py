@@ -114,6 +114,7 @@ class Span(Struct, frozen=True, array_like=True, gc=False):
         turns: For an await, the turns of the event loop that its wake-up took beyond the first.
         operator: In a real profile, the framework's operator behind a task, such as "aten::mm".
         vendor: In a real profile, what else the profiler says about a task.
+        launch_ns: The time in which torch_npu's task queue launched a task. It ends at `queued_ns`.
     """
 
     id: int
@@ -135,6 +136,7 @@ class Span(Struct, frozen=True, array_like=True, gc=False):
     turns: int = 0
     operator: str = ""
     vendor: VendorFacts | None = None
+    launch_ns: int = 0
 
     @property
     def duration_ns(self) -> int:

@@ -120,7 +120,7 @@ def test_times_come_from_our_operators_or_are_marked_as_estimates(sim):
     npu.ops.matmul(ours, ours)
     torch.npu.synchronize()
     mm, cumsum, matmul = (span.cost for span in sim.trace.select(kind="kernel"))
-    assert (mm.ns, mm.basis, cumsum.basis) == (matmul.ns, matmul.basis, "estimated")
+    assert (mm, cumsum.basis) == (matmul, "estimated")
     assert "aten::item (a hidden sync)" in [span.name for span in sim.trace.select(kind="blocked")]
 
 

@@ -141,7 +141,7 @@ def test_the_streams_of_a_device_share_its_task_queue_but_are_not_ordered_by_it(
             with torch.npu.stream(stream):
                 x.neg_()
     first, second = sim.trace.select(name="neg_")
-    assert second.queued_ns - first.queued_ns == second.cost.launch_ns
+    assert second.queued_ns - first.queued_ns == second.launch_ns
     assert [finding.kind for finding in sim.findings] == ["race"]
 
 

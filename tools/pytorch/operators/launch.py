@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from msgspec.structs import replace
 
 from ....device.l2 import L2State
 from ....device.memory import View
@@ -141,8 +140,11 @@ def _task(kernel: Kernel, l2: L2State | None, launch_ns: int) -> Task:
     solution = kernel.solution
     if l2 and solution.with_l2:
         solution = solution.with_l2(l2)
-    cost = replace(solution.cost, launch_ns=launch_ns)
-    return Task(kernel.name, KERNEL, cost, stages=solution.stages, detail=solution.problem.detail)
+    task = Task(kernel.name, KERNEL, solution.cost)
+    task.stages = solution.stages
+    task.detail = solution.problem.detail
+    task.launch_ns = launch_ns
+    return task
 
 
 def _seeds(state: State, stream: Stream, op: Op, arguments: dict[str, Any]) -> Seeds:

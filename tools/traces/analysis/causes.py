@@ -120,7 +120,7 @@ class Causes:
             (self.trace.lanes[lane].device, task.queued_ns): task
             for lane, tasks in self.tasks.items()
             for task in tasks
-            if task.cost and task.cost.launch_ns
+            if task.launch_ns
         }
 
     def call_before_task_queue(self, task: Span, start_ns: int) -> Span | None:
@@ -131,9 +131,9 @@ class Causes:
         for each in (task, *self.peers_of(task)):
             device, at = self.trace.lanes[each.lane].device, each.queued_ns
             while at and each.queued_ns == start_ns and not (call and call.end_ns >= at):
-                if not ((launched := self.from_task_queues.get((device, at))) and launched.cost):
+                if not (launched := self.from_task_queues.get((device, at))):
                     break
-                call, at = self.launch_of(launched), at - launched.cost.launch_ns
+                call, at = self.launch_of(launched), at - launched.launch_ns
             if call:
                 break
         return call

@@ -18,6 +18,8 @@ class Edits:
     """The waits, of a stream or of the host, that no longer wait."""
     gap_factors: dict[int, float] = field(default_factory=dict)
     """For a call in a profile, the factor for the host's time before it."""
+    launch_factor: float = 1
+    """The factor for the time that a simulated task queue needs for each launch."""
 
 
 class Remedy(NamedTuple):
@@ -37,11 +39,6 @@ class Schedule(Protocol):
 
     def times_of(self, id: int) -> tuple[int, int]:
         """Return the new start and end of a call or a wait of the host."""
-
-
-def with_scaled_launch(cost: Cost, factor: float) -> Cost:
-    """Return the cost of a task whose launch from the task queue takes `factor` times as long."""
-    return replace(cost, launch_ns=round(cost.launch_ns * factor))
 
 
 def scaled_cost(cost: Cost, factor: float) -> Cost:

@@ -12,7 +12,7 @@ from ....scheduler.trace.model import Span
 from .causes import Causes
 from .critical import HOST_GAP, TASK_QUEUE, Stretch
 from .delays import Delay, blocking_copy, is_pageable
-from .edits import Edits, Remedy, scaled_cost, with_scaled_launch
+from .edits import Edits, Remedy, scaled_cost
 from .meetings import absent_wait_ns
 from .spans import at_location, describe
 
@@ -58,11 +58,8 @@ def remedies_for_path(causes: Causes, path: list[Stretch]) -> Iterator[Remedy]:
     for id, step in causes.steps.items():
         if step.span.kind == "host" and (edits := chosen.get(advice(step.span.name, "host"))):
             edits.host_ns[id] = step.span.duration_ns // 2
-    if edits := chosen.get(fewer_calls):
-        launched = causes.from_task_queues.values()
-        edits.costs = {
-            each.id: with_scaled_launch(each.cost, 0.5) for each in launched if each.cost
-        }
+    if fewer_calls in chosen:
+        chosen[fewer_calls].launch_factor = 0.5
     if _FASTER_HOST in chosen:
         chosen[_FASTER_HOST].gap_factors = dict.fromkeys(causes.steps, 0.5)
     return (Remedy(what, edits) for what, edits in chosen.items())

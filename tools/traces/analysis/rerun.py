@@ -109,6 +109,7 @@ class Rerun:
         causes, task = self._causes, self._tasks[span.id]
         assert span.cost
         task.cost = self._edits.costs.get(span.id, span.cost)
+        task.launch_ns = round(span.launch_ns * self._edits.launch_factor)
         self._launched_by[span.parent if span.parent in causes.steps else None].append(span)
         if span.kind == "wait" and span.id not in self._edits.dropped:
             for record in causes.awaited_by(span)[:1]:

@@ -16,7 +16,7 @@ from ....scheduler.trace.trace import Trace, body_of, header_of, require_timelin
 from .causes import Causes
 from .contention import changes_who_is_first
 from .critical import critical_path, unexplained_ns
-from .edits import Edits, Schedule, scaled_cost, with_scaled_launch
+from .edits import Edits, Schedule, scaled_cost
 from .latency import moved_range
 from .meetings import absent_wait_ns, kind_of_collective
 from .rerun import Rerun
@@ -160,7 +160,7 @@ def _edits(causes: Causes, scale: Mapping[str, float], host_scale: float) -> Edi
                 f"scaling {pattern!r}: no task that takes time has that name or kind; "
                 f"there are {listed}"
             )
-    edits = Edits()
+    edits = Edits(launch_factor=host_scale * scale.get("host", 1))
     if causes.imported and host_scale != 1:
         if not causes.graph.has_launches:
             raise TraceError(
@@ -177,10 +177,6 @@ def _edits(causes: Causes, scale: Mapping[str, float], host_scale: float) -> Edi
                 edits.costs[span.id] = scaled_cost(span.cost, factor)
             else:
                 edits.host_ns[span.id] = round(span.duration_ns * factor * host_scale)
-    if (factor := host_scale * scale.get("host", 1)) != 1:
-        for span in causes.from_task_queues.values():
-            assert span.cost
-            edits.costs[span.id] = with_scaled_launch(edits.costs.get(span.id, span.cost), factor)
     return edits
 
 
