@@ -1,4 +1,7 @@
 import shlex
+import subprocess
+import sys
+from pathlib import Path
 
 # pytester unloads what a run in this process has imported, and anyio would not import this again.
 import anyio._backends._asyncio  # noqa: F401
@@ -685,3 +688,11 @@ async def test_fixture(subtests):
     cancelled = [f"{name} 1 cancelled" for name in "abcd"]
     assert log == ["finished", *cancelled[:2], 0, 1, 2, *cancelled[2:]]
     result.stdout.fnmatch_lines(["*waits on Event.wait*", "SUBFAILED(number=1)*"])
+
+
+def test_npuloop_run_runs_a_suite_whose_warnings_are_errors(tmp_path):
+    (tmp_path / "test_it.py").write_text("def test_it(): pass")
+    arguments = shlex.split("run -m pytest -- -W error -p no:asyncio")
+    command = [Path(sys.executable).with_name("npuloop"), *arguments]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (result.returncode, result.stderr, "1 passed" in result.stdout) == (0, "", True)

@@ -52,6 +52,10 @@ class Program:
         """What Python puts first on the program's import path."""
         return Path.cwd() if self.is_module else Path(self.name).resolve().parent
 
+    @property
+    def is_pytest(self) -> bool:
+        return Path(self.name).name == "pytest"
+
     def __str__(self) -> str:
         return self.name
 
@@ -78,7 +82,12 @@ def find_program(name: str, arguments: list[str], is_module: bool) -> Program:
     with mock.patch.object(sys, "path", [str(Path.cwd()), *sys.path]):
         if is_module and not (package.isidentifier() and importlib.util.find_spec(package)):
             raise ArgumentError(f"-m: expected the name of a module, found {name!r}")
-    return Program(name, arguments, is_module)
+    program = Program(name, list(arguments), is_module)
+    if program.is_pytest:
+        # pytest warns that it cannot rewrite the plugins that we have imported, such as anyio.
+        end = arguments.index("--") if "--" in arguments else len(arguments)
+        program.arguments[end:end] = "-W", "ignore:Module already imported"
+    return program
 
 
 def _python_command(name: str) -> str | None:

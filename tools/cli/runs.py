@@ -42,7 +42,7 @@ def once(program: Program, defaults: dict[str, Any], output: Path | None) -> boo
         _name_files(used, outcome.error)
         raise outcome.error
     error, _ = verdict(outcome.simulations, outcome.error)
-    if not error:
+    if not (error or program.is_pytest):
         for each in used:
             spool = runtime_of(each).recorder.spool
             if not spool or spool.path.stat().st_size <= _LARGEST_DRAWN:

@@ -123,7 +123,7 @@ def caveats(causes: Causes, edits: Edits | None, run: Schedule) -> Iterator[str]
 
 
 def _caveats_of_profile(causes: Causes, edits: Edits | None) -> Iterator[str]:
-    yield "A what-if on a profile keeps each gap that it cannot explain, and shares no cores."
+    yield "A what-if on a profile keeps the gaps that it cannot explain, and ignores contention."
     if not edits:
         return
     if any(absent_wait_ns(causes.spans[id]) for id in edits.costs):

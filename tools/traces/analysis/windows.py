@@ -156,7 +156,7 @@ def _no_such_step(step: int, known: list[int]) -> ArgumentError:
             'step in npu.annotate("step")'
         )
     listed = ", ".join(map(str, known)) if len(known) < 8 else f"{known[0]} to {known[-1]}"
-    expected = f"a step among {listed}" if len(known) > 1 else f"the only step, {listed}"
+    expected = f"a step among {listed}" if len(known) > 1 else f"step {listed} (there is no other)"
     return ArgumentError(f"expected {expected}, found {step}")
 
 
