@@ -142,6 +142,10 @@ class Worker:
             if task.dependency:
                 task.dependency.cancel(task)
             self._retire(task)
+        # The host's task queue does not launch what has been discarded.
+        neighbours = (each for each in self.scheduler.workers if each.hardware is self.hardware)
+        launches = (each.pending[-1].queued_ns for each in neighbours if each.pending)
+        self.hardware.launching_until = max(launches, default=0)
         self._start()
         return count
 

@@ -155,3 +155,15 @@ def test_explain_and_what_if_know_the_task_queue():
     assert explanation.changes[0].gain_ns == pytest.approx(trace.duration_ns / 2, rel=0.05)
     assert trace.what_if({}).duration_ns == trace.duration_ns
     assert trace.what_if({}, host_scale=2).duration_ns == pytest.approx(2 * trace.duration_ns, 0.02)
+
+
+def test_work_after_an_abort_does_not_wait_for_the_discarded_launches():
+    with npu.Simulation() as sim:
+        x = torch.ones(8, device="npu")
+        for _ in range(20):
+            x.neg_()
+        npu.get_device().default_stream.abort()
+        x.zero_()
+    (call,), (kernel,) = sim.trace.select(name="aten::zero_"), sim.trace.select(name="zero_")
+    assert kernel.start_ns == call.end_ns + kernel.cost.launch_ns
+    assert sim.trace.what_if({}).duration_ns == sim.trace.duration_ns
