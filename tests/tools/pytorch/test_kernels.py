@@ -167,3 +167,13 @@ def test_work_after_an_abort_does_not_wait_for_the_discarded_launches():
     (call,), (kernel,) = sim.trace.select(name="aten::zero_"), sim.trace.select(name="zero_")
     assert kernel.start_ns == call.end_ns + kernel.cost.launch_ns
     assert sim.trace.what_if({}).duration_ns == sim.trace.duration_ns
+
+
+@pytest.mark.npu
+def test_a_foreach_call_raises_torchs_errors_at_once():
+    with torch.inference_mode():
+        frozen = torch.ones(4, device="npu")
+    with pytest.raises(RuntimeError, match="inference tensor"):
+        torch._foreach_add_([frozen], 1)
+    with pytest.raises(RuntimeError, match="can't be cast"):
+        torch._foreach_mul_([torch.ones(4, device="npu")], 1j)

@@ -25,7 +25,10 @@ def foreach_kernels() -> dict[Op, Callable[..., Any]]:
 
 
 def _foreach(op: Op, /, *args: Any, **named: Any) -> Any:
-    """Tensors that differ in their device, type or shape get a kernel each, as torch's own do."""
+    """Tensors that differ in their device, type or shape get a kernel each, as torch's own do.
+
+    So do the calls whose errors only the operators on single tensors raise at once.
+    """
     lists = [each for each in args if type(each) is list and collect(each)]
     tensors = collect(args)
     is_alike = (
@@ -33,9 +36,15 @@ def _foreach(op: Op, /, *args: Any, **named: Any) -> Any:
         and all(each.is_contiguous() and each.is_floating_point() for each in tensors)
         and len({tuple(tensor.shape for tensor in each) for each in lists}) == 1
     )
-    if not is_alike:
+    is_in_place = schema_of(op).arguments[0].is_written
+    may_be_refused = collect([*args, *named.values()], complex) or (
+        is_in_place
+        and not torch.is_inference_mode_enabled()
+        and any(each.is_inference() for each in args[0])
+    )
+    if may_be_refused or not is_alike:
         return private.call_generic_kernel(op, *args, **named)
     results = launch(op, *args, **named)
-    if schema_of(op).arguments[0].is_written:
+    if is_in_place:
         torch.autograd.graph.increment_version(args[0])
     return results
