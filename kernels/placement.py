@@ -37,6 +37,10 @@ class FrontEnd:
         """Allocate one of its tensors, as the output of `call`."""
         raise NotImplementedError
 
+    def latest_call_id(self) -> int:
+        """Return the id of the call that `empty` was given, or of the malloc that it needed."""
+        raise NotImplementedError
+
 
 def front_end_of(operands: Iterable[object]) -> FrontEnd | None:
     """Return the framework to which some of `operands` belong, if there is one."""

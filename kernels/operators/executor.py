@@ -5,6 +5,7 @@ from itertools import combinations
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from ...device.dtypes import DataType
 from ...device.errors import ArgumentError, Code, expect
@@ -163,7 +164,8 @@ class Executor(Handle):
             raise self._definition.error("expected each output to have its own memory")
         return tuple(map(_spec, outputs))
 
-    def _allocate_outputs(self, call: HostCall, stream: Stream | None = None) -> None:
+    def _allocate_outputs(self, call: HostCall, stream: Stream | None = None) -> HostCall:
+        """Return the call that a task now follows: a front end's malloc may come after `call`."""
         if (front_end := self._front_end) and not self._outputs:
             stream = stream or front_end.current_stream(self._device)
             specs = self._solution.problem.outputs
@@ -171,12 +173,14 @@ class Executor(Handle):
                 front_end.empty(stream, spec.shape, spec.dtype, call) for spec in specs
             ]
             self._outputs = front_end.to_native(self._results)
+            call = replace(call, id=front_end.latest_call_id()) if specs else call
         elif front_end and not self._results:  # The operator writes to some of its inputs.
             foreign = {view_of(front_end.to_native(each)): each for each in self._foreign_inputs}
             self._results = [foreign.get(view_of(each), each) for each in self._outputs]
         elif not self._outputs:
             for spec in self._solution.problem.outputs:
                 self._outputs.append(allocate_output(self._device, call, spec))
+        return call
 
     def _queue(self, call: HostCall, workspace: Tensor | None, stream: Stream) -> Any:
         inputs, outputs = (tuple(map(view_of, each)) for each in (self._inputs, self._outputs))
@@ -234,7 +238,7 @@ def launch_with_own_memory(
     executor: Executor, call: HostCall, stream: Stream
 ) -> tuple[Any, Solution]:
     """Queue a kernel with new outputs and a new workspace. Return the outputs and its solution."""
-    executor._allocate_outputs(call, stream)
+    call = executor._allocate_outputs(call, stream)
     spec = Spec((executor.workspace_size,), DataType.UINT8)
     workspace = allocate_output(stream.device, call, spec, "workspace") if spec.size else None
     return executor._queue(call, workspace, stream), executor._solution

@@ -177,3 +177,11 @@ def test_a_foreach_call_raises_torchs_errors_at_once():
         torch._foreach_add_([frozen], 1)
     with pytest.raises(RuntimeError, match="can't be cast"):
         torch._foreach_mul_([torch.ones(4, device="npu")], 1j)
+
+
+def test_a_what_if_keeps_a_native_operator_after_the_malloc_of_its_output():
+    with npu.Simulation(values=False) as sim:
+        x = torch.ones(2**24, device="npu")
+        torch.npu.synchronize()
+        npu.ops.add(x, x)
+    assert sim.trace.what_if({}).duration_ns == sim.trace.duration_ns

@@ -41,3 +41,6 @@ class TorchFrontEnd(FrontEnd):
         current_state().thread.last_call = call
         strides = Layout.dense(shape).strides
         return new_tensor(stream, shape, strides, TORCH_TYPES[dtype], call.name)
+
+    def latest_call_id(self) -> int:
+        return current_state().thread.last_call.id
