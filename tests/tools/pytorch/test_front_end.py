@@ -292,3 +292,13 @@ def test_an_error_in_a_cost_rule_is_raised_and_not_estimated(monkeypatch):
     monkeypatch.setitem(records._RECORDS, "neg", broken)
     with pytest.raises(KeyError, match="misspelt"):
         -torch.ones(2, device="npu")
+
+
+@pytest.mark.npu(check="collect")
+def test_a_pinned_scalar_is_read_by_the_host_at_the_call(sim, found):
+    x, scalar = torch.ones(4, device="npu"), torch.tensor(2.0).pin_memory()
+    assert x.fill_(scalar).tolist() == [2] * 4
+    assert found() == []
+    scalar.copy_(x.sum(), non_blocking=True)
+    x * scalar
+    assert found() == ["host-race"]

@@ -1,6 +1,7 @@
 """Pinned CPU tensors, which tell the checker what the host reads and writes."""
 
 import contextlib
+import functools
 import re
 from typing import Any
 
@@ -16,11 +17,12 @@ from ....scheduler.check.known_values import host_accessed
 from ..backend import private
 from ..backend.memory import as_npuloop, memory_of, new_pinned, view_of
 from .accesses import Access, accesses_of, deciding
-from .arguments import bind, collect, map_nested
+from .arguments import bind, collect, map_arguments, map_nested
 from .records import Arguments, record_of
 
 _METADATA_ONLY = re.compile(r"\w+_like|new_\w+")
 """The operators that look at a tensor's description, and not at its elements."""
+_COPIES = "copy_", "_to_copy", "_foreach_copy_"
 
 
 class Pinned(torch.Tensor):
@@ -35,7 +37,12 @@ class Pinned(torch.Tensor):
         named = named or {}
         arguments = bind(op, args, named)
         name = private.schema_of(op).name
-        if _runs_on_host(op, arguments) and not (op.is_view or _METADATA_ONLY.fullmatch(name)):
+        is_on_host = _runs_on_host(op, arguments)
+        if not (is_on_host or name in _COPIES):
+            as_operand = functools.partial(_as_operand, name)
+            args = map_nested(args, as_operand, Pinned)
+            named = map_arguments(named, as_operand, Pinned)
+        if is_on_host and not (op.is_view or _METADATA_ONLY.fullmatch(name)):
             record = record_of(op, arguments)
             reads, writes = accesses_of(op, record, arguments)
             for read in reads:
@@ -76,6 +83,13 @@ def _runs_on_host(op: private.Op, arguments: dict[str, Any]) -> bool:
         return False
     is_upload = op is private.TO_COPY and getattr(arguments.get("device"), "type", "") == "npu"
     return not is_upload
+
+
+def _as_operand(name: str, tensor: torch.Tensor) -> torch.Tensor:
+    """The host reads a scalar to pass it by value. torch's fallback cannot take a subclass."""
+    if not tensor.ndim:
+        report_access(tensor, name, is_write=False)
+    return _unwrap(tensor)
 
 
 def _unwrap(tensor: torch.Tensor) -> torch.Tensor:
