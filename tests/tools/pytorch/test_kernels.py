@@ -185,3 +185,18 @@ def test_a_what_if_keeps_a_native_operator_after_the_malloc_of_its_output():
         torch.npu.synchronize()
         npu.ops.add(x, x)
     assert sim.trace.what_if({}).duration_ns == sim.trace.duration_ns
+
+
+@pytest.mark.npu
+def test_a_host_function_that_runs_during_a_launch_has_torchs_function_modes():
+    def note_a_device(devices):
+        with torch.device("meta"):
+            devices.append(torch.empty(1).device.type)
+
+    x, devices = torch.ones(4, device="npu"), []
+    for _ in range(3):
+        x.neg_()
+    torch.npu._launch_host_func(torch.npu.current_stream(), note_a_device, devices)
+    while not devices:
+        x.neg_()
+    assert devices == ["meta"]

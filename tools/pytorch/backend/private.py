@@ -342,6 +342,8 @@ def as_subclass(kind: type, tensor: torch.Tensor) -> Any:
 
 no_function_modes = _C.DisableTorchFunction
 """A scope in which `__torch_function__` is not called, for modes or for subclasses."""
+with_function_modes = _C._EnableTorchFunction
+"""A scope that undoes `no_function_modes`."""
 no_subclass_dispatch = _C._DisableTorchDispatch
 """A scope in which `__torch_dispatch__` is not called."""
 no_torch_function = _C._disabled_torch_function_impl

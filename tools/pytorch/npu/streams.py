@@ -189,7 +189,8 @@ def _sleep(cycles: int) -> None:
 
 def _launch_host_func(op_stream: Stream, fn: Callable[[Any], object], user_data: Any) -> None:
     def host_func() -> None:
-        fn(user_data)
+        with private.with_function_modes():  # It may run in the middle of an operator's launch.
+            fn(user_data)
 
     native_of(op_stream, "_launch_host_func").callback(host_func)
 
