@@ -89,6 +89,31 @@ def play(dev, seed):
     dev.synchronize()
 
 
+def probe(dev, seed):
+    """One line makes many accesses. Then each line of other streams races with at most a few."""
+    chance = random.Random(seed)
+    owner, other = dev.stream(), dev.stream()
+    pool = chance.choice([None, owner])
+    tensors = [dev.empty((ROWS, COLUMNS), "float32", pool=pool) for _ in range(2)]
+    for tensor in tensors * chance.randrange(2):
+        owner.fill(tensor, 0)
+    kind = chance.randrange(3)
+
+    def part():
+        start = chance.randrange(ROWS)
+        keys = start, slice(start, start + 3), (..., slice(start, start + 3))
+        return chance.choice(tensors)[keys[kind]]
+
+    for _ in range(chance.choice([3, 12, 30])):
+        stream = other if chance.random() < 0.1 else owner
+        stream.task("loop", 1, writes=[part()])
+    for number in range(16):
+        element = chance.choice(tensors)[chance.randrange(ROWS), chance.randrange(COLUMNS)]
+        line = compile("other.task('probe', 50, writes=[element])", f"probe{number}.py", "eval")
+        eval(line, {"other": other, "element": element})
+    dev.synchronize()
+
+
 def search_for_each_access(self, task, views, writes):
     for view in views:
         self._check_parts(task, view, writes)
@@ -96,15 +121,16 @@ def search_for_each_access(self, task, views, writes):
 
 @pytest.fixture
 def compare(simulate, monkeypatch):
-    def findings(seed, *settings):
+    def findings(program, seed, *settings):
         with monkeypatch.context() as patch:
             for setting in settings:
                 patch.setattr(*setting)
-            sim = simulate(lambda dev: play(dev, seed))
+            sim = simulate(lambda dev: program(dev, seed))
         return {(each.kind, frozenset(each.sites)) for each in sim.findings}
 
-    def compare(seed):
+    def compare(program, seed):
         plain = findings(
+            program,
             seed,
             (checker.Checker, "_check_views", search_for_each_access),
             (checker, "is_written", lambda view: False),
@@ -112,13 +138,19 @@ def compare(simulate, monkeypatch):
             (index, "_FEW_CELLS", 10**9),
             (index, "_CROWD", 10**9),
         )
-        assert findings(seed) == plain, seed
-        assert findings(seed, (index, "_FEW_CELLS", 0), (index, "_CROWD", 0)) == plain, seed
+        assert findings(program, seed) == plain, seed
+        assert findings(program, seed, (index, "_FEW_CELLS", 0), (index, "_CROWD", 0)) == plain, (
+            seed
+        )
         return {kind for kind, _ in plain}
 
     return compare
 
 
 def test_shortcuts_change_no_finding(compare):
-    kinds = set().union(*map(compare, range(40)))
+    kinds = set().union(*(compare(play, seed) for seed in range(40)))
     assert kinds >= {"race", "host-race", "use-after-free", "uninitialized"}
+
+
+def test_shortcuts_forget_no_byte(compare):
+    assert sum("race" in compare(probe, seed) for seed in range(60)) > 30
