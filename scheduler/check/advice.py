@@ -36,12 +36,13 @@ class BlockingCalls(Observer):
         # Under a fuzzer the length of the stall is invented, so it says nothing.
         if stall_ns < MIN_ADVISED_NS or runtime.fuzzer or not runtime.driver.has_loop:
             return
-        headline = f"{call} blocked the event loop for {show_time(stall_ns)}"
         delayed, delay_ns = runtime.driver.most_delayed(start_ns)
+        is_long_sync = stall_ns >= _LONE_STALL_NS and call.endswith("synchronize")
+        if delay_ns < MIN_ADVISED_NS and not is_long_sync:
+            return
+        headline = f"{call} blocked the event loop for {show_time(stall_ns)}"
         if delay_ns >= MIN_ADVISED_NS:
             headline += f", and delayed {delayed!r} by {show_time(delay_ns)}"
-        elif stall_ns < _LONE_STALL_NS or not call.endswith("synchronize"):
-            return
         wording = wording_of(tasks[0].actor) if tasks else NATIVE
         parties = [("call", call, runtime.sites.table[site])]
         advise(runtime, "blocking-call", headline, parties, wording.avoid_blocking(call))

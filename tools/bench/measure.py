@@ -56,5 +56,7 @@ def report(figures: list[Figure]) -> Table:
         )
         ratio = measured / baseline
         verdict = "missed" if ratio > limit else ""
-        grid.add_row(work, *sizes, f"{ratio:.2f}", f"{limit:g}", verdict)
+        grid.add_row(
+            work, *sizes, f"{ratio:.2f}" if ratio >= 0.01 else f"{ratio:.1g}", f"{limit:g}", verdict
+        )
     return grid

@@ -159,13 +159,17 @@ def _importing(rounds: int) -> Iterator[Figure]:
         )
         return float(subprocess.check_output([sys.executable, "-c", script], env=environment))
 
-    statements = "import numpy, anyio, msgspec", "import npuloop", "from npuloop import Simulation"
+    statements = (
+        "import asyncio, numpy, anyio, msgspec",
+        "import npuloop",
+        "from npuloop import Simulation",
+    )
     with tempfile.TemporaryDirectory() as cache:
         environment = os.environ | {"PYTHONPYCACHEPREFIX": cache, "PYTHONDONTWRITEBYTECODE": ""}
         cpu_seconds("; ".join(statements))
         works = (functools.partial(cpu_seconds, each) for each in statements)
         dependencies, ours, with_simulation = medians(rounds, *works)
-    yield Figure("import npuloop / numpy, anyio and msgspec", dependencies, ours, 1.5)
+    yield Figure("import npuloop / its dependencies", dependencies, ours, 1.5)
     yield Figure("  and its Simulation", dependencies, with_simulation, 1.5)
 
 
