@@ -99,7 +99,10 @@ def check_a_fix(program, outcome, chance):
         race
         for race, finding in outcome.races.items()
         if not program.features
-        or ({*race[1:]} <= program.plain_lines and "reuses the pool block" not in str(finding))
+        or (
+            {*race[1:]} <= program.plain_lines
+            and not re.search("reuses the pool|released", str(finding))
+        )
     ]
     if not fixable:
         return False

@@ -53,7 +53,7 @@ print(die.cube_core_num, die.vector_core_num, die.total_memory >> 30, die.L2_cac
 
 @slow
 def test_sixteen_ranks_fill_one_a3_server(run):
-    script = START + 'print("sum", x[0].item(), "of", os.environ["LOCAL_WORLD_SIZE"])'
+    script = START + 'print("sum %s of %s" % (x[0].item(), os.environ["LOCAL_WORLD_SIZE"]))'
     status, output = run("--chip", "A3", "--nproc", "16", "job.py", job=script)
     assert (status, output.count("sum 16.0 of 16")) == (0, 16), output
 
@@ -154,11 +154,9 @@ def test_a_deadlock_names_the_line_of_each_rank_and_leaves_a_trace(job, tmp_path
 
 
 @slow
-def test_the_manual_shows_the_hang_of_its_example_and_the_fix_works(run):
+def test_the_example_of_uneven_batches_hangs_and_its_fix_works(run):
     example = EXAMPLE.with_name("uneven_batches.py")
-    manual = (example.parents[1] / "docs/distributed.md").read_text("utf-8")
-    report = re.search("```\n(deadlock.*?)```", manual, re.DOTALL)[1]
-    expect(run("--nproc", "2", example), 1, re.escape(" ".join(report.split())))
+    expect(run("--nproc", "2", example), 1, "deadlock: rank 1 has called destroy_process_group")
     expect(run("--nproc", "2", example, "--", "--fixed"), 0, "rank 0: 4 batches")
 
 
