@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 from ...device.errors import NpuError
 from ..host.runtime import Runtime
 from ..host.thread import inherited_variable
-from ..job.rank import Rank
 from ..trace.trace import Trace
 from .handles import runtime_of
 
 if TYPE_CHECKING:
+    from ..job.rank import Rank
     from .simulation import Simulation
 
 SPAWNED_VARIABLE = "NPULOOP_SPAWNED"
@@ -41,7 +41,7 @@ class Launcher:
     """The ranks that stand for all those of a job, if only some run."""
     job_name: str = ""
     """The name of the first job that this process was a rank of."""
-    rank_joined: Callable[[Rank], None] = lambda rank: None
+    rank_joined: Callable[["Rank"], None] = lambda rank: None
     job_traces: list[Trace] = field(default_factory=list)
     """The trace of each job that child processes have run."""
     opened: list["Simulation"] = field(default_factory=list)
