@@ -165,7 +165,7 @@ def test_work_after_an_abort_does_not_wait_for_the_discarded_launches():
         npu.get_device().default_stream.abort()
         x.zero_()
     (call,), (kernel,) = sim.trace.select(name="aten::zero_"), sim.trace.select(name="zero_")
-    assert kernel.start_ns == call.end_ns + kernel.cost.launch_ns
+    assert kernel.start_ns == call.end_ns + kernel.launch_ns
     assert sim.trace.what_if({}).duration_ns == sim.trace.duration_ns
 
 
