@@ -46,7 +46,7 @@ class ElementwiseDefinition(Definition):
         return spec.dtype if name == "condition" else compute_type(self._operand_type(problem))
 
     def compute_in_place(self, problem: Problem, arrays: Sequence[Array], out: View) -> bool:
-        if not (self.built_in and out.buffer.storage and out.layout.size >= _FEWEST_IN_PLACE):
+        if not (self.built_in and out.layout.size >= _FEWEST_IN_PLACE):
             return False
         dtypes = {
             compute_type(self._operand_type(problem)),

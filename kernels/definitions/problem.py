@@ -247,9 +247,7 @@ class Definition:
         ]
         args, named = self.unbind(arguments)
         rest = args[len(inputs) :]
-        tensors_lead = [isinstance(each, Spec) for each in args[: len(inputs)]] == [True] * len(
-            inputs
-        )
+        tensors_lead = sum(isinstance(each, Spec) for each in args[: len(inputs)]) == len(inputs)
 
         def evaluate(arrays: Sequence[Array]) -> Any:
             if casts:
@@ -274,7 +272,7 @@ class Definition:
     def compute_in_place(self, problem: Problem, arrays: Sequence[Array], out: View) -> bool:
         """Write the result straight into `out`, which saves a copy, and return whether it did.
 
-        A subclass does so where `out` already has storage, and one numpy call gives the result.
+        `out` already has storage. A subclass does so where one numpy call gives the result.
         """
         return False
 

@@ -34,17 +34,17 @@ class Units:
         """The id of the task that last gave units back."""
 
     def take(self, count: int) -> int:
-        """Return the first `count` units, if they are free and no other task can ask just now."""
-        first = (1 << count) - 1
-        if self._waiting or self._free & first != first or self._clock.next_ns == self._clock.now:
+        """Return `count` units at once, if no other task can ask in this instant. If not, 0."""
+        if self._waiting or self._clock.next_ns == self._clock.now:
             return 0
-        self._free ^= first
-        return first
+        first = (1 << count) - 1
+        if self._free & first == first:  # This is the usual case, and needs no loop.
+            self._free ^= first
+            return first
+        return self._take_lowest(count) if self._has(count) else 0
 
     def acquire(self, task: Task, priority: int, count: int) -> Steps[int]:
         """Wait for `count` units, and return them."""
-        if not self._waiting and self._clock.next_ns != self._clock.now and self._has(count):
-            return self._take_lowest(count)
         granted: list[int] = []
 
         def wait(resume: Action) -> None:

@@ -127,14 +127,16 @@ class Causes:
         """If a task's work began as it left a task queue, return the call that made that busy."""
         if not (task.cost and self.from_task_queues):
             return None
+        released = (each for each in (task, *self.peers_of(task)) if each.queued_ns == start_ns)
+        return next(filter(None, map(self._first_call_in_task_queue, released)), None)
+
+    def _first_call_in_task_queue(self, task: Span) -> Span | None:
+        """Go back from launch to launch, to the one that began as soon as its call had ended."""
+        device, at = self.trace.lanes[task.lane].device, task.queued_ns
         call = None
-        for each in (task, *self.peers_of(task)):
-            device, at = self.trace.lanes[each.lane].device, each.queued_ns
-            while at and each.queued_ns == start_ns and not (call and call.end_ns >= at):
-                if not (launched := self.from_task_queues.get((device, at))):
-                    break
-                call, at = self.launch_of(launched), at - launched.launch_ns
-            if call:
+        while at and (launched := self.from_task_queues.get((device, at))):
+            call, at = self.launch_of(launched), at - launched.launch_ns
+            if call and call.end_ns >= at:
                 break
         return call
 
