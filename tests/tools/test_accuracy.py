@@ -9,6 +9,9 @@ import pytest
 import npuloop as npu
 from npuloop import ops
 from npuloop.device.chip import built_in_chips, load_chip
+from npuloop.tools.accuracy.fit import cross_validate
+from npuloop.tools.accuracy.pricing import Pricing
+from npuloop.tools.accuracy.table import read_table
 
 MEASURED = Path(__file__).parents[2] / "measurements" / "ops.csv"
 STEPS = MEASURED.with_name("steps.csv")
@@ -45,6 +48,18 @@ def test_the_shipped_profiles_are_reproduced_and_hold_under_cross_validation(cli
             for each in (f"{chip}.toml", chip)
         )
         np.testing.assert_allclose(made, shipped, 0.02)
+
+
+@pytest.mark.slow
+def test_single_operators_hold_under_cross_validation():
+    rows = [row for table in (MEASURED, STEPS) for row in read_table(table).rows]
+    pricing = Pricing(rows, lambda row: f"base/{row.chip.removeprefix('Ascend')}")
+    measured = pricing.measured()
+    predicted = cross_validate(pricing.chips, [sample for _, sample in measured], 5)
+    pairs = zip(measured, predicted, strict=True)
+    errors = [abs(ns / sample.ns - 1) for (row, sample), ns in pairs if not row.step]
+    median, p90 = np.quantile(errors, (0.5, 0.9))
+    assert (len(errors), median <= 0.1, p90 <= 0.4) == (543, True, True)
 
 
 @pytest.mark.parametrize("chip", ["910B2", "910B4"])

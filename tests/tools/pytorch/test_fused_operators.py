@@ -125,12 +125,12 @@ def test_dropout_in_attention_uses_one_mask_in_both_passes():
 
 def test_a_fused_operator_is_one_task_with_the_time_of_ours(sim):
     x, gamma = torch.ones(512, 4096, device="npu"), torch.ones(4096, device="npu")
+    ops.rms_norm(x, gamma)  # After this, both of the next calls find their inputs in L2.
     torch_npu.npu_rms_norm(x, gamma)
     ops.rms_norm(x, gamma)
     torch.npu.synchronize()
-    _, _, fused, native = sim.trace.select(kind="kernel")
-    assert (fused.name, fused.cost.basis) == ("rms_norm", native.cost.basis)
-    assert fused.cost.ns == pytest.approx(native.cost.ns, rel=0.01)
+    _, _, _, fused, native = sim.trace.select(kind="kernel")
+    assert (fused.name, fused.cost) == ("rms_norm", native.cost)
 
 
 class Paged:
